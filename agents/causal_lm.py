@@ -1,0 +1,105 @@
+"""Takes a causal model of transformers apart: its trunk, its blocks and its head."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
+
+from ppo_gym.errors import InputError
+from ppo_gym.pretrained import load_config, load_model
+
+
+def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> None:
+    """Refuse, from its config alone, a model that cannot be trained as asked."""
+    config = load_config(name, "model")
+    kinds = config.architectures or []
+    is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in kinds)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        raise InputError(
+            f'The model "{name}" is a {kinds[0] if kinds else config.model_type}, not a causal '
+            "language model. Name one that continues text, such as distilbert/distilgpt2."
+        )
+    _check_block_count(train_blocks, getattr(config.get_text_config(), "num_hidden_layers", None))
+
+
+def load_causal(name: str | os.PathLike, train_blocks: int | str) -> Any:
+    check_causal(name, train_blocks)
+    return load_model(AutoModelForCausalLM, name, "model")
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """GPT-2 spells out its GELU in eight operations. Torch has the same function in one."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, name, nn.GELU(approximate="tanh"))
+
+
+def blocks_of(trunk: nn.Module) -> nn.ModuleList:
+    """The stack of transformer blocks: the list of modules that holds the most weights."""
+    lists = [module for module in trunk.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise InputError(f'Found no blocks in {type(trunk).__name__}. Set train_blocks to "all".')
+    return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
+
+
+def freeze_below_top(model: Any, count: int) -> None:
+    blocks = blocks_of(model.base_model)
+    _check_block_count(count, len(blocks))
+    model.requires_grad_(False)
+    for block in list(blocks)[-count:]:
+        block.requires_grad_(True)
+
+
+def copy_trainable(trunk: nn.Module) -> nn.Module:
+    """A second trunk that shares the frozen weights of the first."""
+    frozen = {id(weight): weight for weight in trunk.parameters() if not weight.requires_grad}
+    return copy.deepcopy(trunk, frozen)
+
+
+def head_of(model: Any) -> Callable[[Tensor], Tensor]:
+    """The function from trunk outputs `[n, hidden]` to logits `[n, vocabulary]`.
+
+    It is the model's own forward pass with the trunk taken out, because `lm_head` alone would
+    miss what some models do around it (Gemma caps its logits; Cohere and Granite scale theirs).
+    """
+    headless = copy.copy(model)
+    headless._modules = {
+        name: _NoTrunk() if module is model.base_model else module
+        for name, module in model._modules.items()
+    }
+    return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits[0]
+
+
+class _NoTrunk:
+    """Stands in for a trunk, and hands its input back as its output."""
+
+    def __call__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> "_TrunkOutput":
+        return _TrunkOutput(inputs_embeds)
+
+    @property
+    def decoder(self) -> "_NoTrunk":  # OPT calls `self.model.decoder`
+        return self
+
+
+class _TrunkOutput:
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _check_block_count(wanted: int | str, available: int | None) -> None:
+    if isinstance(wanted, int) and available is not None and wanted > available:
+        raise InputError(
+            f"train_blocks (--train-blocks) is {wanted}, but the model has {available} blocks. "
+            'Ask for fewer, or for "all".'
+        )

@@ -1,0 +1,74 @@
+"""The key-value cache while acting. The observation is the truth; the cache only saves work."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_gym.agents.tokens import extends
+
+_PREFILL_TOKENS = 4096  # per forward pass, over all rows
+
+
+class Decoder:
+    """Gives the trunk's output at the last token of each row, feeding only what is new."""
+
+    def __init__(self, trunk: nn.Module) -> None:
+        self._trunk = trunk
+        self._device = next(trunk.parameters()).device
+        self._seen: dict[int, np.ndarray] = {}  # by env, in the order of the cache's rows
+        self._mask = torch.empty(0)  # [rows, cached length], padded on the left
+        self._cache: Any = None
+
+    def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
+        growth = self._common_growth(sequences, env_ids)
+        if growth:
+            self._keep_rows(env_ids)
+            ids, mask = _pad_left([tokens[-growth:] for tokens in sequences], self._device)
+            self._mask = torch.cat([self._mask, mask], dim=1)
+        else:
+            # Rows that grew unequally would need padding inside the cache, which a sliding
+            # attention window would count as tokens.
+            self._cache = None
+            ids, self._mask = _pad_left(sequences, self._device)
+        self._seen = dict(zip(env_ids, sequences, strict=True))
+        return self._feed(ids)
+
+    def _common_growth(self, sequences: list[np.ndarray], env_ids: list[int]) -> int:
+        """The number of tokens by which every row extends the cache, or 0."""
+        growths = set()
+        for env, tokens in zip(env_ids, sequences, strict=True):
+            if env not in self._seen or not extends(tokens, self._seen[env]):
+                return 0
+            growths.add(len(tokens) - len(self._seen[env]))
+        return growths.pop() if len(growths) == 1 else 0
+
+    def _keep_rows(self, env_ids: list[int]) -> None:
+        if env_ids != list(self._seen):
+            row_of = {env: row for row, env in enumerate(self._seen)}
+            rows = torch.tensor([row_of[env] for env in env_ids], device=self._device)
+            self._cache.reorder_cache(rows)
+            self._mask = self._mask[rows]
+
+    def _feed(self, ids: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+        end = self._mask.shape[1] - ids.shape[1]
+        for chunk in ids.split(max(1, _PREFILL_TOKENS // len(ids)), dim=1):
+            start, end = end, end + chunk.shape[1]
+            output = self._trunk(
+                input_ids=chunk,
+                attention_mask=self._mask[:, :end],
+                position_ids=positions[:, start:end],
+                cache=self._cache,
+                use_cache=True,
+            )
+            self._cache = output.cache
+        return output.last_hidden_state[:, -1]
+
+
+def _pad_left(sequences: list[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
+    ids, mask = np.zeros((2, len(sequences), max(map(len, sequences))), np.int64)
+    for row, tokens in enumerate(sequences):
+        ids[row, -len(tokens) :], mask[row, -len(tokens) :] = tokens, 1
+    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device)

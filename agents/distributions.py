@@ -1,0 +1,81 @@
+"""Action distributions, written out because torch.distributions costs more than a small network."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from ppo_gym.errors import InputError
+
+
+def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
+    """An index for each row of `[..., choices]`, by inverting the cumulative distribution."""
+    if deterministic:
+        return log_probs.argmax(-1)
+    cumulative = log_probs.exp().cumsum(-1)
+    total = cumulative[..., -1:]
+    index = torch.searchsorted(cumulative, torch.rand_like(total) * total, right=True)
+    return index.squeeze(-1).clamp(max=log_probs.shape[-1] - 1)
+
+
+def pick(log_probs: Tensor, index: Tensor) -> Tensor:
+    return log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+def categorical_entropy(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
+class Categorical(nn.Module):
+    """For `Discrete`: the actor's outputs are logits."""
+
+    def __init__(self, space: spaces.Discrete) -> None:
+        super().__init__()
+        self.size, self.start = int(space.n), int(space.start)
+
+    def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        log_probs = outputs.log_softmax(-1)
+        index = sample_categorical(log_probs, deterministic)
+        return index + self.start, pick(log_probs, index)
+
+    def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = outputs.log_softmax(-1)
+        return pick(log_probs, actions - self.start), categorical_entropy(log_probs)
+
+
+class Gaussian(nn.Module):
+    """For `Box`: the actor's outputs are means, and the spread is learned apart from the state.
+
+    Actions are not clipped here. The env gets them clipped, and the log-prob is of the sample.
+    """
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.shape, self.size = space.shape, math.prod(space.shape)
+        self.log_std = nn.Parameter(torch.zeros(self.size))
+
+    def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        noise = torch.zeros_like(outputs) if deterministic else torch.randn_like(outputs)
+        actions = outputs + noise * self.log_std.exp()
+        return actions.view(-1, *self.shape), self._log_density(noise)
+
+    def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        noise = (actions.reshape(outputs.shape) - outputs) / self.log_std.exp()
+        entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        return self._log_density(noise), entropy.expand(len(outputs))
+
+    def _log_density(self, noise: Tensor) -> Tensor:
+        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def distribution_for(space: Space) -> Categorical | Gaussian:
+    if isinstance(space, spaces.Discrete):
+        return Categorical(space)
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return Gaussian(space)
+    raise InputError(
+        f"MLPAgent cannot act in {space}: it takes Discrete, or a Box of floats. Wrap the env to "
+        "change its actions, or write an agent of your own."
+    )

@@ -1,0 +1,199 @@
+"""The agent for text: a causal language model whose actions are tokens, and a value head."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ppo_gym.agents import causal_lm
+from ppo_gym.agents.decoding import Decoder
+from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categorical
+from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
+from ppo_gym.agents.settings import LanguageSettings
+from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
+from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
+
+_MOST_LOGITS = 2**24  # held at once in the update: 64 MB
+
+
+class LanguageAgent(nn.Module):
+    """Takes a causal model of transformers (a name, a folder or the model) and `LanguageSettings`.
+
+    `tokenizer` defaults to the one beside the model. It works on any env whose observation has
+    `input_ids` and `attention_mask` and whose actions are that tokenizer's ids.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any = None, *, seed: int = 1, **settings: Any
+    ) -> None:
+        super().__init__()
+        self.settings = LanguageSettings(**settings)
+        self.defaults = self.settings.ppo_defaults()
+        if isinstance(model, str | os.PathLike):
+            model = causal_lm.load_causal(model, self.settings.train_blocks)
+        if tokenizer is None and not model.name_or_path:
+            raise InputError("This model was built in memory, so pass its tokenizer too.")
+        tokenizer = model.name_or_path if tokenizer is None else tokenizer
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(tokenizer, "tokenizer")
+        self.tokenizer = tokenizer
+        self.model = model.float()
+        causal_lm.fuse_activations(model)
+        if self.settings.train_blocks != "all":
+            causal_lm.freeze_below_top(model, self.settings.train_blocks)
+
+        # At zero, the head adds no noise to the first advantages and sends none into the trunk.
+        value_head = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().weight.shape[1], 1)
+        nn.init.zeros_(value_head.weight), nn.init.zeros_(value_head.bias)
+        self.critic = nn.ModuleDict({"head": value_head.to(model.device)})
+        if self.settings.critic == "separate":
+            self.critic["trunk"] = causal_lm.copy_trainable(model.base_model)
+
+        self._seed = seed
+        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._precision_on: dict[torch.device, str] = {}
+        self.eval()
+
+    def act(
+        self,
+        obs: Mapping[str, Tensor],
+        env_ids: np.ndarray,
+        cache: dict[str, Any],
+        deterministic: bool,
+    ) -> tuple[Tensor, Tensor]:
+        sequences = unpadded(obs)
+        self._check_length(max(map(len, sequences)))
+        if "decoder" not in cache:
+            cache["decoder"] = Decoder(self.model.base_model)
+        with self._autocast():
+            hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
+        log_probs = self._log_probs(hidden)
+        tokens = sample_categorical(log_probs, deterministic)
+        return tokens, pick(log_probs, tokens)
+
+    def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self._hidden(self.model.base_model, batch)
+        log_prob, entropy = self._score(hidden, actions)
+        value = self.value(batch) if "trunk" in self.critic else self._value(hidden)
+        return log_prob, entropy, value
+
+    def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
+        return self._score(self._hidden(self.model.base_model, batch), actions)[0]
+
+    def value(self, batch: TokenBatch) -> Tensor:
+        trunk = getattr(self.critic, "trunk", self.model.base_model)
+        return self._value(self._hidden(trunk, batch))
+
+    def new_store(self) -> TokenStore:
+        return TokenStore()
+
+    @property
+    def precision(self) -> str:
+        """`"fp32"` or `"bf16"`: what the setting comes to on the device that the agent is on."""
+        device, asked = self.model.device, self.settings.precision
+        if device not in self._precision_on:
+            worth_trying = asked == "bf16" or (asked == "auto" and has_fast_bf16(device))
+            self._precision_on[device] = "bf16" if worth_trying else "fp32"
+            if worth_trying and not (gap := sampler_gap(self, device)) <= LARGEST_SAFE_GAP:
+                if asked == "auto":
+                    self._precision_on[device] = "fp32"
+                else:
+                    warnings.warn(
+                        f"In bf16 this model's log-probs differ by {gap:.2f} between sampling "
+                        "and training, which distorts the ratio. Use precision auto or fp32.",
+                        InputWarning,
+                        stacklevel=1,
+                    )
+        return self._precision_on[device]
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        if not is_token_space(observation_space):
+            raise InputError(
+                f"LanguageAgent cannot observe {observation_space}: it takes a Dict with "
+                "input_ids and attention_mask. Use a TextEnv, or MLPAgent."
+            )
+        if action_space != spaces.Discrete(len(self.tokenizer)):
+            raise InputError(
+                f"The env's actions are {action_space}, but the model's tokenizer has "
+                f"{len(self.tokenizer)} tokens. Give the env the model's tokenizer."
+            )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "settings": {
+                "model": portable_name(self.model.name_or_path),
+                "tokenizer": portable_name(self.tokenizer.name_or_path),
+                "seed": self._seed,
+                **vars(self.settings),
+            },
+            "precision": self.precision,
+            "frozen_weights": self.fingerprint_frozen(),
+        }
+
+    def fingerprint_frozen(self) -> str:
+        """A checkpoint leaves frozen weights out. A sample of them shows if they have changed."""
+        digest = hashlib.sha256()
+        for weight in self.model.parameters():
+            if not weight.requires_grad:
+                sample = weight.flatten()[:: weight.numel() // 61 + 1]
+                digest.update(sample.cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def export(self, folder: str | os.PathLike) -> None:
+        """Write the policy and its tokenizer as a plain transformers folder."""
+        with quiet_transformers():
+            self.model.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def _hidden(self, trunk: nn.Module, batch: TokenBatch) -> Tensor:
+        """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
+        ids = batch.input_ids
+        self._check_length(ids.shape[1])
+        with self._autocast():
+            # No real token attends to the padding on its right, so nothing needs masking.
+            output = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return output.last_hidden_state[batch.sequence, batch.position].float()
+
+    def _log_probs(self, hidden: Tensor) -> Tensor:
+        """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""
+        logits = causal_lm.head_of(self.model)(hidden.float())
+        logits = logits[:, : len(self.tokenizer)]  # a head can be wider than its tokenizer
+        temperature = self.settings.temperature
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+    def _score(self, hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-prob and entropy. Many logits are taken in chunks, and made again in backward."""
+
+        def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+            log_probs = self._log_probs(hidden)
+            return pick(log_probs, actions), categorical_entropy(log_probs)
+
+        rows = max(1, _MOST_LOGITS // len(self.tokenizer))
+        if len(hidden) <= rows:
+            return score(hidden, actions)
+        chunks = zip(hidden.split(rows), actions.split(rows), strict=True)
+        scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.cat([s[0] for s in scores]), torch.cat([s[1] for s in scores])
+
+    def _value(self, hidden: Tensor) -> Tensor:
+        # Trunks differ a hundredfold in the scale of their output; one learning rate must fit all.
+        return self.critic["head"](nn.functional.rms_norm(hidden, hidden.shape[-1:])).squeeze(-1)
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self.precision == "bf16"
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=enabled)
+
+    def _check_length(self, length: int) -> None:
+        if self._context is not None and 0 < self._context < length:
+            raise InputError(
+                f"An episode reached {length} tokens, and the model reads at most "
+                f"{self._context}. Lower max_prompt_tokens or max_new_tokens."
+            )

@@ -1,0 +1,51 @@
+"""The agents' settings, free of torch so that the command line can read them quickly."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ppo_gym.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPSettings(Settings):
+    """The network of a control task."""
+
+    hidden_sizes: tuple[int, ...] = setting((64, 64), at_least=1)
+    """Widths of the hidden layers, in the actor and in the critic."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """What follows each hidden layer."""
+
+    def ppo_defaults(self) -> dict[str, Any]:
+        return {"num_threads": 1}  # threads cost a small network more than they save
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageSettings(Settings):
+    """The network of a text task."""
+
+    temperature: float = setting(1.0, above=0)
+    """Divides the logits, in sampling and training alike."""
+    critic: Literal["shared", "separate"] = "shared"
+    """Put the value head on the policy's trunk, or on a trunk of its own."""
+    train_blocks: int | Literal["all"] = setting("all", at_least=1)
+    """Train only this many transformer blocks, from the top, or all weights."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the trunk's arithmetic. auto takes bf16 where the device has it and a trial shows that
+    the probability ratio survives it."""
+
+    def ppo_defaults(self) -> dict[str, Any]:
+        return {
+            "num_iterations": 50,
+            "num_steps": None,
+            "gamma": 1.0,
+            "ent_coef": 0.0,
+            "vf_coef": 0.1,
+            "clip_vloss": False,
+            "update_epochs": 1,
+            "num_minibatches": 2,
+            "micro_batch_size": 8,
+            "learning_rate": 3e-5 if self.train_blocks == "all" else 3e-4,
+            "max_grad_norm": 1.0,
+            "kl_coef": 0.02,
+            "log_kl": True,
+        }

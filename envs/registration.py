@@ -1,0 +1,33 @@
+"""The `ppo_gym/` env ids. Each is a `TextEnv` with some arguments filled in."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+TEXT_VECTOR_ENV = "ppo_gym.envs.text_vector_env:TextVectorEnv"
+TEXT_ENVS: dict[str, dict[str, Any]] = {
+    "ppo_gym/Text-v0": {},
+    "ppo_gym/Sentiment-v0": {
+        "tokenizer": "distilbert/distilgpt2",
+        "prompts": "ppo_gym:review_openings",
+        "reward": "distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE",
+        "max_new_tokens": 16,
+        "max_prompt_tokens": 48,
+        "eval_prompts": 64,
+    },
+}
+
+# By name, so that a run's config.json holds no path into the installed package.
+BUILT_IN_PROMPTS = {"ppo_gym:review_openings": Path(__file__).parent / "data/review_openings.txt"}
+
+
+def register_envs() -> None:
+    for env_id, kwargs in TEXT_ENVS.items():
+        if env_id not in gym.registry:
+            gym.register(
+                env_id,
+                entry_point="ppo_gym.envs.text_env:TextEnv",
+                vector_entry_point=TEXT_VECTOR_ENV,
+                kwargs=kwargs,
+            )

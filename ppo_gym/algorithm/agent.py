@@ -1,0 +1,68 @@
+"""All that PPO asks of a network."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Agent(Protocol):
+    """An `nn.Module` that acts and evaluates. PPO keeps it in `eval()` mode: dropout is off.
+
+    Observations arrive as tensors on the agent's device, one row per step, in the dicts and
+    tuples of their space. These members are optional:
+
+    - `defaults`: a dict of the `PPOConfig` settings that suit this agent.
+    - `check_spaces(observation_space, action_space)`: raises if the env does not fit.
+    - `new_store()`: a `Store`, to keep observations some other way than stacked.
+    - `log_prob(batch, actions)`: the first result of `evaluate`, where that alone is cheaper.
+    - `update_statistics(batch)`: called with a rollout's observations after its update.
+    - `describe()`: a JSON-ready dict for the run's `config.json`.
+    """
+
+    @property
+    def critic(self) -> nn.Module:
+        """The weights that only the value depends on. Warm-up trains these alone."""
+
+    def act(
+        self, obs: Any, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
+    ) -> tuple[Tensor, Tensor]:
+        """An action for each row, and its log-prob under exactly the distribution sampled from.
+
+        `env_ids` says which env each row is from. `cache` is the agent's to use, and is empty at
+        the start of each rollout.
+        """
+
+    def evaluate(self, batch: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-prob, entropy and value, each `[steps]` and with gradients."""
+
+    def value(self, batch: Any) -> Tensor:
+        """The values alone, `[steps]`."""
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+
+class Store(Protocol):
+    """The observations of one rollout. Rows are numbered in the order that they were added."""
+
+    def add(self, obs: Any, env_ids: np.ndarray) -> None:
+        """Keep one row for each of `env_ids`."""
+
+    def batch(self, rows: np.ndarray) -> Any:
+        """These rows, in the form that the agent's `evaluate` and `value` take."""
+
+    def units(self) -> np.ndarray | None:
+        """A label per row; rows with one label share a minibatch. None if any split will do."""
+
+
+def device_of(agent: Agent) -> torch.device:
+    return next(agent.parameters()).device
+
+
+def trained_tensors(module: Any) -> dict[str, Tensor]:
+    """What training can change: trainable weights and saved buffers. A tied one appears once."""
+    saved = module.state_dict(keep_vars=True)
+    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    return weights | {name: buffer for name, buffer in module.named_buffers() if name in saved}

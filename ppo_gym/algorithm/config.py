@@ -1,0 +1,118 @@
+"""PPO's settings. Where CleanRL has a setting, ours has its name, meaning and default."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ppo_gym.errors import InputError
+from ppo_gym.settings import Settings, Unset, fillable, setting, spelled
+
+BUDGETS = ("total_timesteps", "num_iterations")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(Settings):
+    """How to train. A setting left out comes from the agent's `defaults`, or else from here."""
+
+    total_timesteps: int | None = fillable(500_000, at_least=1)
+    """Stop after the iteration that reaches this many environment steps."""
+    num_iterations: int | None = fillable(None, at_least=1)
+    """Stop after this many iterations: the easier budget when episodes change length."""
+
+    num_steps: int | None = fillable(128, at_least=1)
+    """Steps per env in a rollout. None collects one whole episode from every env."""
+    group_size: int = fillable(1, at_least=1)
+    """Whole episodes that share one start."""
+    episode_step_limit: int = fillable(10_000, at_least=1)
+    """A whole episode, in training or evaluation, is truncated after this many steps."""
+
+    gamma: float = fillable(0.99, at_least=0, at_most=1)
+    """The discount per step."""
+    gae_lambda: float = fillable(0.95, at_least=0, at_most=1)
+    """GAE's trade between trusting the critic (0) and trusting the rewards (1)."""
+    norm_adv: bool = fillable(True)
+    """Normalise advantages: per minibatch, or per rollout if minibatches hold whole episodes."""
+
+    clip_coef: float = fillable(0.2, above=0, below=1)
+    """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
+    clip_vloss: bool = fillable(True)
+    """Clip the change in value by clip_coef too."""
+    ent_coef: float = fillable(0.01, at_least=0)
+    """Weight of the entropy bonus."""
+    vf_coef: float = fillable(0.5, at_least=0)
+    """Weight of the value loss, which is half the squared error."""
+    loss_reduction: Literal["step", "episode"] = fillable("step")
+    """What counts equally in the loss: each step, or each episode."""
+
+    update_epochs: int = fillable(4, at_least=1)
+    """Passes over each rollout."""
+    num_minibatches: int = fillable(4, at_least=1)
+    """Optimiser steps per pass."""
+    micro_batch_size: int | None = fillable(None, at_least=1)
+    """Most episodes (or steps, in a minibatch of single steps) in memory at once. Changes no
+    gradient."""
+    learning_rate: float = fillable(2.5e-4, above=0)
+    """Adam's step size."""
+    anneal_lr: bool = fillable(True)
+    """Lower the learning rate linearly to 0 over the budget."""
+    max_grad_norm: float = fillable(0.5, above=0)
+    """A gradient longer than this is scaled down to it."""
+    target_kl: float | None = fillable(None, above=0)
+    """Skip the remaining epochs once the KL per step from the rollout's policy exceeds this."""
+    critic_warmup: int = fillable(0, at_least=0)
+    """Iterations at the start that train the critic alone."""
+
+    kl_coef: float = fillable(0.0, at_least=0)
+    """Beta: the penalty per nat of KL from the starting policy."""
+    adaptive_kl: float | None = fillable(None, above=0)
+    """Adjust kl_coef as training goes, aiming at this KL per episode."""
+    log_kl: bool = fillable(False)
+    """Measure the KL from the starting policy even if kl_coef is 0."""
+
+    eval_episodes: int = fillable(100, at_least=0)
+    """Held-out episodes before and after training. 0 skips evaluation."""
+    eval_deterministic: bool = fillable(False)
+    """Evaluate the most likely action instead of sampling."""
+    num_threads: int | None = fillable(None, at_least=1)
+    """CPU threads for torch. None leaves torch's choice."""
+
+    seed: int = setting(1, at_least=0, below=2**63)
+    """Fixes the episodes, the sampled actions and the minibatches."""
+    device: str = "auto"
+    """A torch device. auto takes CUDA, then MPS, then the CPU."""
+    run_dir: str | Path | None = None
+    """Where the run is written. None picks a new folder under runs/."""
+    quiet: bool = False
+    """Print no progress bar and no summary."""
+
+    def filled(self, defaults: Mapping[str, Any]) -> "PPOConfig":
+        """A copy in which `defaults` fill the settings that were left out."""
+        given = self.given()
+        if any(given.get(budget) for budget in BUDGETS):  # one budget replaces the other
+            given = dict.fromkeys(BUDGETS) | given
+        elif any(defaults.get(budget) for budget in BUDGETS):
+            defaults = {**dict.fromkeys(BUDGETS), **defaults}
+        return PPOConfig(**{**defaults, **given})
+
+    def resolved(self, defaults: Mapping[str, Any]) -> "PPOConfig":
+        """A copy with nothing left out, checked for settings that contradict each other."""
+        config = self.filled(defaults)
+        left_out = {k: v.fallback for k, v in vars(config).items() if isinstance(v, Unset)}
+        config = replace(config, **left_out)
+        if config.total_timesteps is None and config.num_iterations is None:
+            raise InputError(f"Training needs a budget: set {' or '.join(map(spelled, BUDGETS))}.")
+        if config.adaptive_kl is not None and config.kl_coef == 0:
+            raise InputError(f"adaptive_kl scales {spelled('kl_coef')}, so set that above 0.")
+        if config.group_size > 1 and config.num_steps is not None:
+            raise InputError(f"Groups are of whole episodes: set {spelled('num_steps')} to None.")
+        if config.num_iterations is not None and config.critic_warmup >= config.num_iterations:
+            raise InputError(
+                f"{spelled('critic_warmup')} is {config.critic_warmup}, which leaves none of the "
+                f"{config.num_iterations} iterations for the policy. Lower it."
+            )
+        return config
+
+    def given(self) -> dict[str, Any]:
+        """The settings that have a value."""
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Unset)}

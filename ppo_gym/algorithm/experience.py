@@ -1,0 +1,92 @@
+"""What one rollout recorded, and passes of a network over it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_gym.algorithm.agent import Agent, Store
+from ppo_gym.algorithm.batching import micro_batches
+
+_MOST_STEPS_AT_ONCE = 4096  # in a pass without gradients, where no micro-batch size is set
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode."""
+
+    score: float
+    """The sum of the environment's own rewards."""
+    length: int
+    info: dict[str, Any]
+    """What the environment said on the last step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experience:
+    """Steps are numbered in the order of `tensor[valid]`: by time, then by env."""
+
+    valid: Tensor  # [steps, envs]
+    rewards: Tensor  # [steps, envs]
+    log_probs: Tensor  # [steps, envs]
+    ends: Tensor  # [steps, envs]
+    episode: Tensor  # [steps, envs]
+    actions: Tensor  # [valid steps, ...]
+    store: Store
+    rows: np.ndarray  # [valid steps]: each step's row in `store`
+    units: np.ndarray  # [valid steps]: steps with the same number are never separated
+    cut: Tensor  # [steps, envs]: the episode would have gone on, but was truncated or time was up
+    cut_store: Store  # the observation that followed each cut step
+    episodes: list[Episode]
+    micro_batch_size: int | None
+
+    def batch(self, steps: np.ndarray) -> Any:
+        return self.store.batch(self.rows[steps])
+
+    @torch.no_grad()
+    def per_step(self, function: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        """`function(batch, actions)` at every valid step and 0 elsewhere, `[steps, envs]`."""
+        return self._fill(
+            self.valid, self.units, lambda steps: function(self.batch(steps), self.actions[steps])
+        )
+
+    @torch.no_grad()
+    def values(self, agent: Agent) -> tuple[Tensor, Tensor]:
+        """V(s_t) and V(s_t+1), each `[steps, envs]`."""
+        values = self.per_step(lambda batch, _: agent.value(batch))
+        cut_rows = np.arange(int(self.cut.sum()))
+        after_cut = self._fill(
+            self.cut, cut_rows, lambda rows: agent.value(self.cut_store.batch(rows))
+        )
+        return values, values.roll(-1, 0).where(~(self.ends | self.cut), after_cut)
+
+    def _fill(
+        self, mask: Tensor, units: np.ndarray, compute: Callable[[np.ndarray], Tensor]
+    ) -> Tensor:
+        flat = torch.zeros(len(units))
+        if len(units):
+            size = self.micro_batch_size or _MOST_STEPS_AT_ONCE
+            for part in micro_batches(np.arange(len(units)), units, size):
+                flat[part] = compute(part).float().cpu()
+        return torch.zeros(mask.shape).masked_scatter(mask, flat)
+
+
+class EpisodeTotals:
+    """Adds up a quantity over each episode, across the rollouts that an episode spans."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._running = np.zeros(num_envs)
+
+    def add(self, per_step: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The totals of the episodes that ended, in the order of `ends.nonzero()`."""
+        cumulative = self._running + per_step.cumsum(0, dtype=float)
+        counted = np.zeros_like(self._running)
+        totals = []
+        for t, env in zip(*ends.nonzero(), strict=True):
+            totals.append(cumulative[t, env] - counted[env])
+            counted[env] = cumulative[t, env]
+        self._running = cumulative[-1] - counted
+        return np.array(totals)

@@ -1,0 +1,103 @@
+"""The losses of PPO (Schulman et al., 2017). Each gives one number per step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ppo_gym.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyBatch:
+    """What a policy loss sees. Tensors are `[steps]`, and every step is valid."""
+
+    log_prob: Tensor
+    """log pi(a|s) under the weights being trained: the only one with a gradient."""
+    old_log_prob: Tensor
+    """log pi_old(a|s), recorded when the action was sampled."""
+    reference_log_prob: Tensor | None
+    """log pi_ref(a|s), if the run has a reference."""
+    advantage: Tensor
+    episode: Tensor
+    """The number, within the rollout, of the step's episode. A whole episode is never split."""
+    clip_coef: float
+
+
+PolicyLoss = Callable[[PolicyBatch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
+"""Gives a loss per step, or that and metrics to log by name."""
+
+
+def clipped_objective(
+    log_prob: Tensor,
+    old_log_prob: Tensor,
+    advantage: Tensor,
+    epsilon: float = 0.2,
+    valid: Tensor | None = None,
+) -> Tensor:
+    """min(r A, clip(r, 1 - epsilon, 1 + epsilon) A), where r = pi(a|s) / pi_old(a|s).
+
+    Steps that are not `valid` give 0 and no gradient, whatever they hold.
+    """
+    _check_arguments(log_prob, old_log_prob, advantage, epsilon, valid)
+    log_ratio, advantage = log_prob - old_log_prob.detach(), advantage.detach()
+    if valid is not None:
+        log_ratio, advantage = log_ratio.where(valid, 0.0), advantage.where(valid, 0.0)
+    ratio = log_ratio.exp()
+    unclipped = ratio * advantage
+    if not unclipped.isfinite().all():
+        culprit = "ratio" if advantage.isfinite().all() else "advantage"
+        raise InputError(
+            f"The {culprit} is not finite at a valid step. If training has diverged, lower the "
+            "learning rate."
+        )
+    return torch.minimum(unclipped, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+
+
+def clipped_loss(batch: PolicyBatch) -> Tensor:
+    """The default `policy_loss`: minus the clipped objective."""
+    return -clipped_objective(batch.log_prob, batch.old_log_prob, batch.advantage, batch.clip_coef)
+
+
+def value_loss(
+    value: Tensor, returns: Tensor, old_value: Tensor | None = None, epsilon: float = 0.2
+) -> Tensor:
+    """(V - R)^2 / 2. Given `old_value`, the larger of that and the same for a clipped V,
+    V_old + clip(V - V_old, -epsilon, epsilon).
+    """
+    error = (value - returns.detach()).square()
+    if old_value is not None:
+        clipped = old_value.detach() + (value - old_value.detach()).clamp(-epsilon, epsilon)
+        error = torch.maximum(error, (clipped - returns.detach()).square())
+    return 0.5 * error
+
+
+def step_weights(episode: Tensor, reduction: Literal["step", "episode"] = "step") -> Tensor:
+    """Weights that add up to 1, so that `(weights * losses).sum()` is the mean loss.
+
+    By step, each is 1 / steps. By episode, it is 1 / (episodes x steps of its own episode).
+    """
+    if reduction == "step":
+        return torch.full(episode.shape, 1 / episode.numel(), device=episode.device)
+    _, index, lengths = episode.unique(return_inverse=True, return_counts=True)
+    return 1 / (len(lengths) * lengths[index])
+
+
+def _check_arguments(
+    log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, epsilon: float, valid: Tensor | None
+) -> None:
+    if not 0 < epsilon < 1:
+        raise InputError(f"epsilon must be above 0 and below 1, not {epsilon}.")
+    others = {"old_log_prob": old_log_prob, "advantage": advantage, "the mask": valid}
+    for name, other in others.items():
+        if other is not None and other.shape != log_prob.shape:
+            raise InputError(
+                f"Shapes must be equal: log_prob is {list(log_prob.shape)} and {name} is "
+                f"{list(other.shape)}."
+            )
+    if valid is not None and valid.dtype != torch.bool:
+        raise InputError(f"The mask must be boolean, not {valid.dtype}.")
+    if valid is not None and not valid.any():
+        raise InputError("The mask is empty: at least one step must be valid.")

@@ -1,0 +1,60 @@
+"""Observations as tensors, whatever dicts and tuples their space nests them in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_gym.algorithm.agent import Agent, Store
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply `function` to the arrays that stand at the same place in each of `trees`."""
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees)
+
+
+def to_tensors(obs: Any, rows: np.ndarray, device: torch.device) -> Any:
+    """A copy of some rows of a batched observation. Floats become float32."""
+
+    def convert(array: np.ndarray) -> torch.Tensor:
+        array = array[rows]
+        if array.dtype.kind == "f":
+            array = array.astype(np.float32, copy=False)
+        return torch.from_numpy(array).to(device)
+
+    return map_leaves(convert, obs)
+
+
+def as_batch(obs: Any, device: torch.device) -> Any:
+    """One observation as a batch of one."""
+    batched = map_leaves(lambda leaf: np.asarray(leaf)[None], obs)
+    return to_tensors(batched, np.zeros(1, int), device)
+
+
+class StackedStore:
+    """The default `Store`: every observation in full, stacked."""
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+
+    def add(self, obs: Any, env_ids: np.ndarray) -> None:
+        self._parts.append(obs)
+
+    def batch(self, rows: np.ndarray) -> Any:
+        if len(self._parts) > 1:
+            self._parts = [map_leaves(lambda *parts: torch.cat(parts), *self._parts)]
+        index = torch.from_numpy(rows)
+        return map_leaves(lambda leaf: leaf[index], self._parts[0])
+
+    def units(self) -> None:
+        return None
+
+
+def new_store(agent: Agent) -> Store:
+    return getattr(agent, "new_store", StackedStore)()

@@ -1,0 +1,58 @@
+"""The policy that training started from, and the penalty for leaving it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ppo_gym.algorithm.agent import Agent, trained_tensors
+from ppo_gym.algorithm.experience import Experience
+
+
+class Reference:
+    """A snapshot of what training can change in the policy. Nothing frozen is copied."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        critic = {id(weight) for weight in agent.critic.parameters()}
+        self.tensors = {
+            name: tensor.detach().clone()
+            for name, tensor in trained_tensors(agent).items()
+            if id(tensor) not in critic
+        }
+
+    def log_probs(self, experience: Experience) -> Tensor:
+        """log pi_ref of every action taken, `[steps, envs]`."""
+        agent = self._agent
+        log_prob = getattr(agent, "log_prob", lambda *args: agent.evaluate(*args)[0])
+        with self._swapped_in():
+            return experience.per_step(log_prob)
+
+    @contextmanager
+    def _swapped_in(self) -> Iterator[None]:
+        live = trained_tensors(self._agent)
+        current = {name: live[name].data for name in self.tensors}
+        try:
+            for name, snapshot in self.tensors.items():
+                live[name].data = snapshot
+            with torch.no_grad():
+                yield
+        finally:
+            for name, data in current.items():
+                live[name].data = data
+
+
+def shape_rewards(
+    rewards: Tensor, log_probs: Tensor, reference_log_probs: Tensor, kl_coef: float
+) -> Tensor:
+    """r_t - beta (log pi_old(a_t|s_t) - log pi_ref(a_t|s_t))."""
+    return rewards - kl_coef * (log_probs - reference_log_probs)
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
+    """beta (1 + clip(KL / target - 1, -0.2, 0.2) / 2): at most 10% an iteration.
+
+    The controller of Ziegler et al. (2019), with a gain that suits runs of tens of iterations.
+    """
+    return kl_coef * (1 + min(max(kl / target - 1, -0.2), 0.2) / 2)

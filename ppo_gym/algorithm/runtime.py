@@ -1,0 +1,41 @@
+"""Torch's process-wide state: the device, the random numbers and the threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from ppo_gym.errors import InputError, brief
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
+        return torch.device("cuda" if has_cuda else "mps" if has_mps else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except Exception as error:  # each backend has its own way to refuse
+        raise InputError(
+            f'The device "{name}" cannot be used ({brief(error)}). Use auto, cpu, cuda or mps.'
+        ) from error
+    return torch.device(name)
+
+
+def derive_seed(*numbers: int) -> int:
+    """A well-mixed seed below 2^30, so that runs with neighbouring seeds share no episodes."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0]) >> 2
+
+
+@contextmanager
+def isolated(seed: int, device: torch.device, num_threads: int | None = None) -> Iterator[None]:
+    """Seed torch and set its threads, then leave both as they were found."""
+    threads = torch.get_num_threads()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.manual_seed(seed)
+        torch.set_num_threads(num_threads or threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)

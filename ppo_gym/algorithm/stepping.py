@@ -1,0 +1,117 @@
+"""Steps a Gymnasium vector env, so that its three autoreset modes look alike to the collector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from ppo_gym.algorithm.observations import map_leaves
+from ppo_gym.errors import InputError, brief
+
+
+@dataclass(frozen=True)
+class Transition:
+    """One step of every env. Arrays are `[envs]`, and zero for an env that was not live."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    finals: dict[int, tuple[Any, dict[str, Any]]]  # last observation and info, by env that ended
+
+
+class Stepper:
+    """Holds the current observations, and knows which envs are `live`: ready for an action."""
+
+    def __init__(self, envs: VectorEnv, whole_episodes: bool) -> None:
+        if not isinstance(envs, VectorEnv):
+            raise InputError(
+                f"PPO needs a Gymnasium vector env, not {type(envs).__name__}. Make one with "
+                "gymnasium.make_vec(id, num_envs) or gymnasium.vector.SyncVectorEnv."
+            )
+        self.envs = envs
+        self.obs: Any = None
+        self.live = np.zeros(envs.num_envs, bool)
+        self._whole_episodes = whole_episodes
+        self._idles = whole_episodes and envs.metadata.get("can_idle", False)
+        declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", declared))
+        base = envs.unwrapped
+        keeps_pending_reset = isinstance(base, AsyncVectorEnv) and not base.shared_memory
+        if whole_episodes and keeps_pending_reset and self._mode == AutoresetMode.NEXT_STEP:
+            raise InputError(
+                "AsyncVectorEnv(shared_memory=False) can lose the first step after a reset, which "
+                "spoils whole episodes. Use shared_memory=True or another autoreset mode."
+            )
+
+    def reset(self, seed: int, group_size: int = 1) -> None:
+        """Start an episode in every env, env i from `seed + i // group_size`."""
+        options = {"idle_when_done": True} if self._idles else None
+        if group_size == 1:
+            self.obs, _ = self.envs.reset(seed=seed, options=options)
+        else:
+            seeds: Any = [seed + i // group_size for i in range(self.envs.num_envs)]
+            try:
+                self.obs, _ = self.envs.reset(seed=seeds, options=options)
+            except InputError:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"Groups need a seed for each env, which this vector env refused "
+                    f'({brief(error)}). Make it with vectorization_mode="sync".'
+                ) from error
+        self.envs.action_space.seed(seed)
+        self.live = np.ones(self.envs.num_envs, bool)
+
+    def step(self, live_actions: np.ndarray) -> Transition:
+        """Step with one action for each live env."""
+        live = self.live
+        self.obs, rewards, terminated, truncated, infos = self.envs.step(self._pad(live_actions))
+        done = np.logical_or(terminated, truncated)
+        finals = {int(env): self._final(env, infos) for env in np.flatnonzero(done & live)}
+        transition = Transition(
+            np.where(live, rewards, 0.0),
+            np.logical_and(terminated, live),
+            np.logical_and(truncated, live),
+            finals,
+        )
+        if self._mode == AutoresetMode.DISABLED and done.any():
+            self.obs, _ = self.envs.reset(options={"reset_mask": done.copy()})
+        if self._whole_episodes:
+            self.live = live & ~done
+        elif self._mode == AutoresetMode.NEXT_STEP:
+            self.live = ~done  # a finished env spends the next step on its reset
+        return transition
+
+    def _pad(self, live_actions: np.ndarray) -> np.ndarray:
+        space = self.envs.single_action_space
+        live_actions = within_bounds(live_actions, space)
+        if len(live_actions) == self.envs.num_envs:
+            return live_actions
+        # Random filler: repeating the action that ended an episode could end another every step.
+        actions = self.envs.action_space.sample()
+        if len(live_actions):
+            actions[self.live] = live_actions
+        return actions
+
+    def _final(self, env: int, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if self._mode == AutoresetMode.SAME_STEP:
+            return infos["final_obs"][env], _info_of(env, infos.get("final_info", {}))
+        return map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos)
+
+
+def within_bounds(actions: np.ndarray, space: Space) -> np.ndarray:
+    """Actions as the env takes them: of its dtype and, in a `Box`, clipped to its bounds."""
+    if isinstance(space, spaces.Box) and len(actions):
+        actions = actions.clip(space.low, space.high)
+    return actions.astype(space.dtype, copy=False)
+
+
+def _info_of(env: int, infos: dict[str, Any]) -> dict[str, Any]:
+    """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
+    return {
+        key: _info_of(env, value) if isinstance(value, dict) else value[env]
+        for key, value in infos.items()
+        if f"_{key}" in infos and infos[f"_{key}"][env]
+    }

@@ -1,0 +1,78 @@
+"""`ppo-gym eval`: plays held-out episodes with the agent of a run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import tyro
+
+from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.cli import flags
+from ppo_gym.cli.environments import held_out_envs, make_envs
+from ppo_gym.errors import InputError
+from ppo_gym.settings import Settings, setting
+
+if TYPE_CHECKING:
+    from ppo_gym.runs.folder import RunFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Settings):
+    """Play held-out episodes with a run's newest checkpoint. The run is not changed."""
+
+    run_dir: tyro.conf.Positional[Path]
+    """The folder that training printed."""
+    episodes: int | None = setting(None, at_least=1)
+    """How many to play. None takes the run's eval_episodes."""
+    seed: int = setting(0, at_least=0)
+    """0 plays the episodes of the run's own summary, and any other number fresh ones."""
+    deterministic: bool | None = None
+    """Take the most likely action instead of sampling. None does as the run did."""
+    device: str = "auto"
+    """A torch device."""
+    trust_code: bool = False
+    """Import the Python code that the run names."""
+
+
+def run(args: list[str]) -> None:
+    command = flags.parse(Eval, "eval", args)
+
+    from ppo_gym.algorithm.evaluation import evaluate
+    from ppo_gym.algorithm.reference import Reference
+    from ppo_gym.loading import load
+    from ppo_gym.runs.console import summary
+    from ppo_gym.runs.folder import RunFolder
+
+    folder = RunFolder.open(command.run_dir)
+    folder.latest_checkpoint()
+    with folder.reading():
+        _check_rebuildable(folder, command.trust_code)
+        env, config = folder.config["env"], PPOConfig(**folder.config["ppo"]).resolved({})
+        episodes = command.episodes or config.eval_episodes or 100
+        config = replace(config, eval_episodes=episodes)
+        if command.deterministic is not None:
+            config = replace(config, eval_deterministic=command.deterministic)
+        training_envs = make_envs(env["id"], env["num_envs"], env["kwargs"])
+    envs = held_out_envs(training_envs, env["kwargs"], episodes)
+    if envs is None:
+        raise InputError(f"{folder.path} held out no prompts. Train with --eval-prompts.")
+
+    agent = load(folder.path, device=command.device).agent
+    reference = Reference(agent) if config.kl_coef or config.log_kl else None
+    if reference is not None:
+        folder.load_reference(reference.tensors)
+    print(summary({"trained": evaluate(envs, agent, config, reference, command.seed)}).lstrip())
+
+
+def _check_rebuildable(folder: "RunFolder", trust_code: bool) -> None:
+    env = folder.config["env"]
+    if not env["rebuildable"]:
+        raise InputError(
+            f"The envs of {folder.path} were built in a script, and a run folder holds no code. "
+            "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
+        )
+    if ":" in env["id"] and not trust_code:
+        raise InputError(
+            f'{folder.path} names the Python module "{env["id"].rpartition(":")[0]}", and '
+            "importing it runs its code. If you trust it, add --trust-code."
+        )

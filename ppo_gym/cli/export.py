@@ -1,0 +1,46 @@
+"""`ppo-gym export`: a language run becomes a plain transformers folder."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from ppo_gym.cli import flags
+from ppo_gym.errors import InputError
+from ppo_gym.runs.paths import check_writable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """Write a trained language model and its tokenizer as a plain transformers folder."""
+
+    run_dir: tyro.conf.Positional[Path]
+    """The folder that training printed."""
+    out_dir: tyro.conf.Positional[Path]
+    """A new or empty folder."""
+
+
+def run(args: list[str]) -> None:
+    command = flags.parse(Export, "export", args)
+    out_dir = command.out_dir.expanduser()
+    check_writable(out_dir)
+    if out_dir.exists() and any(out_dir.iterdir()):
+        raise InputError(f"{out_dir} is not empty, and nothing is overwritten. Name a new folder.")
+
+    from ppo_gym.loading import MLP_AGENT, load
+    from ppo_gym.runs.folder import RunFolder
+
+    if RunFolder.open(command.run_dir).config["agent"].get("class") == MLP_AGENT:
+        raise InputError(
+            f"{command.run_dir} trained no language model, so there is nothing to export. Use its "
+            "agent with ppo_gym.load(run_dir).predict(observation)."
+        )
+    agent: Any = load(command.run_dir).agent
+    out_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out_dir) as partial:  # a failure leaves no half model
+        agent.export(partial)
+        for file in Path(partial).iterdir():
+            file.rename(out_dir / file.name)
+    print(f"Exported to {out_dir}. Load it with AutoModelForCausalLM.from_pretrained.")

@@ -1,0 +1,59 @@
+"""Picks the command, and turns bad input into one message and an exit code."""
+
+import sys
+import warnings
+from importlib import import_module
+from typing import Any
+
+import ppo_gym
+from ppo_gym.errors import InputError, InputWarning
+
+_COMMANDS = {"train": "train", "eval": "evaluate", "export": "export"}  # and the module of each
+_HELP = """\
+usage: ppo-gym COMMAND [flags]
+
+One PPO for classic control and language models.
+
+  train ENV_ID             train on a Gymnasium env: CartPole-v1, ppo_gym/Sentiment-v0, ...
+  eval RUN_DIR             play held-out episodes with a trained agent
+  export RUN_DIR OUT_DIR   write a trained language model as a plain transformers folder
+
+ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the version."""
+
+
+def main(argv: list[str] | None = None) -> None:
+    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"ppo-gym {ppo_gym.__version__}" if command == "--version" else _HELP)
+        return
+    try:
+        if command not in _COMMANDS:
+            raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
+        with warnings.catch_warnings():
+            _show_our_warnings_plainly()
+            import_module(f"ppo_gym.cli.{_COMMANDS[command]}").run(args)
+    except InputError as error:
+        _exit(f"error: {error}", error, 2)
+    except OSError as error:
+        _exit(f"error: {error}.", error, 1)
+    except KeyboardInterrupt as error:
+        _exit("interrupted.", error, 130)
+
+
+def _exit(message: str, error: BaseException, code: int) -> None:
+    print("ppo-gym:", message, *getattr(error, "__notes__", []), file=sys.stderr)
+    sys.exit(code)
+
+
+def _show_our_warnings_plainly() -> None:
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, InputWarning):
+            from tqdm import tqdm
+
+            tqdm.write(f"ppo-gym: warning: {message}", file=sys.stderr)  # above the progress bar
+        else:
+            show_others(message, category, *args, **kwargs)
+
+    warnings.showwarning = show

@@ -1,0 +1,21 @@
+"""What we say when the user has something to fix."""
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the way out, and needs no traceback."""
+
+
+class InputWarning(UserWarning):
+    """Input that was usable only after a change, such as a prompt that had to be cut."""
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
+
+
+def excerpt(value: object, width: int = 80) -> str:
+    """The `repr` of a user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,71 @@
+"""Opens a trained agent from its run folder."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+
+from ppo_gym import agents
+from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm.observations import as_batch
+from ppo_gym.algorithm.runtime import choose_device
+from ppo_gym.algorithm.stepping import within_bounds
+from ppo_gym.errors import InputError
+from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.spaces import space_from_json
+
+MLP_AGENT = "ppo_gym.agents.mlp.MLPAgent"
+LANGUAGE_AGENT = "ppo_gym.agents.language.LanguageAgent"
+
+
+class Policy:
+    """A trained `agent`, ready to act on one observation at a time."""
+
+    def __init__(self, agent: Agent, action_space: Space) -> None:
+        self.agent = agent
+        self._action_space = action_space
+        self._cache: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def predict(self, observation: Any, deterministic: bool = True) -> Any:
+        """The action for one raw observation, ready for `env.step`."""
+        obs = as_batch(observation, device_of(self.agent))
+        actions, _ = self.agent.act(obs, np.zeros(1, int), self._cache, deterministic)
+        return within_bounds(actions.cpu().numpy(), self._action_space)[0]
+
+
+def load(run_dir: str | Path, agent: Any = None, device: str = "cpu") -> Policy:
+    """The policy of a run's newest checkpoint.
+
+    A run folder runs no code, so only built-in agents are rebuilt. For your own, pass one as
+    `agent`, built as it was for training.
+    """
+    folder, where = RunFolder.open(run_dir), choose_device(device)
+    folder.latest_checkpoint()  # before a large model loads
+    with folder.reading():
+        action_space = space_from_json(folder.config["env"]["action_space"])
+        agent = _rebuild(folder, action_space) if agent is None else agent
+    folder.load_weights(agent)
+    return Policy(agent.to(where).eval(), action_space)
+
+
+def _rebuild(folder: RunFolder, action_space: Space) -> Any:
+    recorded = folder.config["agent"]
+    if recorded["class"] == MLP_AGENT:
+        observation_space = space_from_json(folder.config["env"]["observation_space"])
+        return agents.MLPAgent(observation_space, action_space, **recorded["settings"])
+    settings = recorded.get("settings", {})
+    if recorded["class"] != LANGUAGE_AGENT or not (settings["model"] and settings["tokenizer"]):
+        raise InputError(
+            f"The agent of {folder.path} ({recorded['class']}) was built in a script. Build it "
+            "again there, and call ppo_gym.load(run_dir, agent=agent)."
+        )
+    agent = agents.LanguageAgent(**settings)
+    if agent.fingerprint_frozen() != recorded["frozen_weights"]:
+        raise InputError(
+            f'"{settings["model"]}" has changed since {folder.path} was trained on top of it. Put '
+            'the original back, or point "model" in config.json to it.'
+        )
+    return agent

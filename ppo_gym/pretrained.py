@@ -1,0 +1,90 @@
+"""Loads from the Hugging Face hub or a folder, with errors that say what to do. Runs no code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import logging
+
+from ppo_gym.errors import InputError, brief
+
+
+def load_config(name: str | os.PathLike, role: str) -> Any:
+    """The small file that says what a model is: read it before any large download."""
+    with _loading(name, role):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str | os.PathLike, role: str) -> Any:
+    with _loading(name, role):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given a folder without tokenizer files, transformers builds an empty one in silence.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(
+            f'The {role} "{name}" has no tokenizer files. Save them there with '
+            "tokenizer.save_pretrained()."
+        )
+    return tokenizer
+
+
+def load_model(auto_class: Any, name: str | os.PathLike, role: str) -> Any:
+    """In fp32, whatever the checkpoint holds, and with no weight left random."""
+    with _loading(name, role):
+        model, report = auto_class.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if report["missing_keys"]:
+        raise InputError(
+            f'"{name}" cannot be the {role}: it has no weights for '
+            f"{sorted(report['missing_keys'])[0]}, which would be random. Name a model that was "
+            "trained for this job."
+        )
+    return model.eval()
+
+
+def generation_end_tokens(name: str) -> list[int]:
+    """The end tokens in the generation config of a model, if it has one."""
+    try:
+        with quiet_transformers():
+            ends = GenerationConfig.from_pretrained(name).eos_token_id
+    except (OSError, ValueError):
+        return []
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def portable_name(name: str | os.PathLike) -> str:
+    """A folder as an absolute path, so that it is found from anywhere; a hub name as it is."""
+    return os.path.abspath(name) if name and os.path.exists(name) else str(name)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    # Only the bars for loading and saving: the hub's download bars are worth seeing.
+    hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | _NO_BAR))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+_NO_BAR = {"disable": True}
+
+
+@contextmanager
+def _loading(name: str | os.PathLike, role: str) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except Exception as error:  # the hub, safetensors and each model raise their own kinds
+        if Path(name).is_dir():
+            advice = "The folder must hold what save_pretrained() writes."
+        else:
+            advice = "Name a folder, or a model on huggingface.co that you can reach."
+        raise InputError(f'Cannot load the {role} "{name}" ({brief(error)}). {advice}') from error

@@ -1,0 +1,80 @@
+"""The contents of `config.json`: every resolved setting, and what is needed to rebuild the run."""
+
+import json
+import os
+import platform
+import subprocess
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.vector import VectorEnv
+
+import ppo_gym
+from ppo_gym.runs.spaces import space_to_json
+
+if TYPE_CHECKING:
+    from ppo_gym.algorithm.ppo import PPO
+
+_LIBRARIES = ("torch", "gymnasium", "numpy", "transformers")
+
+
+def describe_run(ppo: "PPO") -> dict[str, Any]:
+    agent = ppo.agent
+    description = {
+        "ppo": vars(ppo.config),
+        "policy_loss": ppo.policy_loss,
+        "advantage": ppo.advantage,
+        "env": _describe_envs(ppo.envs),
+        "agent": {"class": type(agent), **getattr(agent, "describe", dict)()},
+        "versions": {
+            "ppo-gym": ppo_gym.__version__,
+            "python": platform.python_version(),
+            **{name: metadata.version(name) for name in _LIBRARIES},
+        },
+        "git_commit": _git_commit(),
+    }
+    return json.loads(json.dumps(description, default=_name_of, skipkeys=True))
+
+
+def _describe_envs(envs: VectorEnv) -> dict[str, Any]:
+    spec = envs.unwrapped.spec
+    kwargs = dict(spec.kwargs) if spec else {}
+    kwargs.pop("num_envs", None)
+    plain = _is_plain(kwargs)
+    return {
+        "id": spec.id if spec else None,
+        "num_envs": envs.num_envs,
+        "kwargs": {
+            key: value if _is_plain(value) else _name_of(value) for key, value in kwargs.items()
+        },
+        # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
+        "rebuildable": spec is not None and envs is envs.unwrapped and plain,
+        "settings": getattr(envs.unwrapped, "describe", dict)(),
+        "observation_space": space_to_json(envs.single_observation_space),
+        "action_space": space_to_json(envs.single_action_space),
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float | os.PathLike)
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
+    named = getattr(value, "func", value)  # a functools.partial goes by its function's name
+    named = named if hasattr(named, "__qualname__") else type(named)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _git_commit() -> str | None:
+    """The commit of the working directory's repository, which holds the user's experiment."""
+    try:
+        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+    except OSError:
+        return None
+    return git.stdout.strip() if git.returncode == 0 else None

@@ -1,0 +1,26 @@
+"""Checks on where output goes. They need no torch, so a command can make them first."""
+
+import os
+from pathlib import Path
+
+from ppo_gym.errors import InputError
+
+RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", "events.out.tfevents.*")
+
+
+def check_free(run_dir: Path) -> None:
+    """Refuse a folder that holds a run, or that cannot be written."""
+    check_writable(run_dir)
+    for pattern in RUN_FILES:
+        for path in run_dir.glob(pattern):
+            raise InputError(
+                f"{run_dir} already holds a run ({path.name}), and a run is never overwritten. "
+                "Choose another folder with --run-dir."
+            )
+
+
+def check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        problem = "is not writable" if nearest.is_dir() else "is a file"
+        raise InputError(f"Cannot write to {folder}: {nearest} {problem}. Choose another folder.")
