@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from ppo_gym.envs.classifier import ClassifierReward
 from ppo_gym.errors import InputError, InputWarning, brief, excerpt
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Reward:
@@ -75,7 +75,7 @@ class Reward:
         score = score.item() if getattr(score, "ndim", None) == 0 else score
         if score is None:
             return None
-        if not isinstance(score, Real) or not abs(score) <= np.finfo(np.float32).max:
+        if not isinstance(score, Real) or not abs(float(score)) <= _LARGEST_FLOAT32:
             raise InputError(
                 f'The reward "{self.name}" gave {excerpt(score)} for the reply '
                 f"{excerpt(columns['completions'][i])} to {excerpt(columns['prompts'][i])}. "

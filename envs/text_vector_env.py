@@ -28,6 +28,8 @@ class TextVectorEnv(VectorEnv):
         "can_idle": True,
         "render_modes": ["ansi"],
     }
+    _episodes: list[TextEpisode]
+    _rngs: list[np.random.Generator]
 
     def __init__(self, num_envs: int, *, render_mode: str | None = None, **task: Any) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
@@ -84,7 +86,7 @@ class TextVectorEnv(VectorEnv):
 
     def _use(self, task: TextTask) -> None:
         self._task = task
-        self._episodes: list[TextEpisode] = []
+        self._episodes = []
         self._rngs = [np.random.default_rng() for _ in range(self.num_envs)]
         self._idles = False
         self.tokenizer = task.tokenizer

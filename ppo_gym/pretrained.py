@@ -12,6 +12,8 @@ from transformers.utils import logging
 
 from ppo_gym.errors import InputError, brief
 
+_NO_BAR = {"disable": True}
+
 
 def load_config(name: str | os.PathLike, role: str) -> Any:
     """The small file that says what a model is: read it before any large download."""
@@ -72,9 +74,6 @@ def quiet_transformers() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
-
-
-_NO_BAR = {"disable": True}
 
 
 @contextmanager

@@ -48,7 +48,10 @@ def main(folder, prompts_file):
     tokenizer.pad_token = tokenizer.eos_token
     start = AutoModelForCausalLM.from_pretrained(START)
     classify = pipeline("text-classification", CLASSIFIER, top_k=None, batch_size=64)
-    for name, model in [("start", start), ("trained", AutoModelForCausalLM.from_pretrained(folder))]:
+    for name, model in [
+        ("start", start),
+        ("trained", AutoModelForCausalLM.from_pretrained(folder)),
+    ]:
         torch.manual_seed(0)
         batches = (prompts[i : i + 64] for i in range(0, len(prompts), 64))
         rows = [row for batch in batches for row in sample(model, start, tokenizer, batch)]

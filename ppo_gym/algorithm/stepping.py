@@ -69,7 +69,7 @@ class Stepper:
         live = self.live
         self.obs, rewards, terminated, truncated, infos = self.envs.step(self._pad(live_actions))
         done = np.logical_or(terminated, truncated)
-        finals = {int(env): self._final(env, infos) for env in np.flatnonzero(done & live)}
+        finals = {env: self._final(env, infos) for env in np.flatnonzero(done & live).tolist()}
         transition = Transition(
             np.where(live, rewards, 0.0),
             np.logical_and(terminated, live),

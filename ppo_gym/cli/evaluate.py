@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Eval(Settings):
     """Play held-out episodes with a run's newest checkpoint. The run is not changed."""
 
-    run_dir: tyro.conf.Positional[Path]
+    run_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN_DIR")]
     """The folder that training printed."""
     episodes: int | None = setting(None, at_least=1)
     """How many to play. None takes the run's eval_episodes."""

@@ -3,7 +3,7 @@
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -16,9 +16,9 @@ from ppo_gym.runs.paths import check_writable
 class Export:
     """Write a trained language model and its tokenizer as a plain transformers folder."""
 
-    run_dir: tyro.conf.Positional[Path]
+    run_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN_DIR")]
     """The folder that training printed."""
-    out_dir: tyro.conf.Positional[Path]
+    out_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="OUT_DIR")]
     """A new or empty folder."""
 
 

@@ -1,10 +1,15 @@
 """Turns settings dataclasses into flat flags, and tells which of them the user typed."""
 
+import io
+import sys
+from contextlib import redirect_stderr
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from ppo_gym.errors import InputError
 
 T = TypeVar("T")
 
@@ -35,14 +40,26 @@ def _whole_number(word: str) -> int:
 
 
 def parse(kind: type[T], command: str, args: list[str], default: Any = tyro.MISSING_NONPROP) -> T:
-    return tyro.cli(
-        kind,
-        prog=f"ppo-gym {command}",
-        args=args,
-        default=default,
-        config=(tyro.conf.OmitArgPrefixes,),
-        registry=_registry,
-    )
+    complaint = io.StringIO()
+    try:
+        with redirect_stderr(complaint):
+            return tyro.cli(
+                kind,
+                prog=f"ppo-gym {command}",
+                args=args,
+                default=default,
+                config=(tyro.conf.OmitArgPrefixes,),
+                registry=_registry,
+            )
+    except SystemExit as stop:
+        # tyro draws a box around whatever a dataclass raises. Ours go out like all our errors.
+        cause = stop.__context__
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__context__
+        if cause is not None:
+            raise cause from None
+        sys.stderr.write(complaint.getvalue())
+        raise
 
 
 def typed(settings: Any, args: list[str]) -> dict[str, Any]:

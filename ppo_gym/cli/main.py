@@ -34,6 +34,8 @@ def main(argv: list[str] | None = None) -> None:
             import_module(f"ppo_gym.cli.{_COMMANDS[command]}").run(args)
     except InputError as error:
         _exit(f"error: {error}", error, 2)
+    except BrokenPipeError:  # as in `ppo-gym train --help | head`
+        sys.exit(1)
     except OSError as error:
         _exit(f"error: {error}.", error, 1)
     except KeyboardInterrupt as error:

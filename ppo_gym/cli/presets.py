@@ -24,8 +24,6 @@ PRESETS = {
             total_timesteps=145_000,
             num_steps=32,
             learning_rate=3e-3,
-            gamma=0.98,
-            gae_lambda=0.8,
             ent_coef=0.0,
             clip_vloss=False,
         ),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 from gymnasium.vector import VectorEnv
@@ -43,7 +43,7 @@ class Train(Settings):
     To see the defaults for an env, put its id before --help.
     """
 
-    env_id: tyro.conf.Positional[str]
+    env_id: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV_ID")]
     """Any Gymnasium id, or module:Id to import the module that registers it."""
     preset: str | None = None
     """Start from another env's preset, or from "none"."""
@@ -77,7 +77,7 @@ def run(args: list[str]) -> None:
         config = config.resolved(LanguageSettings(**agent_settings).ppo_defaults())
         kwargs = _text_kwargs(train, spec.kwargs, model, sources | text)
         _check_device(config)
-        _check_model(model, agent_settings)
+        _check_model(kwargs["tokenizer"], agent_settings)
         envs = make_envs(train.env_id, num_envs or _TEXT_ENVS, kwargs)
         agent: Any = agents.LanguageAgent(model, seed=config.seed, **agent_settings)
     else:

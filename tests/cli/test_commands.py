@@ -1,0 +1,138 @@
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ppo_gym
+from helpers import tiny_model, weights_of
+
+QUICK = "train CartPole-v1 --num-iterations 1 --eval-episodes 4 --run-dir run"
+
+
+def recorded():
+    return json.loads(Path("run/config.json").read_text())
+
+
+def figures(printed, name):
+    return re.search(rf"^  {name} +(\S+ \+/- .*)", printed, re.MULTILINE)[1]
+
+
+def test_the_cartpole_preset_solves_it(cli):
+    printed = cli("train CartPole-v1 --run-dir run")
+    assert float(figures(printed, "before").split()[0]) < 30
+    assert float(figures(cli("eval run --seed 5"), "trained").split()[0]) >= 475
+
+
+def test_a_flag_overrides_the_preset_and_the_last_one_counts(cli):
+    cli(f"{QUICK} --gamma 0.5 --gamma=0.7 --no-anneal-lr --num_envs 2 --num-steps None")
+    config = recorded()["ppo"]
+    assert (config["gamma"], config["anneal_lr"], config["num_steps"]) == (0.7, False, None)
+    assert config["learning_rate"] == ppo_gym.preset("CartPole-v1").config.learning_rate
+    assert (config["total_timesteps"], recorded()["env"]["num_envs"]) == (None, 2)
+
+
+def test_without_a_preset_the_settings_are_cleanrl_s(cli):
+    cli("train CartPole-v1 --preset none --total-timesteps 1e2 --eval-episodes 0 --run-dir run")
+    config = recorded()["ppo"]
+    assert (config["total_timesteps"], config["num_steps"], config["ent_coef"]) == (100, 128, 0.01)
+
+
+def test_eval_repeats_the_summary_of_training(cli):
+    after = figures(cli(QUICK), "after")
+    assert figures(cli("eval run"), "trained") == after
+    assert figures(cli("eval run --seed 1"), "trained") != after
+
+
+@pytest.mark.parametrize("flags", ["", "--train-blocks 1 --critic separate"])
+def test_a_text_run_is_evaluated_and_exported_from_anywhere(
+    cli, train_text, save_classifier, monkeypatch, flags
+):
+    after = figures(cli(f"{train_text} --reward {save_classifier()} {flags}"), "after")
+    assert recorded()["ppo"]["gamma"] == 1
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert figures(cli("eval ../run"), "trained") == after
+    cli("export ../run out")
+    exported = weights_of(AutoModelForCausalLM.from_pretrained("out"))
+    assert torch.equal(exported, weights_of(ppo_gym.load("../run").agent.model))
+    assert not torch.equal(exported, weights_of(tiny_model()))
+    assert AutoTokenizer.from_pretrained("out").encode("ab") == [1, 2]
+
+
+def test_a_changed_base_model_is_noticed(cli, refusal, train_text, model_dir, save_classifier):
+    shutil.copytree(model_dir, "base")
+    cli(f"{train_text} --reward {save_classifier()} --model base --train-blocks 1")
+    tiny_model(initializer_range=0.1).save_pretrained("base")
+    assert "has changed" in refusal("export run out")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fly", 'no command "fly"'),
+        ("train CartPol-v1", "Did you mean: `CartPole`"),
+        ("train nowhere:Maze-v0", 'Cannot import "nowhere"'),
+        ("train CartPole-v1 --gamma 2", "--gamma"),
+        ("train CartPole-v1 --num-envs 0", "--num-envs"),
+        ("train CartPole-v1 --device abacus", "abacus"),
+        ("train CartPole-v1 --preset fast", "Choose one of"),
+        ("train CartPole-v1 --temperature 2", "--temperature is for text"),
+        ("train ppo_gym/Sentiment-v0 --hidden-sizes 8", "--hidden-sizes is for control"),
+        ("train ppo_gym/Sentiment-v0 --temperature 0", "--temperature"),
+        ("train ppo_gym/Sentiment-v0 --model ./nothing", 'Cannot load the model "./nothing"'),
+        ("train ppo_gym/Text-v0", "needs --model and --prompts and --reward"),
+        ("eval nothing", "not a run"),
+        ("export nothing out", "not a run"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(refusal, command, message):
+    [line] = refusal(command).splitlines()
+    assert message in line
+    assert not list(Path().iterdir())
+
+
+def test_a_classifier_is_no_policy(refusal, train_text, save_classifier):
+    folder = save_classifier()
+    assert "not a causal" in refusal(f"{train_text} --reward {folder} --model {folder}")
+
+
+def test_nothing_is_overwritten(cli, refusal):
+    cli(QUICK)
+    assert "already holds a run" in refusal(QUICK)
+    assert "already holds a run" in refusal("train ppo_gym/Sentiment-v0 --run-dir run")
+    assert "is a file" in refusal(f"{QUICK}/config.json/deeper")
+    assert "not empty" in refusal("export run run")
+    assert "no language model" in refusal("export run out")
+
+
+def test_a_run_imports_nothing_without_trust(cli, refusal, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("my_envs.py").write_text(
+        "import gymnasium, pathlib\n"
+        "pathlib.Path('imported').touch()\n"
+        "gymnasium.registry.pop('Mine-v0', None)\n"
+        "gymnasium.register('Mine-v0', 'helpers:Countdown')\n"
+    )
+    cli(QUICK.replace("CartPole-v1", "my_envs:Mine-v0"))
+    Path("imported").unlink()
+    del sys.modules["my_envs"]
+    assert re.search('"my_envs".*--trust-code', refusal("eval run"))
+    ppo_gym.load("run")
+    assert not Path("imported").exists()
+    assert figures(cli("eval run --trust-code"), "trained").startswith("1.000")
+
+
+@pytest.mark.pretrained
+def test_the_sentiment_env_needs_no_argument(cli):
+    printed = cli(
+        "train ppo_gym/Sentiment-v0 --num-iterations 1 --num-envs 4 --eval-episodes 4 "
+        "--precision fp32 --run-dir run"
+    )
+    assert figures(printed, "before").endswith("KL 0.00")
+    assert re.search(r"before \(\S+\): .* after \(", printed)
+    assert recorded()["env"]["settings"]["training_prompts"] > 300
