@@ -184,8 +184,10 @@ class LanguageAgent(nn.Module):
         return torch.cat([s[0] for s in scores]), torch.cat([s[1] for s in scores])
 
     def _value(self, hidden: Tensor) -> Tensor:
-        # Trunks differ a hundredfold in the scale of their output; one learning rate must fit all.
-        return self.critic["head"](nn.functional.rms_norm(hidden, hidden.shape[-1:])).squeeze(-1)
+        # Trunks differ in scale, and a few of GPT-2's features are a thousand times the rest.
+        # Squashed around their median size, all of them learn at one learning rate.
+        typical = hidden.detach().abs().median(-1, keepdim=True).values
+        return self.critic["head"]((hidden / (2 * typical + 1e-6)).tanh()).squeeze(-1)
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"
