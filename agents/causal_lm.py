@@ -2,20 +2,25 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from torch.utils.checkpoint import checkpoint
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 from transformers.activations import NewGELUActivation
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from ppo_gym.agents import lora
 from ppo_gym.errors import InputError
-from ppo_gym.pretrained import load_config, load_model
+from ppo_gym.pretrained import load_config, load_model, portable_name, quiet_transformers
 
 
 def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> None:
     """Refuse, from its config alone, a model that cannot be trained as asked."""
-    config = load_config(name, "model")
+    config = load_config(lora.adapter_base(name) or name, "model")
     kinds = config.architectures or []
     is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in kinds)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
@@ -28,7 +33,23 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
 
 def load_causal(name: str | os.PathLike, train_blocks: int | str) -> Any:
     check_causal(name, train_blocks)
-    return load_model(AutoModelForCausalLM, name, "model")
+    base = lora.adapter_base(name)
+    model = load_model(AutoModelForCausalLM, portable_name(base or name), "model")
+    return model if base is None else lora.load_adapter(model, name)
+
+
+def tokenizer_beside(name: str | os.PathLike) -> str:
+    """An adapter may have been saved without a tokenizer. Then it is its base model's."""
+    base = lora.adapter_base(name)
+    with quiet_transformers():
+        return str(name) if base is None or get_tokenizer_config(name) else base
+
+
+def trunk_of(model: Any) -> nn.Module:
+    """All of the model below its head."""
+    if model.base_model is not model:
+        return model.base_model
+    return next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
 
 
 def fuse_activations(model: nn.Module) -> None:
@@ -48,11 +69,25 @@ def blocks_of(trunk: nn.Module) -> nn.ModuleList:
 
 
 def freeze_below_top(model: Any, count: int) -> None:
-    blocks = blocks_of(model.base_model)
+    """Leave trainable only what already is so in the top `count` blocks."""
+    blocks = blocks_of(trunk_of(model))
     _check_block_count(count, len(blocks))
-    model.requires_grad_(False)
-    for block in list(blocks)[-count:]:
-        block.requires_grad_(True)
+    top = {id(weight) for block in list(blocks)[-count:] for weight in block.parameters()}
+    for weight in model.parameters():
+        weight.requires_grad_(weight.requires_grad and id(weight) in top)
+
+
+@contextmanager
+def recomputing(trunk: nn.Module) -> Iterator[None]:
+    """Gradient checkpointing. Transformers' own needs `train()`, which would turn dropout on."""
+    blocks = blocks_of(trunk)
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
 
 
 def copy_trainable(trunk: nn.Module) -> nn.Module:
@@ -69,7 +104,7 @@ def head_of(model: Any) -> Callable[[Tensor], Tensor]:
     """
     headless = copy.copy(model)
     headless._modules = {
-        name: _NoTrunk() if module is model.base_model else module
+        name: _NoTrunk(module) if module is trunk_of(model) else module
         for name, module in model._modules.items()
     }
     return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits[0]
@@ -78,12 +113,14 @@ def head_of(model: Any) -> Callable[[Tensor], Tensor]:
 class _NoTrunk:
     """Stands in for a trunk, and hands its input back as its output."""
 
+    def __init__(self, trunk: nn.Module) -> None:
+        self._trunk = trunk
+
     def __call__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> "_TrunkOutput":
         return _TrunkOutput(inputs_embeds)
 
-    @property
-    def decoder(self) -> "_NoTrunk":  # OPT calls `self.model.decoder`
-        return self
+    def __getattr__(self, name: str) -> Any:
+        return self if name == "decoder" else getattr(self._trunk, name)  # OPT calls `.decoder`
 
 
 class _TrunkOutput:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ppo_gym.agents.tokens import extends
 
@@ -65,6 +66,23 @@ class Decoder:
             )
             self._cache = output.cache
         return output.last_hidden_state[:, -1]
+
+
+class PlainDecoder:
+    """`Decoder` without a cache, for the models whose cache does not work like the others'."""
+
+    def __init__(self, trunk: nn.Module) -> None:
+        self._trunk = trunk
+
+    def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
+        rows = [torch.from_numpy(tokens) for tokens in sequences]
+        ids = pad_sequence(rows, batch_first=True).to(next(self._trunk.parameters()).device)
+        return plain_pass(self._trunk, ids)[range(len(rows)), [len(row) - 1 for row in rows]]
+
+
+def plain_pass(trunk: nn.Module, ids: Tensor) -> Tensor:
+    """`[rows, length, hidden]`. No token attends to padding on its right, so none is masked."""
+    return trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
 
 
 def _pad_left(sequences: list[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ import hashlib
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ppo_gym.agents import causal_lm
-from ppo_gym.agents.decoding import Decoder
+from ppo_gym.agents import causal_lm, lora, self_check
+from ppo_gym.agents.decoding import Decoder, PlainDecoder, plain_pass
 from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categorical
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
 from ppo_gym.agents.settings import LanguageSettings
@@ -25,8 +27,9 @@ _MOST_LOGITS = 2**24  # held at once in the update: 64 MB
 
 
 class LanguageAgent(nn.Module):
-    """Takes a causal model of transformers (a name, a folder or the model) and `LanguageSettings`.
+    """Takes a causal model of transformers and `LanguageSettings`.
 
+    `model` is a name, a folder or the model itself. Given a LoRA adapter, it goes on training that.
     `tokenizer` defaults to the one beside the model. It works on any env whose observation has
     `input_ids` and `attention_mask` and whose actions are that tokenizer's ids.
     """
@@ -36,31 +39,47 @@ class LanguageAgent(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = LanguageSettings(**settings)
-        self.defaults = self.settings.ppo_defaults()
+        self._seed = seed
+        self._precision_on: dict[torch.device, str] = {}
         if isinstance(model, str | os.PathLike):
+            if self.settings.lora_rank:
+                lora.peft()  # before the download
+            self._source = portable_name(model)
             model = causal_lm.load_causal(model, self.settings.train_blocks)
+        else:
+            self._source = "" if lora.rank_of(model) else portable_name(model.name_or_path)
         if tokenizer is None and not model.name_or_path:
             raise InputError("This model was built in memory, so pass its tokenizer too.")
-        tokenizer = model.name_or_path if tokenizer is None else tokenizer
+        if tokenizer is None:
+            tokenizer = causal_lm.tokenizer_beside(self._source or model.name_or_path)
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer, "tokenizer")
         self.tokenizer = tokenizer
-        self.model = model.float()
-        causal_lm.fuse_activations(model)
+
+        rank = self.settings.lora_rank or lora.rank_of(model)
+        self.settings = replace(self.settings, lora_rank=rank)
+        self.defaults = self.settings.ppo_defaults()
+        causal_lm.fuse_activations(model.float())
+        self.model = (
+            lora.train_adapter(model, rank, self.settings.lora_alpha, seed) if rank else model
+        )
+        self.eval()
         if self.settings.train_blocks != "all":
-            causal_lm.freeze_below_top(model, self.settings.train_blocks)
+            causal_lm.freeze_below_top(self._lm, self.settings.train_blocks)
+        with quiet_transformers():
+            width = self_check.hidden_size(self._lm)
+            self._decoder = Decoder if self_check.cache_works(self._lm) else PlainDecoder
+        if self._decoder is PlainDecoder:
+            message = f"{type(self._lm).__name__} is sampled without a cache, which is slower."
+            warnings.warn(message, InputWarning, stacklevel=2)
+        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
         # At zero, the head adds no noise to the first advantages and sends none into the trunk.
-        value_head = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().weight.shape[1], 1)
-        nn.init.zeros_(value_head.weight), nn.init.zeros_(value_head.bias)
-        self.critic = nn.ModuleDict({"head": value_head.to(model.device)})
+        head = nn.utils.skip_init(nn.Linear, width, 1, device=model.device)
+        nn.init.zeros_(head.weight), nn.init.zeros_(head.bias)
+        self.critic = nn.ModuleDict({"head": head})
         if self.settings.critic == "separate":
-            self.critic["trunk"] = causal_lm.copy_trainable(model.base_model)
-
-        self._seed = seed
-        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._precision_on: dict[torch.device, str] = {}
-        self.eval()
+            self.critic["trunk"] = causal_lm.copy_trainable(self._trunk)
 
     def act(
         self,
@@ -72,7 +91,7 @@ class LanguageAgent(nn.Module):
         sequences = unpadded(obs)
         self._check_length(max(map(len, sequences)))
         if "decoder" not in cache:
-            cache["decoder"] = Decoder(self.model.base_model)
+            cache["decoder"] = self._decoder(self._trunk)
         with self._autocast():
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden)
@@ -80,16 +99,16 @@ class LanguageAgent(nn.Module):
         return tokens, pick(log_probs, tokens)
 
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hidden = self._hidden(self.model.base_model, batch)
+        hidden = self._hidden(self._trunk, batch)
         log_prob, entropy = self._score(hidden, actions)
         value = self.value(batch) if "trunk" in self.critic else self._value(hidden)
         return log_prob, entropy, value
 
     def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
-        return self._score(self._hidden(self.model.base_model, batch), actions)[0]
+        return self._score(self._hidden(self._trunk, batch), actions)[0]
 
     def value(self, batch: TokenBatch) -> Tensor:
-        trunk = getattr(self.critic, "trunk", self.model.base_model)
+        trunk = getattr(self.critic, "trunk", self._trunk)
         return self._value(self._hidden(trunk, batch))
 
     def new_store(self) -> TokenStore:
@@ -129,7 +148,7 @@ class LanguageAgent(nn.Module):
     def describe(self) -> dict[str, Any]:
         return {
             "settings": {
-                "model": portable_name(self.model.name_or_path),
+                "model": self._source,
                 "tokenizer": portable_name(self.tokenizer.name_or_path),
                 "seed": self._seed,
                 **vars(self.settings),
@@ -147,24 +166,37 @@ class LanguageAgent(nn.Module):
                 digest.update(sample.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def export(self, folder: str | os.PathLike) -> None:
-        """Write the policy and its tokenizer as a plain transformers folder."""
+    def export(self, folder: str | os.PathLike, adapter: bool = False) -> None:
+        """Write the policy and its tokenizer as a plain transformers folder, with any LoRA
+        adapter merged in. With `adapter`, write that alone, for peft to load."""
+        has_adapter = self.settings.lora_rank is not None
+        if adapter and not has_adapter:
+            raise InputError("This model was trained without LoRA, so it has no adapter to export.")
+        model = lora.merged(self.model) if has_adapter and not adapter else self.model
         with quiet_transformers():
-            self.model.save_pretrained(folder)
+            model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+
+    @property
+    def _lm(self) -> Any:
+        """The transformers model, inside peft's wrapper if there is one."""
+        return self.model.get_base_model() if self.settings.lora_rank else self.model
+
+    @property
+    def _trunk(self) -> nn.Module:
+        return causal_lm.trunk_of(self._lm)
 
     def _hidden(self, trunk: nn.Module, batch: TokenBatch) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
-        ids = batch.input_ids
-        self._check_length(ids.shape[1])
-        with self._autocast():
-            # No real token attends to the padding on its right, so nothing needs masking.
-            output = trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return output.last_hidden_state[batch.sequence, batch.position].float()
+        self._check_length(batch.input_ids.shape[1])
+        recompute = self.settings.gradient_checkpointing and torch.is_grad_enabled()
+        with self._autocast(), causal_lm.recomputing(trunk) if recompute else nullcontext():
+            hidden = plain_pass(trunk, batch.input_ids)
+        return hidden[batch.sequence, batch.position].float()
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
         """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""
-        logits = causal_lm.head_of(self.model)(hidden.float())
+        logits = causal_lm.head_of(self._lm)(hidden.float())
         logits = logits[:, : len(self.tokenizer)]  # a head can be wider than its tokenizer
         temperature = self.settings.temperature
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1)

@@ -29,6 +29,12 @@ class LanguageSettings(Settings):
     """Put the value head on the policy's trunk, or on a trunk of its own."""
     train_blocks: int | Literal["all"] = setting("all", at_least=1)
     """Train only this many transformer blocks, from the top, or all weights."""
+    lora_rank: int | None = setting(None, at_least=1)
+    """Train LoRA adapters of this rank on the blocks' linear layers, in place of their weights."""
+    lora_alpha: float | None = setting(None, above=0)
+    """The adapters are scaled by alpha / rank. None takes twice the rank."""
+    gradient_checkpointing: bool = False
+    """Compute each block again in the backward pass: less memory, more time."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the trunk's arithmetic. auto takes bf16 where the device has it and a trial shows that
     the probability ratio survives it."""
@@ -44,7 +50,7 @@ class LanguageSettings(Settings):
             "update_epochs": 1,
             "num_minibatches": 2,
             "micro_batch_size": 8,
-            "learning_rate": 3e-5 if self.train_blocks == "all" else 3e-4,
+            "learning_rate": 3e-5 if self.train_blocks == "all" and not self.lora_rank else 3e-4,
             "max_grad_norm": 1.0,
             "kl_coef": 0.02,
             "log_kl": True,

@@ -20,7 +20,7 @@ class ClassifierReward:
     """Scores prompt and reply together: the probability of `label`, or a regression's output.
 
     The label can be left out if one is called "positive", or if there are two without names.
-    The weights load at the first call.
+    A model with a chat template reads the episode in that. The weights load at the first call.
     """
 
     def __init__(
@@ -43,8 +43,11 @@ class ClassifierReward:
         self._context = min(self._tokenizer.model_max_length, context or 2**20)
         self._warned = False
 
-    def __call__(self, prompts: list[str], completions: list[str]) -> list[float]:
-        texts = [self._encode(*pair) for pair in zip(prompts, completions, strict=True)]
+    def __call__(
+        self, prompts: list[Any], completions: list[Any], conversations: list[Any] | None = None
+    ) -> list[float]:
+        chats = conversations or [None] * len(prompts)
+        texts = [self._encode(*parts) for parts in zip(prompts, completions, chats, strict=True)]
         order = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
         scores = [0.0] * len(texts)
         while order:
@@ -66,11 +69,25 @@ class ClassifierReward:
             _loaded[key] = model.to(self._device)
         return model
 
-    def _encode(self, prompt: str, completion: str) -> list[int]:
-        tokenizer, text = self._tokenizer, prompt + completion
-        ids = tokenizer.encode(text, verbose=False)
+    def _encode(self, prompt: Any, completion: Any, chat: Any) -> list[int]:
+        tokenizer, templated = self._tokenizer, bool(self._tokenizer.chat_template)
+        if chat is None and not isinstance(prompt, str):
+            chat = prompt + completion
+        if templated:
+            pair = [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "content": completion},
+            ]
+            text = tokenizer.apply_chat_template(chat or pair, tokenize=False)
+        elif chat is not None:
+            text = "\n\n".join(turn["content"] for turn in chat if turn["role"] != "system")
+        else:
+            text = prompt + completion
+        text = text.encode(errors="replace").decode()
+        options = {"add_special_tokens": not templated, "verbose": False}
+        ids = tokenizer.encode(text, **options)
         if len(ids) > self._context:
-            ids = tokenizer.encode(text, truncation=True, max_length=self._context)
+            ids = tokenizer.encode(text, truncation=True, max_length=self._context, **options)
             if not self._warned:
                 self._warned = True
                 warnings.warn(

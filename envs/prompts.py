@@ -1,62 +1,111 @@
 """The prompts of a text env: rows of data, in a fixed shuffled order, some held out."""
 
-import json
+import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ppo_gym.envs import files
 from ppo_gym.envs.registration import BUILT_IN_PROMPTS
-from ppo_gym.errors import InputError, brief, excerpt
+from ppo_gym.errors import InputError, excerpt
+
+Prompt = str | list[dict[str, Any]]
 
 
 class Prompts:
-    """Indexed by any number: `prompts[seed]` is row `shuffled[seed % n]`."""
+    """From a list, a dict of columns, a `datasets.Dataset`, a data frame or a file.
 
-    def __init__(self, rows: Sequence[Mapping[str, Any]], order: np.ndarray | None = None) -> None:
-        self._rows = rows
+    Indexed by any number: `prompts[seed]` is row `shuffled[seed % n]`, as its prompt and a dict
+    of the other columns.
+    """
+
+    def __init__(self, source: Any, column: str) -> None:
+        is_file = isinstance(source, str | os.PathLike)
+        self.name = str(source) if is_file else "prompts"
+        if is_file:
+            path = BUILT_IN_PROMPTS.get(str(source), Path(source).expanduser())
+            self._columns = files.read_columns(path, column)
+        else:
+            self._columns = _columns_in_memory(source, column)
+        self._prompts = self._take_prompts(column)
         # The shuffle ignores the run's seed, so that all runs hold out the same prompts.
-        self._order = np.random.default_rng(0).permutation(len(rows)) if order is None else order
+        self._order = np.random.default_rng(0).permutation(len(self._prompts))
 
     def __len__(self) -> int:
         return len(self._order)
 
-    def __getitem__(self, number: int) -> Mapping[str, Any]:
-        return self._rows[self._order[number % len(self)]]
+    def __getitem__(self, number: int) -> tuple[Prompt, dict[str, Any]]:
+        row = int(self._order[number % len(self)])
+        return self._prompts[row], {name: values[row] for name, values in self._columns.items()}
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
 
     def split(self, held_out: float) -> tuple["Prompts", "Prompts"]:
         """Training and held-out prompts, given a share (below 1) or a count to hold out."""
         count = max(1, round(held_out * len(self))) if 0 < held_out < 1 else held_out
         if not (0 < count < len(self) and count == int(count)):
             raise InputError(
-                f"Cannot hold out {held_out} of {len(self)} prompts. Set eval_prompts "
+                f"Cannot hold out {held_out:g} of {len(self)} prompts. Set eval_prompts "
                 "(--eval-prompts) to a share below 1, a smaller count or a file, or to 0 for none."
             )
-        held, kept = np.split(self._order, [int(count)])
-        return Prompts(self._rows, kept), Prompts(self._rows, held)
+        kept, held = copy.copy(self), copy.copy(self)
+        held._order, kept._order = np.split(self._order, [int(count)])
+        return kept, held
+
+    def _take_prompts(self, column: str) -> list[Prompt]:
+        columns = self._columns
+        if not any(map(len, columns.values())):
+            raise InputError(f"{self.name} is empty. Give at least one prompt.")
+        if len(set(map(len, columns.values()))) > 1:
+            raise InputError(f"The columns of {self.name} differ in length. Make them equal.")
+        found = [name for name in columns if files.same_name(name, column)]
+        if not found:
+            raise files.no_such_column(self.name, column, list(columns))
+        name = column if column in columns else found[0]
+        prompts = list(columns[name][:])
+        if files.same_name(name, "prompt") or files.same_name(name, "prompts"):
+            del columns[name]  # a reward gets it as `prompts`
+        for number, prompt in enumerate(prompts, 1):
+            if type(prompt) is not str or len(prompt) > files.LONGEST_LINE:
+                check_prompt(prompt, f'Row {number} of {self.name}, under "{name}",')
+        return prompts
 
 
-def load_prompts(source: Any) -> Prompts:
-    """From a list of strings or of dicts with a "prompt", or from a .txt or .jsonl file."""
-    is_file = isinstance(source, str | os.PathLike)
-    items = _read(BUILT_IN_PROMPTS.get(str(source), Path(source))) if is_file else list(source)
-    name = str(source) if is_file else "prompts"
-    rows = [item if isinstance(item, Mapping) else {"prompt": item} for item in items]
-    if not rows:
-        raise InputError(f"{name} is empty. Give at least one prompt.")
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row.get("prompt"), str):
-            raise InputError(f'Row {number} of {name} has no "prompt" text: {excerpt(row)}.')
-    return Prompts(rows)
+def check_prompt(prompt: Any, where: str) -> None:
+    def is_message(message: Any) -> bool:
+        keys = ("role", "content")
+        return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in keys)
+
+    is_chat = isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
+    if not is_chat and not isinstance(prompt, str):
+        raise InputError(
+            f"{where} has {excerpt(prompt)}. A prompt is text, or a list of messages that each "
+            'have a "role" and a text "content".'
+        )
+    length = sum(len(message["content"]) for message in prompt) if is_chat else len(prompt)
+    if length > files.LONGEST_LINE:
+        raise InputError(
+            f"{where} has {length:,} characters, and the limit is {files.LONGEST_LINE:,}. "
+            "Shorten it."
+        )
 
 
-def _read(path: Path) -> list[Any]:
-    if path.suffix not in (".txt", ".jsonl"):
-        raise InputError(f"Cannot read prompts from {path}. Name a .txt or .jsonl file.")
-    try:
-        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-        return lines if path.suffix == ".txt" else [json.loads(line) for line in lines]
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} ({brief(error)}). Check the file.") from error
+def _columns_in_memory(source: Any, column: str) -> files.Columns:
+    names = getattr(source, "column_names", None)
+    if isinstance(names, dict):
+        raise InputError(f"prompts has the splits {', '.join(names)}. Pass one of them.")
+    if names is not None and hasattr(source, "with_format") and hasattr(source, "__len__"):
+        plain = source.with_format(None)
+        return {name: plain[name] for name in names}  # read from disk row by row
+    if hasattr(source, "columns") and hasattr(source, "to_dict"):
+        return source.to_dict("list")
+    if isinstance(source, Mapping) and all(isinstance(v, list | tuple) for v in source.values()):
+        return dict(source)
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+        raise InputError(f"prompts must be a list, a Dataset or a file, not {excerpt(source)}.")
+    return files.columns_of(list(source), column)

@@ -16,6 +16,22 @@ TEXT_ENVS: dict[str, dict[str, Any]] = {
         "max_prompt_tokens": 48,
         "eval_prompts": 64,
     },
+    "ppo_gym/Fields-v0": {
+        "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "dialogue": "ppo_gym.envs.puzzles:Fields",
+        "system_prompt": "Be brief.",
+        "max_prompt_tokens": 96,
+        "max_new_tokens": 8,
+        "max_turns": 1,
+    },
+    "ppo_gym/Lookup-v0": {
+        "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "dialogue": "ppo_gym.envs.puzzles:Lookup",
+        "system_prompt": "Be brief.",
+        "max_prompt_tokens": 96,
+        "max_new_tokens": 8,
+        "max_turns": 2,
+    },
 }
 
 # By name, so that a run's config.json holds no path into the installed package.

@@ -1,89 +1,188 @@
-"""Calls reward functions by keyword, as TRL does, and checks what they give."""
+"""Calls reward functions by keyword, as TRL does, checks what they give, and adds them up."""
 
-import asyncio
 import inspect
 import os
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from typing import Any
 
-from ppo_gym.envs.classifier import ClassifierReward
-from ppo_gym.errors import InputError, InputWarning, brief, excerpt
+import numpy as np
 
+from ppo_gym.envs import user_code
+from ppo_gym.envs.classifier import ClassifierReward
+from ppo_gym.envs.settings import TextSettings
+from ppo_gym.errors import InputError, InputWarning, excerpt
+
+_PER_REPLY = ("prompts", "completions", "completion_ids", "conversations")
+_STAND_INS = ("trainer_state", "log_metric", "log_extra")
 _LARGEST_FLOAT32 = 3.4e38
 
 
-class Reward:
-    """One source of scores: a function, or a classifier as `NAME` or `NAME#LABEL`."""
+@dataclass
+class TrainerState:
+    """Stands in for TRL's. The steps are iterations."""
 
-    def __init__(self, source: Any) -> None:
-        if isinstance(source, str | os.PathLike):
-            model, _, label = str(source).partition("#")
-            source = ClassifierReward(model, label or None)
-        if not callable(source):
+    global_step: int = 0
+    max_steps: int = 1
+
+
+@dataclass
+class Score:
+    """Of one reply. `total` is None if no reward scored it."""
+
+    total: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    extra: dict[str, str] = field(default_factory=dict)
+
+
+class Rewards:
+    """One reward, a list of them, or a dict of them by name."""
+
+    def __init__(self, sources: Any, settings: TextSettings) -> None:
+        if isinstance(sources, Mapping):
+            self.functions = {str(name): _function_of(source) for name, source in sources.items()}
+        else:
+            listed = sources if isinstance(sources, list | tuple) else [sources]
+            self.functions = _by_name(map(_function_of, listed))
+        weights = settings.reward_weights or (1.0,) * len(self.functions)
+        if len(weights) != len(self.functions):
             raise InputError(
-                f"A reward must be a function or a classifier's name, not {excerpt(source)}."
+                f"There are {len(self.functions)} rewards and {len(weights)} reward_weights "
+                "(--reward-weights). Give one weight for each."
             )
-        self._function: Callable[..., Any] = source
-        named = getattr(source, "func", source)  # a functools.partial goes by its function's name
-        self.name: str = getattr(named, "__name__", type(named).__name__)
-        self._parameters = inspect.signature(source).parameters.values()
+        self.state = TrainerState()
+        self._weights = dict(zip(self.functions, weights, strict=True))
+        self._settings = settings
         self._warned = False
 
-    def __call__(self, columns: dict[str, list[Any]]) -> list[float | None]:
-        """A score for each of `columns["completions"]`, or None where the function gave none."""
-        completions = columns["completions"]
-        arguments = self._accepted(columns)
-        try:
-            scores = self._function(**arguments)
-            if inspect.isawaitable(scores):
-                scores = _wait_for(scores)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f'The reward "{self.name}" raised {brief(error)}, on {len(completions)} replies, '
-                f"the first being {excerpt(completions[0])}. Make it handle any text."
-            ) from error
-        scores = scores.tolist() if hasattr(scores, "tolist") else scores
-        if not isinstance(scores, list | tuple) or len(scores) != len(completions):
-            raise InputError(
-                f'The reward "{self.name}" gave {excerpt(scores)} for {len(completions)} replies, '
-                f"the first being {excerpt(completions[0])}. Return a list with one number each."
-            )
-        if None in scores and not self._warned:
+    def check_columns(self, names: Iterable[str]) -> None:
+        """Refuse now what would fail at the first call, after the models have loaded."""
+        names = list(names)
+        for name in set(names) & {*_PER_REPLY, *_STAND_INS}:
+            if any(name in _parameters(function) for function in self.functions.values()):
+                message = f'Rewards get our "{name}", not the column of that name. Rename it.'
+                warnings.warn(message, InputWarning, stacklevel=1)
+        for name, function in self.functions.items():
+            _accepted(name, function, dict.fromkeys([*names, *_PER_REPLY, *_STAND_INS]))
+
+    def __call__(self, columns: dict[str, list[Any]]) -> list[Score]:
+        scores = [Score() for _ in columns["completions"]]
+        jobs = []
+        for name, function in self.functions.items():
+            workers = 1 if isinstance(function, ClassifierReward) else self._settings.reward_workers
+            for rows in np.array_split(np.arange(len(scores)), min(workers, len(scores))):
+                share = {key: [values[row] for row in rows] for key, values in columns.items()}
+                jobs.append((name, share, [scores[row] for row in rows]))
+        calls = [partial(self._call, *job) for job in jobs]
+        results = user_code.side_by_side(calls, self._settings.reward_workers)
+        for (name, share, some_scores), result in zip(jobs, results, strict=True):
+            for score, number in zip(some_scores, _numbers(name, result, share), strict=True):
+                if number is not None:
+                    score.metrics[f"rewards/{name}"] = number
+                    score.total = (score.total or 0.0) + self._weights[name] * number
+        for score in scores:
+            self._finish(score)
+        return scores
+
+    def _call(self, name: str, columns: dict[str, list[Any]], scores: list[Score]) -> Any:
+        def log_metric(name: str, value: float) -> None:
+            for score in scores:
+                score.metrics[f"logged/{name}"] = float(value)
+
+        def log_extra(column: str, values: list[Any]) -> None:
+            for score, value in zip(scores, values, strict=True):
+                score.extra[column] = str(value)
+
+        function, replies = self.functions[name], columns["completions"]
+        stand_ins = {"trainer_state": self.state, "log_metric": log_metric, "log_extra": log_extra}
+        offered = {key: list(values) for key, values in columns.items()} | stand_ins
+        return user_code.guarded(
+            partial(function, **_accepted(name, function, offered)),
+            lambda error: (
+                f'The reward "{name}" raised {user_code.where_raised(error)}, on {len(replies)} '
+                f"replies, the first being {excerpt(replies[0])}. Make it handle any reply."
+            ),
+        )
+
+    def _finish(self, score: Score) -> None:
+        limit = self._settings.clip_reward
+        if score.total is not None and limit is not None:
+            score.total = min(max(score.total, -limit), limit)
+        if score.total is None and not self._warned:
             self._warned = True
-            message = f'The reward "{self.name}" gave None: such replies stay out of the update.'
+            message = "Every reward gave None for a reply. Such replies stay out of the update."
             warnings.warn(message, InputWarning, stacklevel=1)
-        return [self._number(score, columns, i) for i, score in enumerate(scores)]
 
-    def _accepted(self, columns: dict[str, Any]) -> dict[str, Any]:
-        named = [p for p in self._parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in columns:
-                raise InputError(
-                    f'The reward "{self.name}" takes "{parameter.name}", which is not on offer '
-                    f"(found: {', '.join(columns)}). Rename it, or add that column to the prompts."
-                )
-        if any(p.kind is p.VAR_KEYWORD for p in self._parameters):
-            return columns
-        return {p.name: columns[p.name] for p in named if p.name in columns}
 
-    def _number(self, score: Any, columns: dict[str, list[Any]], i: int) -> float | None:
-        score = score.item() if getattr(score, "ndim", None) == 0 else score
-        if score is None:
-            return None
-        if not isinstance(score, Real) or not abs(float(score)) <= _LARGEST_FLOAT32:
+def as_number(value: Any) -> float | None:
+    """A finite number of any library as a float, and anything else as None."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    is_finite = isinstance(value, Real) and -_LARGEST_FLOAT32 <= value <= _LARGEST_FLOAT32  # type: ignore[operator]
+    return float(value) if is_finite else None
+
+
+def _function_of(source: Any) -> Callable[..., Any]:
+    if user_code.names_code(source):
+        return user_code.import_named(source)
+    if isinstance(source, str | os.PathLike):
+        model, _, label = str(source).partition("#")
+        if model.endswith(".py"):
+            raise InputError(f"Name the reward function in {model} too, as in {model}:score")
+        return ClassifierReward(model, label or None)
+    if not callable(source) or hasattr(source, "save_pretrained"):
+        raise InputError(
+            "A reward must be a function, file.py:function, or the name or folder of a "
+            f"classifier, not {excerpt(source)}."
+        )
+    return source
+
+
+def _by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    named: dict[str, Callable[..., Any]] = {}
+    for function in functions:
+        inner = getattr(function, "func", function)  # a functools.partial has no name of its own
+        name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+        named[f"{name}_{len(named) + 1}" if name in named else name] = function
+    return named
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def _accepted(name: str, function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """What `function` takes of `offered`. A column answers to its name in any letter case."""
+    offered = {str(key): value for key, value in offered.items()}
+    folded = {key.strip().casefold(): value for key, value in offered.items()}
+    arguments: dict[str, Any] = {}
+    for key, parameter in _parameters(function).items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments = folded | offered | arguments
+        elif key in offered or key.casefold() in folded:
+            arguments[key] = offered.get(key, folded[key.casefold()])
+        elif parameter.default is parameter.empty and parameter.kind != parameter.VAR_POSITIONAL:
             raise InputError(
-                f'The reward "{self.name}" gave {excerpt(score)} for the reply '
-                f"{excerpt(columns['completions'][i])} to {excerpt(columns['prompts'][i])}. "
-                "Return a finite number, or None to leave the reply out."
+                f'The reward "{name}" takes "{key}", which is not on offer (found: '
+                f"{', '.join(offered)}). Rename it, or add that column to the prompts."
             )
-        return float(score)
+    return arguments
 
 
-def _wait_for(awaitable: Any) -> Any:
-    with ThreadPoolExecutor(1) as thread:  # a notebook already runs an event loop in this one
-        return thread.submit(asyncio.run, awaitable).result()
+def _numbers(name: str, result: Any, columns: dict[str, list[Any]]) -> list[float | None]:
+    prompts, replies = columns["prompts"], columns["completions"]
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(result, list | tuple) or len(result) != len(replies):
+        raise InputError(
+            f'The reward "{name}" gave {excerpt(result)} for {len(replies)} replies, the first '
+            f"being {excerpt(replies[0])}. Return a list with one number each."
+        )
+    for value, prompt, reply in zip(result, prompts, replies, strict=True):
+        if value is not None and as_number(value) is None:
+            raise InputError(
+                f'The reward "{name}" gave {excerpt(value)} for the reply {excerpt(reply)} to '
+                f"{excerpt(prompt)}. Return a finite number, or None to leave the reply out."
+            )
+    return [as_number(value) for value in result]

@@ -2,18 +2,52 @@
 
 from dataclasses import dataclass
 
-from ppo_gym.settings import Settings, setting
+from ppo_gym.errors import InputError
+from ppo_gym.settings import Settings, setting, spelled
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(Settings):
     """The rules of a text episode."""
 
-    max_new_tokens: int = setting(64, at_least=1)
-    """A reply ends after this many tokens, if no end token came first."""
+    prompt_column: str = "prompt"
+    """The column that holds the prompts. Every other column reaches the reward."""
     max_prompt_tokens: int = setting(512, at_least=1)
-    """A longer prompt loses its beginning."""
+    """A longer prompt loses its oldest turns, and then its beginning."""
+    chat_template: bool = True
+    """Put prompts in the tokenizer's chat template, if it has one."""
+    system_prompt: str | None = None
+    """For the prompts that have none of their own."""
+
+    max_new_tokens: int = setting(64, at_least=1)
+    """A reply ends after this many tokens, if nothing ended it sooner."""
     end_tokens: tuple[int, ...] | None = setting(None, at_least=0)
-    """Token ids that end a reply. None takes the tokenizer's and the generation config's."""
+    """Token ids that end a reply. None takes those of the tokenizer, its chat template and the
+    generation config."""
+    stop_strings: tuple[str, ...] = ()
+    """Text that ends a reply. The reward does not see it."""
+
+    reward_weights: tuple[float, ...] | None = None
+    """One for each reward. None gives each the weight 1."""
+    clip_reward: float | None = setting(None, above=0)
+    """Clip the weighted sum of the rewards to plus or minus this."""
+    length_penalty: float = setting(0.0, at_least=0)
+    """Taken from the score for each token of a reply."""
     no_end_penalty: float = setting(0.0, at_least=0)
-    """Taken from the score of a reply that max_new_tokens cut off."""
+    """Taken from the score for a reply that ran out of tokens."""
+    reward_workers: int = setting(1, at_least=1)
+    """Share the replies among this many calls of a reward function, side by side. For a
+    function that waits on a server or a subprocess."""
+
+    max_turns: int = setting(4, at_least=1)
+    """In a dialogue: the most replies in an episode."""
+    max_episode_tokens: int | None = setting(None, at_least=1)
+    """In a dialogue: the most tokens after the prompt, replies and answers together. None
+    allows 128 for each answer."""
+    dialogue_workers: int = setting(32, at_least=1)
+    """In a dialogue: how many envs answer side by side. 1 uses no threads."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "" in self.stop_strings:
+            raise InputError(f"{spelled('stop_strings')} has an empty string. Remove it.")

@@ -3,26 +3,24 @@
 import copy
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from ppo_gym.envs.prompts import Prompts, load_prompts
-from ppo_gym.envs.rewards import Reward
+from ppo_gym.envs.codec import Codec
+from ppo_gym.envs.dialogue import Dialogues
+from ppo_gym.envs.episode import TextEpisode
+from ppo_gym.envs.prompts import Prompts
+from ppo_gym.envs.rewards import Rewards
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.pretrained import generation_end_tokens, load_tokenizer, portable_name
+from ppo_gym.pretrained import load_tokenizer, portable_name
 
+Outcome = tuple[float, dict[str, Any]]  # reward and info
 
-@dataclass
-class TextEpisode:
-    row: Mapping[str, Any]
-    prompt_ids: list[int]
-    reply_ids: list[int] = field(default_factory=list)
-    done: bool = False
+_ANSWER_TOKENS = 128
+_PROMPTS_MEASURED = 1000  # at the start; the others are tokenised when their turn comes
 
 
 class TextTask:
@@ -33,122 +31,184 @@ class TextTask:
         prompts: Any = None,
         reward: Any = None,
         eval_prompts: Any = None,
-        **settings: Any,
+        dialogue: Any = None,
+        **options: Any,
     ) -> None:
-        for name, value in {"tokenizer": tokenizer, "prompts": prompts, "reward": reward}.items():
-            if value is None:
-                raise InputError(f"A text env needs {name}=...")
-        self.settings = TextSettings(**settings)
-        self.prompts = load_prompts(prompts)
-        self._held_out: Prompts | None = None
-        if not isinstance(eval_prompts, int | float | None):
-            self._held_out = load_prompts(eval_prompts)
-        elif eval_prompts:
-            self.prompts, self._held_out = self.prompts.split(eval_prompts)
-        self._reward = Reward(reward)
+        self.settings = settings = TextSettings(**options)
+        has_reward = reward is not None and reward not in ([], (), {})
+        _check_sources(tokenizer, prompts, has_reward, dialogue)
+        self._dialogues = (
+            None if dialogue is None else Dialogues(dialogue, settings.dialogue_workers)
+        )
+        self._prompts, self._held_out = _load_prompts(prompts, eval_prompts, settings.prompt_column)
+        self.rewards = Rewards(reward, settings) if has_reward else None
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer, "tokenizer")
         self.tokenizer = tokenizer
-        self._end_tokens = self._find_end_tokens()
-        self._warned = False
+        self._codec = Codec(tokenizer, settings)
+        self._warned: set[str] = set()
+        for rows in filter(None, (self._prompts, self._held_out)):
+            self._count_long_prompts(
+                rows, "prompts" if rows is self._prompts else "held-out prompts"
+            )
+            if self.rewards is not None:
+                self.rewards.check_columns(rows.column_names)
 
-        length = self.settings.max_prompt_tokens + self.settings.max_new_tokens
+        self._budget = settings.max_new_tokens
+        if self._dialogues is not None:
+            usual = settings.max_turns * (settings.max_new_tokens + _ANSWER_TOKENS) - _ANSWER_TOKENS
+            self._budget = settings.max_episode_tokens or usual
+        self._length = settings.max_prompt_tokens + self._budget
         self.action_space = spaces.Discrete(len(tokenizer))
         self.observation_space = spaces.Dict(
-            input_ids=spaces.Box(0, len(tokenizer) - 1, (length,), np.int64),
-            attention_mask=spaces.Box(0, 1, (length,), np.int8),
+            input_ids=spaces.Box(0, len(tokenizer) - 1, (self._length,), np.int64),
+            attention_mask=spaces.Box(0, 1, (self._length,), np.int8),
         )
 
     def held_out(self) -> "TextTask":
-        if self._held_out is None:
+        """A dialogue needs no prompts of its own for that: evaluation gives it other seeds."""
+        if self._held_out is None and self._dialogues is None:
             raise InputError("No prompts are held out. Pass eval_prompts: a share, count or file.")
         task = copy.copy(self)
-        task.prompts, task._held_out = self._held_out, None
+        task._prompts, task._held_out = self._held_out, None
         return task
 
     def start(self, seed: int | None, rng: np.random.Generator) -> TextEpisode:
         """A seed is an episode number: consecutive ones go through the prompts without repeats."""
-        row = self.prompts[int(rng.integers(len(self.prompts))) if seed is None else seed]
-        return TextEpisode(row, self._encode(row["prompt"]))
+        dialogue = None
+        columns: dict[str, Any] = {}
+        if self._dialogues is not None:
+            dialogue, prompt = self._dialogues.start(np.random.default_rng(rng.integers(2**63)))
+        else:
+            assert self._prompts is not None
+            prompt, columns = self._prompts[int(rng.integers(2**63)) if seed is None else seed]
+        tokens, was_cut = self._codec.encode_prompt(prompt)
+        if was_cut:
+            self._warn_of_cut("A prompt is")
+        return TextEpisode(prompt, columns, dialogue, tokens, limit=len(tokens) + self._budget)
 
-    def step(
-        self, episodes: list[TextEpisode], tokens: list[int]
-    ) -> list[tuple[float, dict[str, Any]]]:
-        """Add a token to each episode, and give its reward and info."""
-        for episode, token in zip(episodes, tokens, strict=True):
-            if not 0 <= token < self.action_space.n:
-                raise InputError(f"The action {token} is no token: ids are in {self.action_space}.")
-            episode.reply_ids.append(token)
-            at_cap = len(episode.reply_ids) == self.settings.max_new_tokens
-            episode.done = at_cap or token in self._end_tokens
-        finished = [episode for episode in episodes if episode.done]
-        outcomes = iter(self._score(finished) if finished else [])
-        return [next(outcomes) if episode.done else (0.0, {}) for episode in episodes]
+    def add_token(self, episode: TextEpisode, token: int) -> None:
+        """If the token completes the reply, the episode is `waiting` for `settle`."""
+        if not 0 <= token < self.action_space.n:
+            raise InputError(f"The action {token} is no token: ids are in {self.action_space}.")
+        episode.tokens.append(token)
+        episode.reply.append(token)
+        episode.ended = self._codec.has_ended(episode.reply)
+        at_cap = len(episode.reply) == self.settings.max_new_tokens
+        episode.waiting = episode.ended or at_cap or len(episode.tokens) == episode.limit
+
+    def settle(self, episodes: list[TextEpisode]) -> list[Outcome]:
+        """Answer and score the complete replies of `episodes`, all together."""
+        for episode in episodes:
+            text = self._codec.decode_reply(episode.tokens[: -len(episode.reply)], episode.reply)
+            episode.turns.append({"role": "assistant", "content": text})
+        responses: list[tuple[str | None, float]] = [(None, 0.0)] * len(episodes)
+        if self._dialogues is not None:
+            responses = self._dialogues.respond([(e.dialogue, e.last_reply) for e in episodes])
+        outcomes = []
+        for episode, (answer, reward) in zip(episodes, responses, strict=True):
+            reward -= self.settings.length_penalty * len(episode.reply)
+            reward -= 0.0 if episode.ended else self.settings.no_end_penalty
+            episode.waiting, episode.done = False, not self._next_turn(episode, answer)
+            outcomes.append((reward, episode.info() if episode.done else {}))
+        return self._add_scores(episodes, outcomes)
 
     def observe(self, episodes: list[TextEpisode]) -> dict[str, np.ndarray]:
         """The tokens so far, padded on the right: `[episodes, length]`."""
-        obs = {
-            key: np.zeros((len(episodes), *space.shape), space.dtype)  # type: ignore[misc]
-            for key, space in self.observation_space.items()
-        }
+        ids = np.zeros((len(episodes), self._length), np.int64)
+        mask = np.zeros(ids.shape, np.int8)
         for i, episode in enumerate(episodes):
-            tokens = episode.prompt_ids + episode.reply_ids
-            obs["input_ids"][i, : len(tokens)] = tokens
-            obs["attention_mask"][i, : len(tokens)] = 1
-        return obs
+            ids[i, : len(episode.tokens)], mask[i, : len(episode.tokens)] = episode.tokens, 1
+        return {"attention_mask": mask, "input_ids": ids}
 
     def render(self, episode: TextEpisode) -> str:
-        return self.tokenizer.decode(episode.prompt_ids + episode.reply_ids)
+        return self.tokenizer.decode(episode.tokens)
 
     def describe(self) -> dict[str, Any]:
         return {
             **vars(self.settings),
-            "end_tokens": sorted(self._end_tokens),
+            "end_tokens": sorted(self._codec.end_tokens),
+            "chat_template": self._codec.chat,
             "tokenizer": portable_name(self.tokenizer.name_or_path),
-            "reward": self._reward.name,
-            "training_prompts": len(self.prompts),
+            "rewards": list(self.rewards.functions) if self.rewards else [],
+            "dialogue": self._dialogues and self._dialogues.name,
+            "training_prompts": len(self._prompts or ()),
             "held_out_prompts": len(self._held_out or ()),
         }
 
-    def _score(self, episodes: list[TextEpisode]) -> list[tuple[float, dict[str, Any]]]:
-        names = dict.fromkeys(name for episode in episodes for name in episode.row)
-        columns = {name: [e.row.get(name) for e in episodes] for name in names if name != "prompt"}
-        completions = [self._decode(episode) for episode in episodes]
-        columns |= {
-            "prompts": [episode.row["prompt"] for episode in episodes],
-            "completions": list(completions),
-            "completion_ids": [list(episode.reply_ids) for episode in episodes],
-        }
-        outcomes = []
-        for episode, completion, score in zip(
-            episodes, completions, self._reward(columns), strict=True
-        ):
-            ended = episode.reply_ids[-1] in self._end_tokens
-            info = {"prompt": episode.row["prompt"], "completion": completion, "ended": ended}
-            if score is None:
-                outcomes.append((0.0, info | {"exclude_episode": True}))
-            else:
-                outcomes.append((score - (0 if ended else self.settings.no_end_penalty), info))
+    def _next_turn(self, episode: TextEpisode, answer: str | None) -> bool:
+        """Show the answer, if there is one and both a turn and a token are left to reply to it."""
+        if answer is None or (len(episode.turns) + 1) // 2 == self.settings.max_turns:
+            return False
+        ids = self._codec.encode_answer(answer, last_token=episode.reply[-1])
+        if len(episode.tokens) + len(ids) >= episode.limit:
+            self._warn(
+                "overflow",
+                f"An answer of {len(ids)} tokens left no room in max_episode_tokens "
+                f"({self._budget}). Such an episode ends there, and keeps its rewards so far.",
+            )
+            return False
+        episode.tokens += ids
+        episode.turns.append({"role": "user", "content": answer})
+        episode.reply = []
+        return True
+
+    def _add_scores(self, episodes: list[TextEpisode], outcomes: list[Outcome]) -> list[Outcome]:
+        finished = [i for i, episode in enumerate(episodes) if episode.done]
+        if self.rewards is None or not finished:
+            return outcomes
+        scores = self.rewards(self._reward_arguments([episodes[i] for i in finished]))
+        for i, score in zip(finished, scores, strict=True):
+            reward, info = outcomes[i]
+            info |= {"metrics": score.metrics, "extra": score.extra}
+            if score.total is None and self._dialogues is None:
+                info["exclude_episode"] = True
+            outcomes[i] = (reward + (score.total or 0.0), info)
         return outcomes
 
-    def _encode(self, prompt: str) -> list[int]:
-        ids, limit = self.tokenizer.encode(prompt, verbose=False), self.settings.max_prompt_tokens
-        if len(ids) > limit and not self._warned:
-            self._warned = True
-            message = f"Prompts longer than max_prompt_tokens ({limit}) lose their beginning."
+    def _reward_arguments(self, episodes: list[TextEpisode]) -> dict[str, list[Any]]:
+        is_chat = self._codec.chat or self._dialogues is not None
+        columns = {name: [e.columns[name] for e in episodes] for name in episodes[0].columns}
+        columns |= {
+            "prompts": [episode.prompt for episode in episodes],
+            "completions": [episode.completion() for episode in episodes],
+            "completion_ids": [episode.reply for episode in episodes],
+            "conversations": [
+                self._codec.messages(e.prompt) + e.turns if is_chat else None for e in episodes
+            ],
+        }
+        return columns
+
+    def _count_long_prompts(self, prompts: Prompts, name: str) -> None:
+        measured = min(len(prompts), _PROMPTS_MEASURED)
+        if cut := sum(self._codec.encode_prompt(prompts[i][0])[1] for i in range(measured)):
+            count = f"About {cut * len(prompts) // measured:,}" if measured < len(prompts) else cut
+            self._warned.discard("cut")
+            self._warn_of_cut(f"{count} of {len(prompts):,} {name} are")
+
+    def _warn_of_cut(self, subject: str) -> None:
+        limit = self.settings.max_prompt_tokens
+        self._warn("cut", f"{subject} over max_prompt_tokens ({limit}): the beginning is cut off.")
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             warnings.warn(message, InputWarning, stacklevel=1)
-        return ids[-limit:] or [self.tokenizer.bos_token_id or self.tokenizer.eos_token_id or 0]
 
-    def _decode(self, episode: TextEpisode) -> str:
-        reply = episode.reply_ids
-        reply = reply[:-1] if reply[-1] in self._end_tokens else reply
-        return self.tokenizer.decode(reply, skip_special_tokens=True)
 
-    def _find_end_tokens(self) -> frozenset[int]:
-        tokenizer, given = self.tokenizer, self.settings.end_tokens
-        if given is None:
-            beside = generation_end_tokens(tokenizer.name_or_path) if tokenizer.name_or_path else []
-            return frozenset({tokenizer.eos_token_id, *beside} - {None})
-        if any(token >= len(tokenizer) for token in given):
-            raise InputError(f"end_tokens must be ids below {len(tokenizer)}, not {list(given)}.")
-        return frozenset(given)
+def _check_sources(tokenizer: Any, prompts: Any, has_reward: bool, dialogue: Any) -> None:
+    if tokenizer is None:
+        raise InputError("A text env needs tokenizer=, which can be the model's name.")
+    if dialogue is None and (prompts is None or not has_reward):
+        raise InputError("A text env needs prompts= and reward=, or else dialogue=.")
+    if dialogue is not None and prompts is not None:
+        raise InputError("A dialogue writes its own prompts. Leave out prompts (--prompts).")
+
+
+def _load_prompts(source: Any, held_out: Any, column: str) -> tuple[Prompts | None, Prompts | None]:
+    if source is None:
+        return None, None
+    prompts = Prompts(source, column)
+    if not isinstance(held_out, int | float | None):
+        return prompts, Prompts(held_out, column)
+    return prompts.split(held_out) if held_out else (prompts, None)

@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppo_gym.envs.task import TextEpisode, TextTask
+from ppo_gym.envs.episode import TextEpisode
+from ppo_gym.envs.task import TextTask
 
 Observation = dict[str, np.ndarray]
 
@@ -14,15 +15,17 @@ Observation = dict[str, np.ndarray]
 class TextEnv(gym.Env):
     """The observation is the tokens so far, an action is one token, and the score comes last.
 
-    A reply ends on an end token or at `max_new_tokens`. Both terminate the episode: the reply
-    was scored, so no future is left to estimate.
+    A reply ends on an end token, a stop string or at `max_new_tokens`. Each terminates the
+    episode (the reply was scored, so no future is left to estimate) or, in a dialogue, the turn.
 
     Arguments, all by keyword:
 
     - `tokenizer`: a name, a folder or a tokenizer.
-    - `prompts`: a list or a file.
-    - `reward`: a function, or a classifier as `NAME` or `NAME#LABEL`.
+    - `prompts`: a list, a `datasets.Dataset` or a file.
+    - `reward`: a function, `file.py:function`, or a classifier as `NAME` or `NAME#LABEL`; or a
+      list or dict of those.
     - `eval_prompts`: for `held_out()`; a share or count of `prompts`, or prompts of their own.
+    - `dialogue`: in place of `prompts`, a `Dialogue` class or `file.py:Class`.
     - any of `TextSettings`.
     """
 
@@ -53,7 +56,8 @@ class TextEnv(gym.Env):
         episode = self._episode
         if episode is None or episode.done:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
-        [(reward, info)] = self._task.step([episode], [int(action)])
+        self._task.add_token(episode, int(action))
+        [(reward, info)] = self._task.settle([episode]) if episode.waiting else [(0.0, {})]
         return self._observe(episode), reward, episode.done, False, info
 
     def render(self) -> Any:

@@ -10,7 +10,8 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ppo_gym.envs.task import TextEpisode, TextTask
+from ppo_gym.envs.episode import TextEpisode
+from ppo_gym.envs.task import TextTask
 from ppo_gym.envs.text_env import Observation
 from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
@@ -19,8 +20,10 @@ from ppo_gym.settings import checked
 class TextVectorEnv(VectorEnv):
     """`num_envs` copies of `TextEnv`, with its arguments. Autoreset is next-step.
 
-    After `reset(options={"idle_when_done": True})` a finished env waits for the next reset
-    instead, so the reward never sees a reply that nobody asked for.
+    After `reset(options={"may_idle": True})`, as in a whole-episode rollout, an env whose reply
+    is complete is `info["waiting"]` until all are. Their answers and scores are then fetched
+    together, however unequal the replies. A finished env idles until the next reset, so the
+    reward never sees a reply that nobody asked for.
     """
 
     metadata = {  # noqa: RUF012
@@ -53,7 +56,7 @@ class TextVectorEnv(VectorEnv):
         for i, env_seed in enumerate(seeds):
             if env_seed is not None:
                 self._rngs[i] = seeding.np_random(env_seed)[0]
-        self._idles = bool(options and options.get("idle_when_done"))
+        self._idles = bool(options and options.get("may_idle"))
         self._episodes = [self._task.start(*pair) for pair in zip(seeds, self._rngs, strict=True)]
         return self._task.observe(self._episodes), {}
 
@@ -63,22 +66,33 @@ class TextVectorEnv(VectorEnv):
         episodes = self._episodes
         if not episodes:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
-        live = [i for i, episode in enumerate(episodes) if not episode.done]
-        if not self._idles:
-            for i, episode in enumerate(episodes):
-                if episode.done:
-                    episodes[i] = self._task.start(None, self._rngs[i])
-        outcomes = self._task.step([episodes[i] for i in live], [int(actions[i]) for i in live])
+        for i, episode in enumerate(episodes):
+            if not episode.done and not episode.waiting:
+                self._task.add_token(episode, int(actions[i]))
+            elif episode.done and not self._idles:
+                episodes[i] = self._task.start(None, self._rngs[i])
         rewards = np.zeros(self.num_envs)
         terminated, truncated = np.zeros((2, self.num_envs), bool)
         infos: dict[str, Any] = {}
-        for i, (reward, info) in zip(live, outcomes, strict=True):
-            rewards[i], terminated[i] = reward, episodes[i].done
-            infos = self._add_info(infos, info, i)
+        waiting = [i for i, episode in enumerate(episodes) if episode.waiting]
+        if self._idles and not all(episode.waiting or episode.done for episode in episodes):
+            for i in waiting:
+                infos = self._add_info(infos, {"waiting": True}, i)
+        elif waiting:
+            outcomes = self._task.settle([episodes[i] for i in waiting])
+            for i, (reward, info) in zip(waiting, outcomes, strict=True):
+                rewards[i], terminated[i] = reward, episodes[i].done
+                infos = self._add_info(infos, info, i)
         return self._task.observe(episodes), rewards, terminated, truncated, infos
 
     def render(self) -> Any:
         return tuple(map(self._task.render, self._episodes)) if self.render_mode else None
+
+    def set_progress(self, iteration: int, iterations: int) -> None:
+        """PPO tells how far it is, and rewards read that from `trainer_state`."""
+        if self._task.rewards is not None:
+            state = self._task.rewards.state
+            state.global_step, state.max_steps = iteration, iterations
 
     def describe(self) -> dict[str, Any]:
         """The resolved settings, for a run's `config.json`."""

@@ -36,6 +36,21 @@ def byte_tokenizer(**options):
     return PreTrainedTokenizerFast(tokenizer_object=core, **{"eos_token": "<end>"} | options)
 
 
+CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}<over>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>a:{% endif %}"
+)
+
+
+def chat_tokenizer():
+    """Its template writes BOS, which it also adds itself, and ends a turn with <over>, not EOS."""
+    tokenizer = byte_tokenizer(bos_token="<bos>", add_bos_token=True)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>", "<over>"]})
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
 def tiny_config(kind="gpt2", **overrides):
     settings = {
         "vocab_size": len(LETTERS) + 1,

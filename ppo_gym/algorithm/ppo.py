@@ -124,6 +124,9 @@ class PPO:
     def _collect(self) -> Experience:
         """The next rollout with a valid step. Seeds count episodes, so none is played twice."""
         starts = self.envs.num_envs // self.config.group_size
+        if hasattr(self.envs.unwrapped, "set_progress"):
+            expected = round(self.iteration / self._progress()) if self.iteration else 1
+            self.envs.unwrapped.set_progress(self.iteration, self.config.num_iterations or expected)
         for _ in range(_MOST_EMPTY_ROLLOUTS):
             first_seed = derive_seed(self.config.seed) + self._rollouts * starts
             experience = self._collector.collect(first_seed)

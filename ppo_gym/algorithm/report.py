@@ -1,6 +1,8 @@
 """What an iteration tells about itself."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 from torch import Tensor
@@ -25,12 +27,16 @@ class Report:
 
 
 def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
-    if not episodes:
-        return {}
-    return {
-        "charts/episodic_return": float(np.mean([episode.score for episode in episodes])),
-        "charts/episodic_length": float(np.mean([episode.length for episode in episodes])),
-    }
+    """Mean return and length, and the mean of whatever the env put in `info["metrics"]`."""
+    values = defaultdict(list)
+    for episode in episodes:
+        values["charts/episodic_return"].append(episode.score)
+        values["charts/episodic_length"].append(episode.length)
+        own = episode.info.get("metrics")
+        for tag, value in own.items() if isinstance(own, dict) else ():
+            if isinstance(value, Real):
+                values[tag].append(float(value))
+    return {tag: float(np.mean(numbers)) for tag, numbers in values.items()}
 
 
 def critic_metrics(values: Tensor, returns: Tensor | None) -> dict[str, float]:

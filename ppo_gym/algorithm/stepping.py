@@ -13,8 +13,9 @@ from ppo_gym.errors import InputError, brief
 
 @dataclass(frozen=True)
 class Transition:
-    """One step of every env. Arrays are `[envs]`, and zero for an env that was not live."""
+    """One step of every env. Arrays are `[envs]`, and zero for an env with no outcome to tell."""
 
+    waiting: np.ndarray  # the env has had its action, and will give the outcome on a later step
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -33,6 +34,7 @@ class Stepper:
         self.envs = envs
         self.obs: Any = None
         self.live = np.zeros(envs.num_envs, bool)
+        self.waiting = np.zeros(envs.num_envs, bool)
         self._whole_episodes = whole_episodes
         self._idles = whole_episodes and envs.metadata.get("can_idle", False)
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -47,7 +49,7 @@ class Stepper:
 
     def reset(self, seed: int, group_size: int = 1) -> None:
         """Start an episode in every env, env i from `seed + i // group_size`."""
-        options = {"idle_when_done": True} if self._idles else None
+        options = {"may_idle": True} if self._idles else None
         if group_size == 1:
             self.obs, _ = self.envs.reset(seed=seed, options=options)
         else:
@@ -63,14 +65,19 @@ class Stepper:
                 ) from error
         self.envs.action_space.seed(seed)
         self.live = np.ones(self.envs.num_envs, bool)
+        self.waiting = ~self.live
 
     def step(self, live_actions: np.ndarray) -> Transition:
         """Step with one action for each live env."""
-        live = self.live
         self.obs, rewards, terminated, truncated, infos = self.envs.step(self._pad(live_actions))
+        live = self.live
+        if self._idles:
+            waiting = infos.get("waiting", np.zeros_like(live))
+            live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
         finals = {env: self._final(env, infos) for env in np.flatnonzero(done & live).tolist()}
         transition = Transition(
+            self.waiting,
             np.where(live, rewards, 0.0),
             np.logical_and(terminated, live),
             np.logical_and(truncated, live),

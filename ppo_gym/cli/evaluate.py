@@ -8,7 +8,7 @@ import tyro
 
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli import flags
-from ppo_gym.cli.environments import held_out_envs, make_envs
+from ppo_gym.cli.environments import code_named, held_out_envs, make_envs
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, setting
 
@@ -53,7 +53,7 @@ def run(args: list[str]) -> None:
         if command.deterministic is not None:
             config = replace(config, eval_deterministic=command.deterministic)
         training_envs = make_envs(env["id"], env["num_envs"], env["kwargs"])
-    envs = held_out_envs(training_envs, env["kwargs"], episodes)
+    envs = held_out_envs(training_envs, episodes)
     if envs is None:
         raise InputError(f"{folder.path} held out no prompts. Train with --eval-prompts.")
 
@@ -71,8 +71,8 @@ def _check_rebuildable(folder: "RunFolder", trust_code: bool) -> None:
             f"The envs of {folder.path} were built in a script, and a run folder holds no code. "
             "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
         )
-    if ":" in env["id"] and not trust_code:
+    if not trust_code and (code := code_named(env["id"], env["kwargs"])):
         raise InputError(
-            f'{folder.path} names the Python module "{env["id"].rpartition(":")[0]}", and '
-            "importing it runs its code. If you trust it, add --trust-code."
+            f"{folder.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing "
+            "that runs it. If you trust it, add --trust-code."
         )

@@ -20,6 +20,8 @@ class Export:
     """The folder that training printed."""
     out_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="OUT_DIR")]
     """A new or empty folder."""
+    adapter: bool = False
+    """Write a LoRA run's adapter alone, for peft to load, instead of merging it in."""
 
 
 def run(args: list[str]) -> None:
@@ -38,9 +40,11 @@ def run(args: list[str]) -> None:
             "agent with ppo_gym.load(run_dir).predict(observation)."
         )
     agent: Any = load(command.run_dir).agent
-    out_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out_dir) as partial:  # a failure leaves no half model
-        agent.export(partial)
+    out_dir.parent.mkdir(parents=True, exist_ok=True)
+    beside = out_dir if out_dir.exists() else out_dir.parent
+    with tempfile.TemporaryDirectory(dir=beside) as partial:  # a failure leaves no half model
+        agent.export(partial, command.adapter)
+        out_dir.mkdir(exist_ok=True)
         for file in Path(partial).iterdir():
             file.rename(out_dir / file.name)
     print(f"Exported to {out_dir}. Load it with AutoModelForCausalLM.from_pretrained.")

@@ -33,6 +33,14 @@ PRESETS = {
         agent={"model": "distilbert/distilgpt2", "train_blocks": 2},
         config=PPOConfig(num_iterations=32, eval_episodes=64),
     ),
+    "ppo_gym/Fields-v0": Preset(
+        agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
+        config=PPOConfig(num_iterations=20, num_minibatches=4, eval_episodes=96),
+    ),
+    "ppo_gym/Lookup-v0": Preset(
+        agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
+        config=PPOConfig(num_iterations=20, num_minibatches=4, eval_episodes=64),
+    ),
     "none": Preset(),
 }
 

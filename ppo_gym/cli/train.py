@@ -1,10 +1,12 @@
 """`ppo-gym train`: from flags to a `PPO`, with the cheap checks before the slow loads."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 import ppo_gym
@@ -27,13 +29,16 @@ class TextSources:
     """What a text task is made of."""
 
     model: str | None = None
-    """A causal language model: a name on huggingface.co, or a folder."""
+    """A causal language model or a LoRA adapter: a name on huggingface.co, or a folder."""
     prompts: str | None = None
-    """A file of prompts."""
+    """A .txt, .jsonl, .json, .csv, .tsv or .parquet file."""
     eval_prompts: float | str = 0.1
     """Held-out prompts: a share or a count of --prompts, or a file. 0 skips evaluation."""
-    reward: str | None = None
-    """A sequence classifier, as NAME or NAME#LABEL."""
+    reward: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """file.py:function, module:function, or a classifier as NAME or NAME#LABEL. Repeat it to add
+    rewards up. It replaces the env's own."""
+    dialogue: str | None = None
+    """In place of --prompts: a class with start and respond, as file.py:Class."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,38 +68,72 @@ def run(args: list[str]) -> None:
     config = PPOConfig(**flags.typed(train.ppo, args)).filled(preset.config.given())
     if config.run_dir is not None:
         check_free(Path(config.run_dir).expanduser())
-    num_envs = flags.typed(train, args).get("num_envs", preset.num_envs)
-    mlp, sources, text, language = (
-        flags.typed(group, args) for group in (train.mlp, train.sources, train.text, train.language)
-    )
-
-    if is_text_env(spec):
-        _refuse(mlp, train.env_id, "control")
-        agent_settings = _of_kind(preset, LanguageSettings, "model") | language
-        model = sources.pop("model", None) or agent_settings.get("model")
-        agent_settings.pop("model", None)
-        model = model or spec.kwargs.get("tokenizer")
-        config = config.resolved(LanguageSettings(**agent_settings).ppo_defaults())
-        kwargs = _text_kwargs(train, spec.kwargs, model, sources | text)
-        _check_device(config)
-        _check_model(kwargs["tokenizer"], agent_settings)
-        envs = make_envs(train.env_id, num_envs or _TEXT_ENVS, kwargs)
-        agent: Any = agents.LanguageAgent(model, seed=config.seed, **agent_settings)
-    else:
-        _refuse(sources | text | language, train.env_id, "text")
-        agent_settings = _of_kind(preset, MLPSettings) | mlp
-        config = config.resolved(MLPSettings(**agent_settings).ppo_defaults())
-        kwargs = {"vectorization_mode": "sync"} if config.group_size > 1 else {}
-        envs = make_envs(train.env_id, num_envs or _CONTROL_ENVS, kwargs)
-        spaces = envs.single_observation_space, envs.single_action_space
-        agent = agents.MLPAgent(*spaces, seed=config.seed, **agent_settings)
-
-    eval_envs: VectorEnv | None = held_out_envs(envs, kwargs, config.eval_episodes)
-    try:
+    command = _Command(train, args, preset, config)
+    envs, agent = (_text_task if is_text_env(spec) else _control_task)(command, spec)
+    with ExitStack() as opened:
+        opened.callback(envs.close)
+        eval_envs = held_out_envs(envs, config.resolved(agent.defaults).eval_episodes)
+        if eval_envs is not None:
+            opened.callback(eval_envs.close)
         ppo_gym.PPO(envs, agent, config, eval_envs=eval_envs).train()
-    finally:
-        for opened in filter(None, (envs, eval_envs)):
-            opened.close()
+
+
+@dataclass(frozen=True)
+class _Command:
+    train: Train
+    args: list[str]
+    preset: presets.Preset
+    config: PPOConfig
+
+    def typed(self, *groups: Any) -> dict[str, Any]:
+        return {k: v for group in groups for k, v in flags.typed(group, self.args).items()}
+
+    def num_envs(self, otherwise: int) -> int:
+        return self.typed(self.train).get("num_envs", self.preset.num_envs or otherwise)
+
+    def refuse(self, kind: str, *groups: Any) -> None:
+        for name in self.typed(*groups):
+            raise InputError(
+                f"{flags.flag(name)} is for {kind} tasks, and {self.train.env_id} is not one. "
+                "Leave it out."
+            )
+
+
+def _control_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
+    train = command.train
+    command.refuse("text", train.sources, train.text, train.language)
+    settings = _only(MLPSettings, command.preset.agent) | command.typed(train.mlp)
+    config = command.config.resolved(MLPSettings(**settings).ppo_defaults())
+    kwargs = {"vectorization_mode": "sync"} if config.group_size > 1 else {}
+    envs = make_envs(train.env_id, command.num_envs(_CONTROL_ENVS), kwargs)
+    spaces = envs.single_observation_space, envs.single_action_space
+    return envs, agents.MLPAgent(*spaces, seed=config.seed, **settings)
+
+
+def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
+    train = command.train
+    command.refuse("control", train.mlp)
+    settings = _only(LanguageSettings, command.preset.agent) | command.typed(train.language)
+    config = command.config.resolved(LanguageSettings(**settings).ppo_defaults())
+    kwargs = command.typed(train.sources, train.text)
+    model = kwargs.pop("model", command.preset.agent.get("model", spec.kwargs.get("tokenizer")))
+    sources = {**spec.kwargs, **kwargs, "model": model}
+    needed = ("model",) if sources.get("dialogue") else ("model", "prompts", "reward")
+    if missing := [flags.flag(name) for name in needed if not sources.get(name)]:
+        raise InputError(f"{train.env_id} needs {' and '.join(missing)}. See --help.")
+    if "prompts" in kwargs:
+        kwargs.setdefault("eval_prompts", TextSources.eval_prompts)
+    if "stop_strings" in kwargs:  # a shell hands over \n as two characters
+        kwargs["stop_strings"] = [stop.replace("\\n", "\n") for stop in kwargs["stop_strings"]]
+
+    from ppo_gym.agents.causal_lm import check_causal, tokenizer_beside
+    from ppo_gym.algorithm.runtime import choose_device
+
+    choose_device(config.device)
+    check_causal(model, settings.get("train_blocks", "all"))
+    kwargs["tokenizer"] = tokenizer_beside(model)
+    envs = make_envs(train.env_id, command.num_envs(_TEXT_ENVS), kwargs)
+    return envs, agents.LanguageAgent(model, seed=config.seed, **settings)
 
 
 def _defaults_to_show(args: list[str]) -> Train:
@@ -102,57 +141,19 @@ def _defaults_to_show(args: list[str]) -> Train:
     env_id = next((arg for arg in args if arg in presets.PRESETS or arg in TEXT_ENVS), "none")
     preset = presets.PRESETS.get(env_id, presets.Preset())
     registered = TEXT_ENVS.get(env_id, {})
-    mlp = MLPSettings(**_of_kind(preset, MLPSettings))
-    language = LanguageSettings(**_of_kind(preset, LanguageSettings))
+    mlp = MLPSettings(**_only(MLPSettings, preset.agent))
+    language = LanguageSettings(**_only(LanguageSettings, preset.agent))
     shown = Train(
         env_id="",
         num_envs=preset.num_envs or (_TEXT_ENVS if env_id in TEXT_ENVS else _CONTROL_ENVS),
         ppo=preset.config.resolved((language if env_id in TEXT_ENVS else mlp).ppo_defaults()),
         mlp=mlp,
-        sources=TextSources(**_only(TextSources, registered | preset.agent)),
+        sources=TextSources(**_only(TextSources, registered | preset.agent | {"reward": ()})),
         text=TextSettings(**_only(TextSettings, registered)),
         language=language,
     )
     object.__setattr__(shown, "env_id", tyro.MISSING)
     return shown
-
-
-def _text_kwargs(
-    train: Train, registered: dict[str, Any], model: str | None, given: dict[str, Any]
-) -> dict[str, Any]:
-    kwargs = {"tokenizer": model, **given}
-    if "eval_prompts" not in given and ("prompts" in given or "eval_prompts" not in registered):
-        kwargs["eval_prompts"] = TextSources.eval_prompts
-    needed = {"model": model} | {
-        name: (registered | kwargs).get(name) for name in ("prompts", "reward")
-    }
-    if missing := [flags.flag(name) for name, value in needed.items() if not value]:
-        raise InputError(f"{train.env_id} needs {' and '.join(missing)}. See --help.")
-    return kwargs
-
-
-def _check_device(config: PPOConfig) -> None:
-    from ppo_gym.algorithm.runtime import choose_device
-
-    choose_device(config.device)
-
-
-def _check_model(model: str, settings: dict[str, Any]) -> None:
-    from ppo_gym.agents.causal_lm import check_causal
-
-    check_causal(model, settings.get("train_blocks", "all"))
-
-
-def _refuse(given: dict[str, Any], env_id: str, kind: str) -> None:
-    if given:
-        raise InputError(
-            f"{flags.flag(next(iter(given)))} is for {kind} tasks, and {env_id} is not one. "
-            "Leave it out."
-        )
-
-
-def _of_kind(preset: presets.Preset, kind: type, *others: str) -> dict[str, Any]:
-    return _only(kind, preset.agent) | {k: preset.agent[k] for k in others if k in preset.agent}
 
 
 def _only(kind: type, values: dict[str, Any]) -> dict[str, Any]:

@@ -32,13 +32,17 @@ class Curves:
 
     def _add_samples(self, tag: str, episodes: list[Episode], steps: int) -> None:
         shown = [episode for episode in episodes if "completion" in episode.info]
-        blocks = [
-            f"**Score {episode.score:.3g}.** Prompt:\n\n{_literal(episode.info.get('prompt', ''))}"
-            f"\n\nReply:\n\n{_literal(episode.info['completion'])}"
-            for episode in shown[:: max(1, len(shown) // _SAMPLES)][:_SAMPLES]
-        ]
+        blocks = [_sample(episode) for episode in shown[:: len(shown) // _SAMPLES or 1][:_SAMPLES]]
         if blocks:
             self._writer.add_text(tag, "\n\n".join(blocks), steps)
+
+
+def _sample(episode: Episode) -> str:
+    parts = {"Prompt": episode.info.get("prompt", ""), "Reply": episode.info["completion"]}
+    if extra := episode.info.get("extra"):
+        parts["Logged"] = "\n".join(f"{name}: {value}" for name, value in extra.items())
+    body = "\n\n".join(f"{title}:\n\n{_literal(text)}" for title, text in parts.items())
+    return f"**Score {episode.score:.3g}.** {body}"
 
 
 def _literal(text: str) -> str:

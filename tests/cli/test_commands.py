@@ -121,7 +121,7 @@ def test_a_run_imports_nothing_without_trust(cli, refusal, monkeypatch):
     cli(QUICK.replace("CartPole-v1", "my_envs:Mine-v0"))
     Path("imported").unlink()
     del sys.modules["my_envs"]
-    assert re.search('"my_envs".*--trust-code', refusal("eval run"))
+    assert re.search("my_envs.*--trust-code", refusal("eval run"))
     ppo_gym.load("run")
     assert not Path("imported").exists()
     assert figures(cli("eval run --trust-code"), "trained").startswith("1.000")
@@ -136,3 +136,74 @@ def test_the_sentiment_env_needs_no_argument(cli):
     assert figures(printed, "before").endswith("KL 0.00")
     assert re.search(r"before \(\S+\): .* after \(", printed)
     assert recorded()["env"]["settings"]["training_prompts"] > 300
+
+
+MY_CODE = """
+import pathlib
+pathlib.Path("imported").touch()
+
+def score(prompts, answer):
+    assert [len(prompt) for prompt in prompts] == [int(number) for number in answer]
+    return [1.0] * len(prompts)
+
+def length(completions):
+    return [len(text) for text in completions]
+
+def broken(completions):
+    return [float("nan")] * len(completions)
+
+class Game:
+    def start(self, rng):
+        return "a"
+
+    def respond(self, reply):
+        return "b", 0.5
+"""
+
+
+def test_own_prompts_and_rewards_with_lora(cli, refusal, train_text):
+    Path("mine.py").write_text(MY_CODE)
+    Path("p.csv").write_text("Question;Answer\n" + "".join(f"{'a' * n};{n}\n" for n in range(1, 9)))
+    flags = (
+        "--prompts p.csv --prompt-column question --reward mine.py:score --reward mine.py:length"
+    )
+    after = figures(cli(f"{train_text} {flags} --reward-weights 1 0.1 --lora-rank 2"), "after")
+    assert recorded()["env"]["settings"]["rewards"] == ["score", "length"]
+    assert recorded()["env"]["settings"]["held_out_prompts"] == 1
+
+    Path("imported").unlink()
+    Path("mine.py").write_text(MY_CODE + "\n")
+    assert re.search(r"mine\.py.*--trust-code", refusal("eval run"))
+    cli("export run merged"), cli("export run adapter --adapter")
+    assert not Path("imported").exists()
+    assert Path("merged/model.safetensors").exists()
+    assert Path("adapter/adapter_config.json").exists()
+    assert figures(cli("eval run --trust-code"), "trained") == after
+
+    again = cli(f"{train_text} {flags} --reward-weights 1 0.1 --model adapter --run-dir again")
+    assert figures(again, "before").split("KL")[0] == after.split("KL")[0]
+    assert figures(cli("eval again --trust-code"), "trained") == figures(again, "after")
+
+
+def test_own_dialogue(cli, refusal, train_text):
+    Path("mine.py").write_text(MY_CODE)
+    command = train_text.replace("--prompts prompts.txt", "--dialogue mine.py:Game --max-turns 3")
+    assert figures(cli(command), "after").startswith("1.500")
+    assert "mine.py" in refusal("eval run")
+    assert "no adapter" in refusal("export run out --adapter")
+    assert not Path("out").exists()
+
+
+def test_a_nan_reward_gets_one_line_and_leaves_no_run(refusal, train_text):
+    Path("mine.py").write_text(MY_CODE)
+    [line] = refusal(f"{train_text} --reward mine.py:broken").splitlines()
+    assert '"broken" gave nan' in line
+    assert not Path("run").exists()
+
+
+def test_a_reward_that_lacks_its_column_is_refused_before_the_weights_load(
+    refusal, train_text, model_dir
+):
+    Path("mine.py").write_text(MY_CODE)
+    shutil.copytree(model_dir, "empty", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert 'takes "answer"' in refusal(f"{train_text} --reward mine.py:score --model empty")

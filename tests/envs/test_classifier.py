@@ -2,14 +2,14 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from helpers import byte_tokenizer, make_ppo, text_envs, tiny_agent
+from helpers import byte_tokenizer, chat_tokenizer, make_ppo, text_envs, tiny_agent
 from ppo_gym import InputError
-from ppo_gym.envs import ClassifierReward
+from ppo_gym.envs import ClassifierReward, TextEnv
 
 
 def logits_alone(folder, text):
     model = AutoModelForSequenceClassification.from_pretrained(folder)
-    ids = AutoTokenizer.from_pretrained(folder).encode(text)
+    ids = AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
     return model(torch.tensor([ids])).logits[0].detach()
 
 
@@ -49,3 +49,16 @@ def test_a_label_is_chosen_by_name_and_never_guessed(save_classifier):
 def test_a_language_model_is_no_reward_model(model_dir):
     with pytest.raises(InputError, match="GPT2LMHeadModel, so its scores would be random"):
         ClassifierReward(model_dir)
+
+
+@pytest.mark.parametrize("prompt", ["Hi", [{"role": "user", "content": "Hi"}]])
+def test_a_chat_is_read_in_the_reward_model_s_own_template(save_classifier, prompt):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    plain_tokenizer = byte_tokenizer()
+    for reader, text in [(tokenizer, "[Hi][Yo]"), (plain_tokenizer, "Hi\n\nYo")]:
+        folder = save_classifier("llama", reader, num_labels=1)
+        env = TextEnv(tokenizer=chat_tokenizer(), prompts=[prompt], reward=folder, max_new_tokens=2)
+        env.reset(seed=0)
+        scores = [env.step(token)[1] for token in plain_tokenizer.encode("Yo")]
+        assert scores[-1] == pytest.approx(logits_alone(folder, text).item(), abs=1e-5)

@@ -1,3 +1,7 @@
+import asyncio
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -74,3 +78,83 @@ def test_a_bad_reward_is_named_and_leaves_the_weights_alone(give, message):
 def test_a_column_that_is_not_there_is_named():
     with pytest.raises(InputError, match=r'takes "solution".*completions'):
         train_once(lambda completions, solution: solution)
+
+
+def test_several_rewards_are_weighted_and_logged_by_name():
+    def ones(completions):
+        return [1.0] * len(completions)
+
+    def only_for_a(prompts):
+        return [4.0 if prompt == "a" else None for prompt in prompts]
+
+    report = train_once([ones, only_for_a], prompts=["a", "b"], reward_weights=[2, -0.25])
+    assert {e.info["prompt"]: e.score for e in report.episodes} == {"a": 1, "b": 2}
+    assert (report.metrics["rewards/ones"], report.metrics["rewards/only_for_a"]) == (1, 4)
+    assert train_once({"mine": ones}).metrics["rewards/mine"] == 1
+    assert train_once([ones, ones]).metrics["rewards/ones_2"] == 1
+    with pytest.raises(InputError, match="2 rewards and 1 reward_weights"):
+        train_once([ones, ones], reward_weights=[1])
+
+
+def test_the_sum_is_clipped_before_the_penalties():
+    penalties = {"clip_reward": 2, "length_penalty": 0.1, "no_end_penalty": 0.5}
+    report = train_once(lambda prompts: [9.0] * len(prompts), 16, **penalties)
+    assert {episode.info["ended"] for episode in report.episodes} == {True, False}
+    for episode in report.episodes:
+        expected = 2 - 0.1 * episode.length - 0.5 * (not episode.info["ended"])
+        assert episode.score == pytest.approx(expected)
+
+
+def test_trl_s_stand_ins_are_there():
+    def reward(completions, trainer_state, log_metric, log_extra, **kwargs):
+        log_metric("answer", 42)
+        log_extra("echo", completions)
+        return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
+    reports = list(make_ppo(text_envs(reward=reward), tiny_agent(), num_iterations=4).iterate())
+    assert [report.metrics["objective/scores"] for report in reports] == [0, 0.25, 0.5, 0.75]
+    assert reports[0].metrics["logged/answer"] == 42
+    assert all(e.info["extra"] == {"echo": e.info["completion"]} for e in reports[0].episodes)
+
+
+@pytest.mark.parametrize("reward", [lambda answer: answer, lambda **kwargs: kwargs["answer"]])
+def test_a_column_answers_to_its_name_in_any_case(reward):
+    assert train_once(reward, prompts=[{"Prompt": "a", "ANSWER": 3}]).episodes[0].score == 3
+
+
+def test_a_slow_reward_is_shared_among_workers():
+    everyone = threading.Barrier(4, timeout=20)
+
+    def slow(prompts):
+        everyone.wait()  # passes only if four calls are waiting at once
+        return [len(prompt) for prompt in prompts]
+
+    report = train_once(slow, reward_workers=4)
+    assert all(episode.score == len(episode.info["prompt"]) for episode in report.episodes)
+
+
+def test_async_rewards_run_side_by_side_on_one_loop():
+    both = asyncio.Barrier(2)
+
+    async def slow(prompts):
+        await asyncio.wait_for(both.wait(), 20)
+        return [1.0] * len(prompts)
+
+    reports = make_ppo(text_envs(reward=[slow, slow]), tiny_agent(), num_iterations=2).iterate()
+    assert [report.metrics["objective/scores"] for report in reports] == [2, 2]
+
+
+def test_a_function_is_found_in_a_file_that_imports_its_neighbour():
+    Path("rewards").mkdir()
+    Path("rewards/neighbour_of_reward.py").write_text("WORTH = 7")
+    Path("rewards/mine.py").write_text(
+        "from neighbour_of_reward import WORTH\ndef score(prompts): return [WORTH] * len(prompts)"
+    )
+    assert train_once("rewards/mine.py:score").metrics["rewards/score"] == 7
+    for source, message in [
+        ("rewards/mine.py:scores", r'no function or class "scores" \(found: score\)'),
+        ("rewards/mine.py", r"mine\.py:score"),
+        ("rewards/gone.py:score", "Cannot import rewards/gone.py"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            text_envs(reward=source)

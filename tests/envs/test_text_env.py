@@ -103,8 +103,7 @@ def test_the_reward_sees_each_reply_once_and_no_filler():
 
     experience = collect(text_envs(32, reward=reward), tiny_agent())
     assert len({episode.length for episode in experience.episodes}) > 2
-    assert calls == [count for count in experience.ends.sum(1).tolist() if count]
-    assert sum(calls) == 32
+    assert calls == [32]
 
 
 def test_prompts_come_without_replacement_and_never_from_the_held_out_ones():
@@ -132,7 +131,7 @@ def test_a_long_prompt_loses_its_beginning():
     ("settings", "message"),
     [
         ({"prompts": []}, "empty"),
-        ({"prompts": None}, "needs prompts"),
+        ({"prompts": None}, "needs prompts="),
         ({"prompts": "missing.txt"}, "missing.txt"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"eval_prompts": 6}, "Cannot hold out 6 of 6"),

@@ -1,0 +1,80 @@
+"""LoRA adapters, through peft. peft is optional, so it is imported only when one is used."""
+
+import copy
+import json
+import os
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from transformers.utils import find_adapter_config_file
+
+from ppo_gym.errors import InputError, brief
+
+
+def peft() -> ModuleType:
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError("LoRA needs peft: pip install peft") from error
+    return peft
+
+
+def adapter_base(name: str | os.PathLike) -> str | None:
+    """If `name` is a saved adapter, the name of the model that it adapts."""
+    try:
+        file = find_adapter_config_file(str(name))
+    except (OSError, ValueError):
+        return None  # loading it as a model will say what is wrong
+    if file is None:
+        return None
+    try:
+        config = json.loads(Path(file).read_bytes())
+        kind, base = config["peft_type"], config["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged ({brief(error)}). Save the adapter again.") from error
+    if kind != "LORA" or not base:
+        raise InputError(f'"{name}" is no LoRA adapter with a named base. Merge it into its model.')
+    return base
+
+
+def load_adapter(model: Any, name: str | os.PathLike) -> Any:
+    library = peft()
+    try:
+        return library.PeftModel.from_pretrained(model, str(name), is_trainable=True)
+    except Exception as error:
+        raise InputError(f'Cannot load the adapter "{name}" ({brief(error)}).') from error
+
+
+def rank_of(model: Any) -> int | None:
+    """The rank of the adapter that `model` has, if it has one."""
+    configs = getattr(model, "peft_config", None)
+    if configs and not hasattr(model, "get_base_model"):
+        raise InputError("Pass an adapted model as a peft.PeftModel, or by its adapter's folder.")
+    return model.active_peft_config.r if configs else None
+
+
+def train_adapter(model: Any, rank: int, alpha: float | None, seed: int) -> Any:
+    """`model` with only an adapter to train: the one that it has, or else a new one."""
+    if rank_of(model) is None:
+        config = peft().LoraConfig(
+            r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        with torch.random.fork_rng([]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
+            torch.default_generator.manual_seed(seed)
+            return peft().get_peft_model(model, config)
+    if rank != rank_of(model) or alpha not in (None, model.active_peft_config.lora_alpha):
+        raise InputError(
+            f"The model has an adapter of rank {rank_of(model)}, and training continues that one. "
+            "Leave out lora_rank and lora_alpha, or merge the adapter first."
+        )
+    model.set_adapter(model.active_adapter)  # one that was loaded for inference is frozen
+    return model
+
+
+def merged(model: Any) -> Any:
+    """A plain model with the adapter added in. Merging works in place, hence the copy."""
+    return copy.deepcopy(model).merge_and_unload()

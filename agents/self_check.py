@@ -1,0 +1,56 @@
+"""Checks the agent's shortcuts against a model's own forward pass, before they are relied on.
+
+Transformers swallows keywords that a model does not know, so a shortcut that does not suit an
+architecture gives wrong numbers more often than an error.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_gym.agents.causal_lm import head_of, trunk_of
+from ppo_gym.agents.decoding import Decoder, plain_pass
+from ppo_gym.errors import InputError, brief
+
+_TOKENS = np.array([3, 1, 4, 1, 5, 2])
+
+
+@torch.no_grad()
+def hidden_size(model: Any) -> int:
+    """The width of the trunk's output, once it is shown that the model is causal and that trunk
+    and head together are the model."""
+    ids = torch.tensor(_TOKENS[None], device=model.device)
+    try:
+        hidden = plain_pass(trunk_of(model), ids)[0]
+        own = model(input_ids=ids[:, :4], attention_mask=torch.ones_like(ids[:, :4])).logits[0]
+        if _agree(head_of(model)(hidden[:4]), own):
+            return hidden.shape[1]
+        reason = "its logits change with later tokens, or bypass its head"
+    except Exception as error:
+        reason = brief(error)
+    raise InputError(
+        f"LanguageAgent cannot train a {type(model).__name__} ({reason}). Name a causal text "
+        "model with a trunk and a head, such as GPT-2, Llama or Qwen."
+    )
+
+
+@torch.no_grad()
+def cache_works(model: Any) -> bool:
+    """Whether cached decoding, with padding and with a row that finishes, equals a plain pass."""
+    trunk = trunk_of(model)
+    expected = plain_pass(trunk, torch.tensor(_TOKENS[None], device=model.device))[0]
+    decoder = Decoder(trunk)
+    try:
+        for lengths in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
+            hidden = decoder.last_hidden([_TOKENS[:n] for n in lengths.values()], list(lengths))
+            if not _agree(hidden, expected[[n - 1 for n in lengths.values()]]):
+                return False
+    except Exception:
+        return False
+    return True
+
+
+def _agree(ours: Tensor, own: Tensor) -> bool:
+    return ours.shape == own.shape and bool((ours - own).norm() <= 1e-3 * own.norm())
