@@ -1,6 +1,7 @@
 """Runs the snippets of the docs as they stand, with a tiny model in place of the real one."""
 
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from helpers import chat_tokenizer, tiny_model
+from ppo_gym import PPO
 from ppo_gym.cli.main import main
+from ppo_gym.runs.description import describe_run
 
 ROOT = Path(__file__).parents[1]
 # A snippet is a file if its name stands on the line above it.
@@ -48,3 +51,24 @@ def test_train_on_your_own_task(capsys):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
+
+
+def test_settings_and_api(capsys):
+    run_snippets("docs/settings-and-api.md")
+    assert int(capsys.readouterr().out.split()[-2]) >= 10_000
+
+
+@pytest.mark.parametrize(
+    ("script", "env_id"),
+    [
+        ("cartpole.py", "CartPole-v1"),
+        pytest.param("sentiment.py", "ppo_gym/Sentiment-v0", marks=pytest.mark.pretrained),
+        pytest.param("lookup.py", "ppo_gym/Lookup-v0", marks=pytest.mark.pretrained),
+    ],
+)
+def test_an_experiment_script_sets_up_the_same_run_as_its_command(script, env_id, monkeypatch):
+    runs = []
+    monkeypatch.setattr(PPO, "train", lambda ppo: runs.append(describe_run(ppo)))
+    runpy.run_path(str(ROOT / "experiments" / script))
+    main(["train", env_id])
+    assert runs[0] == runs[1]
