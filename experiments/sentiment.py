@@ -9,9 +9,10 @@ from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import LanguageAgent
 
 config = PPOConfig(
-    num_iterations=27,
+    num_iterations=29,
     num_steps=None,
-    learning_rate=3.5e-4,
+    learning_rate=2.4e-4,
+    anneal_lr=False,
     kl_coef=0.005,
     eval_episodes=64,
     seed=1,

@@ -53,6 +53,12 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
 
 
+def test_the_readme_s_script(model_dir, capsys):
+    [script] = [x[2] for x in SNIPPET.findall((ROOT / "README.md").read_text()) if x[1] == "python"]
+    exec(script.replace("distilbert/distilgpt2", model_dir), {})
+    assert capsys.readouterr().out.count("Trained for") == 2
+
+
 def test_settings_and_api(capsys):
     run_snippets("docs/settings-and-api.md")
     assert int(capsys.readouterr().out.split()[-2]) >= 10_000

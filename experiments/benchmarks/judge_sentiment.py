@@ -2,8 +2,9 @@
 
     python experiments/benchmarks/judge_sentiment.py EXPORTED_FOLDER PROMPTS.jsonl
 
-Samples 16 tokens at temperature 1 after each line's "prompt", from the starting model and from the
-exported one. Prints the classifier's score, the KL per reply, and how varied and fluent they are.
+Samples 16 tokens at temperature 1 after each line's "prompt". Prints the classifier's score, the KL
+per reply to the starting model, and how varied and fluent the replies are. For the figures before
+training, name distilbert/distilgpt2 in place of the folder.
 """
 
 import json
@@ -47,28 +48,25 @@ def main(folder, prompts_file):
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     start = AutoModelForCausalLM.from_pretrained(START)
+    model = start if folder == START else AutoModelForCausalLM.from_pretrained(folder)
+    torch.manual_seed(0)
+    batches = (prompts[i : i + 64] for i in range(0, len(prompts), 64))
+    rows = [row for batch in batches for row in sample(model, start, tokenizer, batch)]
+    replies, kls, log_probs, lengths = zip(*rows, strict=True)
+    texts = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
     classify = pipeline("text-classification", CLASSIFIER, top_k=None, batch_size=64)
-    for name, model in [
-        ("start", start),
-        ("trained", AutoModelForCausalLM.from_pretrained(folder)),
-    ]:
-        torch.manual_seed(0)
-        batches = (prompts[i : i + 64] for i in range(0, len(prompts), 64))
-        rows = [row for batch in batches for row in sample(model, start, tokenizer, batch)]
-        replies, kls, log_probs, lengths = zip(*rows, strict=True)
-        texts = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
-        scores = torch.tensor(
-            [x["score"] for labels in classify(texts) for x in labels if x["label"] == "POSITIVE"]
-        )
-        pairs = [pair for reply in replies for pair in pairwise(reply.lower().split())]
-        print(
-            f"{name}: score {scores.mean():.3f} +/- {scores.std() / len(scores) ** 0.5:.3f}, "
-            f"KL {sum(kls) / len(kls):.2f}, distinct replies {len(set(replies)) / len(rows):.1%}, "
-            f"distinct word pairs {len(set(pairs)) / len(pairs):.1%}, "
-            f"perplexity under the start {math.exp(-sum(log_probs) / sum(lengths)):.0f}"
-        )
-        for text in texts[:: max(1, len(texts) // 6)]:
-            print("   ", repr(text))
+    scores = torch.tensor(
+        [x["score"] for labels in classify(texts) for x in labels if x["label"] == "POSITIVE"]
+    )
+    pairs = [pair for reply in replies for pair in pairwise(reply.lower().split())]
+    print(
+        f"score {scores.mean():.3f} +/- {scores.std() / len(scores) ** 0.5:.3f}, "
+        f"KL {sum(kls) / len(kls):.2f}, distinct replies {len(set(replies)) / len(rows):.1%}, "
+        f"distinct word pairs {len(set(pairs)) / len(pairs):.1%}, "
+        f"perplexity under the start {math.exp(-sum(log_probs) / sum(lengths)):.0f}"
+    )
+    for text in texts[:: max(1, len(texts) // 6)]:
+        print("   ", repr(text))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,13 @@ PRESETS = {
     "ppo_gym/Sentiment-v0": Preset(
         num_envs=32,
         agent={"model": "distilbert/distilgpt2", "train_blocks": 2},
-        config=PPOConfig(num_iterations=27, learning_rate=3.5e-4, kl_coef=0.005, eval_episodes=64),
+        config=PPOConfig(
+            num_iterations=29,
+            learning_rate=2.4e-4,
+            anneal_lr=False,
+            kl_coef=0.005,
+            eval_episodes=64,
+        ),
     ),
     "ppo_gym/Fields-v0": Preset(
         agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
