@@ -38,7 +38,7 @@ class LanguageAgent(nn.Module):
         self, model: Any, tokenizer: Any = None, *, seed: int = 1, **settings: Any
     ) -> None:
         super().__init__()
-        self.settings = LanguageSettings(**settings)
+        self.settings = LanguageSettings.of(settings)
         self._seed = seed
         self._precision_on: dict[torch.device, str] = {}
         if isinstance(model, str | os.PathLike):
@@ -72,6 +72,7 @@ class LanguageAgent(nn.Module):
         if self._decoder is PlainDecoder:
             message = f"{type(self._lm).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=2)
+        self._embedded = len(self._lm.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
         # At zero, the head adds no noise to the first advantages and sends none into the trunk.
@@ -90,6 +91,11 @@ class LanguageAgent(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         sequences = unpadded(obs)
         self._check_length(max(map(len, sequences)))
+        if (largest := max(tokens.max() for tokens in sequences)) >= self._embedded:
+            raise InputError(
+                f"An observation has the token id {largest}, and the model knows {self._embedded} "
+                "tokens. Call model.resize_token_embeddings() after adding tokens."
+            )
         if "decoder" not in cache:
             cache["decoder"] = self._decoder(self._trunk)
         with self._autocast():

@@ -28,7 +28,7 @@ class MLPAgent(nn.Module):
                 f"MLPAgent cannot observe {observation_space}: it takes a Box. Wrap the env in "
                 "gymnasium.wrappers.FlattenObservation, or write an agent of your own."
             )
-        self.settings = MLPSettings(**settings)
+        self.settings = MLPSettings.of(settings)
         self.defaults = self.settings.ppo_defaults()
         self._spaces, self._seed = (observation_space, action_space), seed
         self.distribution = distribution_for(action_space)

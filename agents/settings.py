@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ppo_gym.settings import Settings, setting
+from ppo_gym.errors import InputError
+from ppo_gym.settings import Settings, setting, spelled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,11 @@ class LanguageSettings(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the trunk's arithmetic. auto takes bf16 where the device has it and a trial shows that
     the probability ratio survives it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise InputError(f"lora_alpha scales an adapter, so set {spelled('lora_rank')} too.")
 
     def ppo_defaults(self) -> dict[str, Any]:
         return {

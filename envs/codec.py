@@ -24,7 +24,7 @@ class Codec:
         if settings.system_prompt is not None and not self.chat:
             raise InputError(
                 "A system prompt needs a chat template, and none is in use. Name a chat model, or "
-                "put the text in the prompts."
+                "set system_prompt (--system-prompt) to None."
             )
         self.end_tokens = self._find_end_tokens()
 
@@ -49,15 +49,19 @@ class Codec:
                     "model, or give the prompts as text."
                 )
             return self._fit(prompt, self._encode_plain)
-        *earlier, last = self.messages(prompt)
+        earlier = self.messages(prompt)
+        begun = [earlier.pop()] if len(earlier) > 1 and earlier[-1]["role"] == "assistant" else []
+        last = earlier.pop()
+
+        def encode(text: str) -> list[int]:
+            return self._encode_chat([*earlier, {**last, "content": text}, *begun])
+
         first_turn = 1 if earlier and earlier[0]["role"] == "system" else 0
         dropped = False
-        while len(earlier) > first_turn + 1 and self._too_long(self._encode_chat([*earlier, last])):
+        while len(earlier) > first_turn + 1 and self._too_long(encode(last["content"])):
             del earlier[first_turn : first_turn + 2]
             dropped = True
-        ids, cut = self._fit(
-            last["content"], lambda text: self._encode_chat([*earlier, {**last, "content": text}])
-        )
+        ids, cut = self._fit(last["content"], encode)
         return ids, cut or dropped
 
     def encode_answer(self, answer: str, last_token: int) -> list[int]:

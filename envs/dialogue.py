@@ -40,7 +40,9 @@ class Dialogues:
         dialogue = self._guarded(self._make, "when it was made")
         if not (hasattr(dialogue, "start") and hasattr(dialogue, "respond")):
             raise InputError(f"{self.name} needs the methods start(rng) and respond(reply).")
-        prompt = self._guarded(partial(dialogue.start, rng), "in start")
+        [prompt] = user_code.side_by_side(
+            [lambda: self._guarded(partial(dialogue.start, rng), "in start")], 1
+        )
         check_prompt(prompt, f"What {self.name}.start gave")
         return dialogue, prompt
 

@@ -1,6 +1,7 @@
 """The prompts of a text env: rows of data, in a fixed shuffled order, some held out."""
 
 import copy
+import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from ppo_gym.envs import files
+from ppo_gym.envs.delimited_files import no_such_column, same_name
 from ppo_gym.envs.registration import BUILT_IN_PROMPTS
+from ppo_gym.envs.text_files import LONGEST_LINE
 from ppo_gym.errors import InputError, excerpt
 
 Prompt = str | list[dict[str, Any]]
@@ -26,7 +29,7 @@ class Prompts:
         is_file = isinstance(source, str | os.PathLike)
         self.name = str(source) if is_file else "prompts"
         if is_file:
-            path = BUILT_IN_PROMPTS.get(str(source), Path(source).expanduser())
+            path = BUILT_IN_PROMPTS.get(str(source), Path(os.path.expanduser(source)))
             self._columns = files.read_columns(path, column)
         else:
             self._columns = _columns_in_memory(source, column)
@@ -55,7 +58,22 @@ class Prompts:
             )
         kept, held = copy.copy(self), copy.copy(self)
         held._order, kept._order = np.split(self._order, [int(count)])
+        unseen = {str(self._prompts[row]) for row in held._order.tolist()}
+        is_twin = np.array([str(prompt) in unseen for prompt in self._prompts])[kept._order]
+        if is_twin.all():
+            raise InputError(
+                f"Every prompt of {self.name} equals one that would be held out. Set eval_prompts "
+                "(--eval-prompts) to fewer, to a file, or to 0 for none."
+            )
+        # A repeat of a held-out prompt is held out too, or training would see it.
+        held._order = np.concatenate([held._order, kept._order[is_twin]])
+        kept._order = kept._order[~is_twin]
         return kept, held
+
+    def fingerprint(self) -> str:
+        """Changes if the prompts that come first do."""
+        first = [self[number][0] for number in range(min(len(self), 1000))]
+        return hashlib.sha256(ascii([len(self), first]).encode()).hexdigest()[:16]
 
     def _take_prompts(self, column: str) -> list[Prompt]:
         columns = self._columns
@@ -63,16 +81,16 @@ class Prompts:
             raise InputError(f"{self.name} is empty. Give at least one prompt.")
         if len(set(map(len, columns.values()))) > 1:
             raise InputError(f"The columns of {self.name} differ in length. Make them equal.")
-        found = [name for name in columns if files.same_name(name, column)]
+        found = [name for name in columns if same_name(name, column)]
         if not found:
-            raise files.no_such_column(self.name, column, list(columns))
+            raise no_such_column(self.name, column, list(columns))
         name = column if column in columns else found[0]
         prompts = list(columns[name][:])
-        if files.same_name(name, "prompt") or files.same_name(name, "prompts"):
+        if same_name(name, "prompt") or same_name(name, "prompts"):
             del columns[name]  # a reward gets it as `prompts`
         for number, prompt in enumerate(prompts, 1):
-            if type(prompt) is not str or len(prompt) > files.LONGEST_LINE:
-                check_prompt(prompt, f'Row {number} of {self.name}, under "{name}",')
+            if type(prompt) is not str or len(prompt) > LONGEST_LINE:
+                check_prompt(prompt, f'Record {number} of {self.name}, under "{name}",')
         return prompts
 
 
@@ -88,10 +106,9 @@ def check_prompt(prompt: Any, where: str) -> None:
             'have a "role" and a text "content".'
         )
     length = sum(len(message["content"]) for message in prompt) if is_chat else len(prompt)
-    if length > files.LONGEST_LINE:
+    if length > LONGEST_LINE:
         raise InputError(
-            f"{where} has {length:,} characters, and the limit is {files.LONGEST_LINE:,}. "
-            "Shorten it."
+            f"{where} has {length:,} characters, and the limit is {LONGEST_LINE:,}. Shorten it."
         )
 
 
@@ -103,7 +120,10 @@ def _columns_in_memory(source: Any, column: str) -> files.Columns:
         plain = source.with_format(None)
         return {name: plain[name] for name in names}  # read from disk row by row
     if hasattr(source, "columns") and hasattr(source, "to_dict"):
-        return source.to_dict("list")
+        cells = source.to_dict("list")  # where Parquet had lists, a data frame has arrays
+        return {
+            k: [x.tolist() if isinstance(x, np.ndarray) else x for x in cells[k]] for k in cells
+        }
     if isinstance(source, Mapping) and all(isinstance(v, list | tuple) for v in source.values()):
         return dict(source)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):

@@ -4,6 +4,7 @@ They match strictly, because PPO finds whatever a lenient checker lets through.
 """
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -36,8 +37,9 @@ class Fields:
 class Lookup:
     """Two turns: look a person up in a directory, then say the password that it gave.
 
-    The right look-up pays 0.25 and the password 0.75. The password is one of 51 words, so a
-    policy that ignores the directory's answer gets at most 0.25 + 0.75 / 51 = 0.265.
+    A reply must mention exactly one user, and then exactly one of the 51 possible passwords. The
+    right look-up pays 0.25 and the right password 0.75, so a policy that ignores the directory's
+    answer gets at most 0.25 + 0.75 / 51 = 0.265.
     """
 
     def start(self, rng: np.random.Generator) -> str:
@@ -49,10 +51,16 @@ class Lookup:
 
     def respond(self, reply: str) -> tuple[str | None, float]:
         if self.looked_up:
-            return None, 0.75 * (reply.strip() == self.directory[self.wanted])
-        named = set(re.findall(r"[A-Za-z]+", reply)) & set(self.directory)
-        if len(named) != 1:
+            return None, 0.75 * (
+                _only_mention(reply.lower(), _WORDS) == self.directory[self.wanted]
+            )
+        name = _only_mention(reply, self.directory)
+        if name is None:
             return None, 0.0
-        self.looked_up, name = True, named.pop()
-        answer = f"password: {self.directory[name]}\nWhat is the password? Answer in one word."
-        return answer, 0.25 * (name == self.wanted)
+        self.looked_up = True
+        return f"password: {self.directory[name]}\nRepeat it.", 0.25 * (name == self.wanted)
+
+
+def _only_mention(reply: str, candidates: Iterable[str]) -> str | None:
+    mentioned = set(re.findall(r"[A-Za-z]+", reply)).intersection(candidates)
+    return mentioned.pop() if len(mentioned) == 1 else None

@@ -29,7 +29,7 @@ TEXT_ENVS: dict[str, dict[str, Any]] = {
         "dialogue": "ppo_gym.envs.puzzles:Lookup",
         "system_prompt": "Be brief.",
         "max_prompt_tokens": 96,
-        "max_new_tokens": 8,
+        "max_new_tokens": 6,
         "max_turns": 2,
     },
 }

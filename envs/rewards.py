@@ -98,12 +98,20 @@ class Rewards:
 
         function, replies = self.functions[name], columns["completions"]
         stand_ins = {"trainer_state": self.state, "log_metric": log_metric, "log_extra": log_extra}
-        offered = {key: list(values) for key, values in columns.items()} | stand_ins
+        offered = {key: _copied(values) for key, values in columns.items()} | stand_ins
+        expects_chat = isinstance(replies[0], str) and "trl." in str(
+            getattr(function, "__module__", "")
+        )
+        advice = (
+            "It needs prompts that are message lists."
+            if expects_chat
+            else "Make it handle any reply."
+        )
         return user_code.guarded(
             partial(function, **_accepted(name, function, offered)),
             lambda error: (
                 f'The reward "{name}" raised {user_code.where_raised(error)}, on {len(replies)} '
-                f"replies, the first being {excerpt(replies[0])}. Make it handle any reply."
+                f"replies, the first being {excerpt(replies[0])}. {advice}"
             ),
         )
 
@@ -149,6 +157,13 @@ def _by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Callable[...,
     return named
 
 
+def _copied(value: Any) -> Any:
+    """Lists and dicts anew, so that a reward that edits its arguments cannot edit the prompts."""
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return {key: _copied(item) for key, item in value.items()} if type(value) is dict else value
+
+
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
@@ -166,7 +181,7 @@ def _accepted(name: str, function: Callable[..., Any], offered: dict[str, Any]) 
         elif parameter.default is parameter.empty and parameter.kind != parameter.VAR_POSITIONAL:
             raise InputError(
                 f'The reward "{name}" takes "{key}", which is not on offer (found: '
-                f"{', '.join(offered)}). Rename it, or add that column to the prompts."
+                f"{', '.join(offered)}). Take one of those, or add a column to the prompts."
             )
     return arguments
 

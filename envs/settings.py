@@ -13,7 +13,8 @@ class TextSettings(Settings):
     prompt_column: str = "prompt"
     """The column that holds the prompts. Every other column reaches the reward."""
     max_prompt_tokens: int = setting(512, at_least=1)
-    """A longer prompt loses its oldest turns, and then its beginning."""
+    """A longer prompt loses its oldest turns, and then its beginning. The default shrinks to fit
+    a model with a short context."""
     chat_template: bool = True
     """Put prompts in the tokenizer's chat template, if it has one."""
     system_prompt: str | None = None

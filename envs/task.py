@@ -3,6 +3,8 @@
 import copy
 import os
 import warnings
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from ppo_gym.envs.prompts import Prompts
 from ppo_gym.envs.rewards import Rewards
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.pretrained import load_tokenizer, portable_name
+from ppo_gym.pretrained import context_beside, load_tokenizer, portable_name
+from ppo_gym.settings import spelled
 
 Outcome = tuple[float, dict[str, Any]]  # reward and info
 
@@ -34,9 +37,13 @@ class TextTask:
         dialogue: Any = None,
         **options: Any,
     ) -> None:
-        self.settings = settings = TextSettings(**options)
+        self.settings = settings = TextSettings.of(options)
         has_reward = reward is not None and reward not in ([], (), {})
         _check_sources(tokenizer, prompts, has_reward, dialogue)
+        given = {
+            name for name, value in (options | {"eval_prompts": eval_prompts}).items() if value
+        }
+        _check_all_apply(given, has_reward, is_dialogue=dialogue is not None)
         self._dialogues = (
             None if dialogue is None else Dialogues(dialogue, settings.dialogue_workers)
         )
@@ -45,6 +52,14 @@ class TextTask:
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer, "tokenizer")
         self.tokenizer = tokenizer
+        self._budget = settings.max_new_tokens
+        if self._dialogues is not None:
+            usual = settings.max_turns * (settings.max_new_tokens + _ANSWER_TOKENS) - _ANSWER_TOKENS
+            self._budget = settings.max_episode_tokens or usual
+        if "max_prompt_tokens" not in options:
+            room = context_beside(tokenizer) - self._budget
+            if 0 < room < settings.max_prompt_tokens:
+                self.settings = settings = replace(settings, max_prompt_tokens=room)
         self._codec = Codec(tokenizer, settings)
         self._warned: set[str] = set()
         for rows in filter(None, (self._prompts, self._held_out)):
@@ -54,10 +69,6 @@ class TextTask:
             if self.rewards is not None:
                 self.rewards.check_columns(rows.column_names)
 
-        self._budget = settings.max_new_tokens
-        if self._dialogues is not None:
-            usual = settings.max_turns * (settings.max_new_tokens + _ANSWER_TOKENS) - _ANSWER_TOKENS
-            self._budget = settings.max_episode_tokens or usual
         self._length = settings.max_prompt_tokens + self._budget
         self.action_space = spaces.Discrete(len(tokenizer))
         self.observation_space = spaces.Dict(
@@ -134,6 +145,7 @@ class TextTask:
             "dialogue": self._dialogues and self._dialogues.name,
             "training_prompts": len(self._prompts or ()),
             "held_out_prompts": len(self._held_out or ()),
+            "held_out_fingerprint": self._held_out and self._held_out.fingerprint(),
         }
 
     def _next_turn(self, episode: TextEpisode, answer: str | None) -> bool:
@@ -205,10 +217,20 @@ def _check_sources(tokenizer: Any, prompts: Any, has_reward: bool, dialogue: Any
         raise InputError("A dialogue writes its own prompts. Leave out prompts (--prompts).")
 
 
+def _check_all_apply(given: set[str], has_reward: bool, is_dialogue: bool) -> None:
+    for applies, needs, names in [
+        (is_dialogue, "a dialogue", {"max_turns", "max_episode_tokens", "dialogue_workers"}),
+        (not is_dialogue, "prompts", {"eval_prompts", "prompt_column"}),
+        (has_reward, "a reward", {"reward_weights", "clip_reward", "reward_workers"}),
+    ]:
+        if not applies and given & names:
+            raise InputError(f"{spelled(min(given & names))} needs {needs}. Leave it out.")
+
+
 def _load_prompts(source: Any, held_out: Any, column: str) -> tuple[Prompts | None, Prompts | None]:
     if source is None:
         return None, None
     prompts = Prompts(source, column)
-    if not isinstance(held_out, int | float | None):
+    if not isinstance(held_out, Real | None):
         return prompts, Prompts(held_out, column)
-    return prompts.split(held_out) if held_out else (prompts, None)
+    return prompts.split(float(held_out)) if held_out else (prompts, None)

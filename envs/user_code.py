@@ -25,7 +25,7 @@ def import_named(source: str) -> Any:
     location, _, name = source.rpartition(":")
     try:
         is_file = location.endswith(".py")
-        module = _import_file(Path(location)) if is_file else importlib.import_module(location)
+        module = _import_file(Path(location)) if is_file else import_module(location)
     except (Exception, SystemExit) as error:
         raise InputError(
             f"Cannot import {location} ({brief(error)}). Check that it is there and that it runs."
@@ -37,6 +37,13 @@ def import_named(source: str) -> Any:
             "Name one after the colon."
         )
     return getattr(module, name)
+
+
+def import_module(name: str) -> ModuleType:
+    """An installed module, or one in the working folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
 
 
 def side_by_side(calls: Sequence[Callable[[], Any]], workers: int) -> list[Any]:
@@ -58,21 +65,21 @@ def side_by_side(calls: Sequence[Callable[[], Any]], workers: int) -> list[Any]:
     return asyncio.run_coroutine_threadsafe(gather(), _event_loop(os.getpid())).result()
 
 
-def guarded(call: Callable[[], Any], explain: Callable[[Exception], str]) -> Any:
+def guarded(call: Callable[[], Any], explain: Callable[[BaseException], str]) -> Any:
     """The result of a user's function, plain or async. What it raises becomes an `InputError`."""
 
-    def refusal(error: Exception) -> Exception:
+    def refusal(error: BaseException) -> Exception:
         return error if isinstance(error, InputError) else InputError(explain(error))
 
     async def wait_for(awaitable: Any) -> Any:
         try:
             return await awaitable
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise refusal(error) from error
 
     try:
         result = call()
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # as from generated code that a reward runs
         raise refusal(error) from error
     return wait_for(result) if inspect.isawaitable(result) else result
 
@@ -97,7 +104,7 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve(strict=True)
+    path = Path(os.path.expanduser(path)).resolve(strict=True)
     return _run_file(path, path.stat().st_mtime_ns)
 
 

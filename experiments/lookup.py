@@ -11,7 +11,9 @@ import gymnasium as gym
 from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import LanguageAgent
 
-config = PPOConfig(num_iterations=20, num_minibatches=4, eval_episodes=64, seed=1)
+config = PPOConfig(
+    num_iterations=12, num_minibatches=4, learning_rate=1e-3, eval_episodes=64, seed=1
+)
 
 envs = gym.make_vec("ppo_gym/Lookup-v0", 32)
 eval_envs = envs.held_out()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,16 @@ def generation_end_tokens(name: str) -> list[int]:
     except (OSError, ValueError):
         return []
     return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def context_beside(tokenizer: Any) -> int:
+    """The most tokens that the tokenizer's model reads, as far as its files tell."""
+    context = None
+    if tokenizer.name_or_path:
+        with suppress(InputError):
+            config = load_config(tokenizer.name_or_path, "model").get_text_config()
+            context = getattr(config, "max_position_embeddings", None)
+    return context or tokenizer.model_max_length
 
 
 def portable_name(name: str | os.PathLike) -> str:

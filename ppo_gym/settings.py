@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from ppo_gym.errors import InputError, excerpt
 
@@ -40,6 +40,14 @@ def fillable(fallback: T, **bounds: float) -> T:
 
 class Settings:
     """Base of the settings dataclasses: checks every field against its type and range."""
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Self:
+        """From the keywords of the class that these settings belong to."""
+        names = [declared.name for declared in fields(cls)]  # type: ignore[arg-type]
+        for name in keywords.keys() - names:
+            raise InputError(f'There is no setting "{name}" here. Use: {", ".join(names)}.')
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         for declared in fields(self):  # type: ignore[arg-type]

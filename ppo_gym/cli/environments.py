@@ -1,10 +1,8 @@
 """Makes the envs that a command names."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.envs.registration import TEXT_VECTOR_ENV
-from ppo_gym.envs.user_code import names_code
+from ppo_gym.envs.user_code import import_module, names_code
 from ppo_gym.errors import InputError, brief
 
 _MOST_EVAL_ENVS = 20
@@ -23,7 +21,6 @@ def find_spec(env_id: str) -> EnvSpec:
     """The registration of an id. `module:Id` imports the module first, from here too."""
     module, _, name = env_id.rpartition(":")
     if module:
-        sys.path.append(os.getcwd())
         try:
             import_module(module)
         except Exception as error:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -26,8 +26,8 @@ class Eval(Settings):
     """How many to play. None takes the run's eval_episodes."""
     seed: int = setting(0, at_least=0)
     """0 plays the episodes of the run's own summary, and any other number fresh ones."""
-    deterministic: bool | None = None
-    """Take the most likely action instead of sampling. None does as the run did."""
+    deterministic: bool = False
+    """Take the most likely action instead of sampling. Left out, it does as the run did."""
     device: str = "auto"
     """A torch device."""
     trust_code: bool = False
@@ -50,9 +50,15 @@ def run(args: list[str]) -> None:
         env, config = folder.config["env"], PPOConfig(**folder.config["ppo"]).resolved({})
         episodes = command.episodes or config.eval_episodes or 100
         config = replace(config, eval_episodes=episodes)
-        if command.deterministic is not None:
+        if "deterministic" in flags.typed(command, args):
             config = replace(config, eval_deterministic=command.deterministic)
-        training_envs = make_envs(env["id"], env["num_envs"], env["kwargs"])
+        training_envs: Any = make_envs(env["id"], env["num_envs"], env["kwargs"])
+        recorded = env["settings"].get("held_out_fingerprint")
+    if recorded and recorded != training_envs.describe()["held_out_fingerprint"]:
+        raise InputError(
+            f"The prompts have changed since {folder.path} was trained, so other ones would be "
+            "held out. Put the original file back."
+        )
     envs = held_out_envs(training_envs, episodes)
     if envs is None:
         raise InputError(f"{folder.path} held out no prompts. Train with --eval-prompts.")

@@ -1,5 +1,6 @@
 """Picks the command, and turns bad input into one message and an exit code."""
 
+import signal
 import sys
 import warnings
 from importlib import import_module
@@ -26,6 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     if command in ("-h", "--help", "--version"):
         print(f"ppo-gym {ppo_gym.__version__}" if command == "--version" else _HELP)
         return
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # save, as on Ctrl-C
     try:
         if command not in _COMMANDS:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
@@ -40,6 +42,8 @@ def main(argv: list[str] | None = None) -> None:
         _exit(f"error: {error}.", error, 1)
     except KeyboardInterrupt as error:
         _exit("interrupted.", error, 130)
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _exit(message: str, error: BaseException, code: int) -> None:

@@ -41,11 +41,15 @@ PRESETS = {
     ),
     "ppo_gym/Fields-v0": Preset(
         agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
-        config=PPOConfig(num_iterations=20, num_minibatches=4, eval_episodes=96),
+        config=PPOConfig(
+            num_iterations=18, num_minibatches=4, learning_rate=1e-3, eval_episodes=96
+        ),
     ),
     "ppo_gym/Lookup-v0": Preset(
         agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
-        config=PPOConfig(num_iterations=20, num_minibatches=4, eval_episodes=64),
+        config=PPOConfig(
+            num_iterations=12, num_minibatches=4, learning_rate=1e-3, eval_episodes=64
+        ),
     ),
     "none": Preset(),
 }

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
@@ -18,7 +17,7 @@ from ppo_gym.cli.environments import find_spec, held_out_envs, is_text_env, make
 from ppo_gym.envs.registration import TEXT_ENVS
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
-from ppo_gym.runs.paths import check_free
+from ppo_gym.runs.paths import check_free, user_path
 from ppo_gym.settings import Settings, setting
 
 _CONTROL_ENVS, _TEXT_ENVS = 4, 32
@@ -67,7 +66,7 @@ def run(args: list[str]) -> None:
     preset = presets.preset(train.preset or (spec.id if spec.id in presets.PRESETS else "none"))
     config = PPOConfig(**flags.typed(train.ppo, args)).filled(preset.config.given())
     if config.run_dir is not None:
-        check_free(Path(config.run_dir).expanduser())
+        check_free(user_path(config.run_dir))
     command = _Command(train, args, preset, config)
     envs, agent = (_text_task if is_text_env(spec) else _control_task)(command, spec)
     with ExitStack() as opened:

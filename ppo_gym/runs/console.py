@@ -45,8 +45,13 @@ class ProgressBar:
 
 def summary(evaluations: dict[str, Evaluation]) -> str:
     """Mean return under each heading and, where episodes have replies, a few side by side."""
-    count = len(next(iter(evaluations.values())).episodes)
-    lines = ["", f"Mean return of {count} held-out episodes, with its standard error:"]
+    episodes = next(iter(evaluations.values())).episodes
+    prompts = len({str(episode.info["prompt"]) for episode in episodes if "prompt" in episode.info})
+    repeats = f" on {prompts} different prompts" if 0 < prompts < len(episodes) else ""
+    lines = [
+        "",
+        f"Mean return of {len(episodes)} held-out episodes{repeats}, with its standard error:",
+    ]
     for name, evaluation in evaluations.items():
         mean, error = _number(evaluation.mean_return), _number(evaluation.standard_error)
         kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"

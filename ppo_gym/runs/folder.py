@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent, trained_tensors
 from ppo_gym.errors import InputError, brief
-from ppo_gym.runs.paths import RUN_FILES, check_free
+from ppo_gym.runs.paths import RUN_FILES, check_free, user_path
 
 FORMAT_VERSION = 1
 _SECTIONS = ("ppo", "env", "agent")
@@ -32,7 +32,7 @@ class RunFolder:
     def create(cls, run_dir: str | Path | None, description: dict[str, Any]) -> "RunFolder":
         """Claim `run_dir`, or a new folder under `runs/`, and write its `config.json`."""
         try:
-            path = _new_path(description) if run_dir is None else Path(run_dir).expanduser()
+            path = _new_path(description) if run_dir is None else user_path(run_dir)
             check_free(path)
             path.mkdir(parents=True, exist_ok=True)
             config = {"format_version": FORMAT_VERSION, **description}
@@ -49,7 +49,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, run_dir: str | Path) -> "RunFolder":
-        path = Path(run_dir).expanduser()
+        path = user_path(run_dir)
         try:
             config = json.loads((path / "config.json").read_bytes())
         except (OSError, ValueError, RecursionError) as error:

@@ -8,6 +8,10 @@ from ppo_gym.errors import InputError
 RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", "events.out.tfevents.*")
 
 
+def user_path(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # unlike Path.expanduser, never raises
+
+
 def check_free(run_dir: Path) -> None:
     """Refuse a folder that holds a run, or that cannot be written."""
     check_writable(run_dir)

@@ -42,7 +42,7 @@ def train(ppo: "PPO") -> Result:
         if ppo.iteration == 0:
             folder.discard()  # nothing was learned, and the corrected command needs the name
         elif folder.checkpoints():
-            error.add_note(f"The weights after iteration {ppo.iteration} are in {folder.path}.")
+            error.add_note(f"The weights so far ({ppo.iteration} iterations) are in {folder.path}.")
         raise
     if ppo.iteration <= ppo.config.critic_warmup:
         message = "The budget ran out during critic_warmup, so the policy has not changed."

@@ -219,5 +219,7 @@ def test_what_does_not_fit_is_named():
         make_ppo(text_envs(tokenizer=byte_tokenizer()), tiny_agent())
     with pytest.raises(InputError, match="has 2 blocks"):
         tiny_agent(train_blocks=3)
+    with pytest.raises(InputError, match="resize_token_embeddings"):
+        tiny_agent(config={"vocab_size": 6}).act(observe([7]), np.arange(1), {}, True)
     with pytest.raises(InputError, match="reads at most 128"):
         tiny_agent().act(observe([A] * 129, length=129), np.arange(1), {}, True)

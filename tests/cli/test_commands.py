@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppo_gym
 from helpers import tiny_model, weights_of
+from ppo_gym.cli.main import main
 
 QUICK = "train CartPole-v1 --num-iterations 1 --eval-episodes 4 --run-dir run"
 
@@ -207,3 +208,22 @@ def test_a_reward_that_lacks_its_column_is_refused_before_the_weights_load(
     Path("mine.py").write_text(MY_CODE)
     shutil.copytree(model_dir, "empty", ignore=shutil.ignore_patterns("*.safetensors"))
     assert 'takes "answer"' in refusal(f"{train_text} --reward mine.py:score --model empty")
+
+
+def test_eval_refuses_prompts_that_have_changed(cli, refusal, train_text, save_classifier):
+    cli(f"{train_text} --reward {save_classifier()}")
+    Path("prompts.txt").write_text("\n".join("abcdefg"))
+    assert "prompts have changed" in refusal("eval run")
+
+
+def test_sigterm_saves_the_weights(train_text, capsys):
+    Path("stop.py").write_text(
+        "import signal\n"
+        "def score(prompts, trainer_state):\n"
+        "    if trainer_state.global_step: signal.raise_signal(signal.SIGTERM)\n"
+        "    return [0] * len(prompts)"
+    )
+    with pytest.raises(SystemExit, match="130"):
+        main(f"{train_text} --reward stop.py:score".split())
+    assert "(1 iterations) are in run" in capsys.readouterr().err
+    assert Path("run/checkpoints/00000001/agent.safetensors").exists()

@@ -80,6 +80,8 @@ def test_a_long_chat_loses_its_oldest_turns_and_then_its_beginning():
         "0123456789"
     )
     assert env_for(chat, system_prompt="S", max_prompt_tokens=18).render() == shown.format("789")
+    begun = [chat[-1], {"role": "assistant", "content": "So"}]
+    assert env_for(begun, max_prompt_tokens=13).render().endswith("u:89<over>\n<turn>a:So")
     assert env_for("0123", chat_template=False, max_prompt_tokens=3).render() == "<bos>23"
     with pytest.raises(InputError, match="Raise max_prompt_tokens"):
         env_for(chat, system_prompt="S", max_prompt_tokens=10)

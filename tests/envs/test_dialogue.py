@@ -211,3 +211,6 @@ def test_lookup_needs_the_directory_s_answer():
     assert mean_return(Lookup, lambda seen: seen[1].split()[1] if seen[1:] else name(seen)) == 1
     assert 0.25 < mean_return(Lookup, lambda seen: "red" if seen[1:] else name(seen)) < 0.28
     assert mean_return(Lookup, lambda seen: seen[0]) == 0
+    assert (
+        mean_return(Lookup, lambda seen: f"{seen[1]} red dog" if seen[1:] else name(seen)) == 0.25
+    )

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import letter_tokenizer, text_envs
+from helpers import letter_tokenizer, share_of_a, text_envs
 from ppo_gym import InputError
+from ppo_gym.envs import TextVectorEnv
 from ppo_gym.envs.prompts import Prompts
 
 ROWS = [
@@ -43,6 +44,7 @@ def test_any_encoding_and_line_end(name, text, encoding, newline):
     assert rows_of(saved(name, text.replace("\n", newline).encode(encoding))) == ROWS
 
 
+@pytest.mark.filterwarnings("ignore:.*taken as the header")
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -58,7 +60,11 @@ def test_any_encoding_and_line_end(name, text, encoding, newline):
         ("p.csv", CSV.replace("answer", "answer,,").replace("007", "007,,")),
         ("p.jsonl", "\n" + JSONL.replace("\n", "\n  \n") + "\n\n"),
         ("p.jsonl", JSONL.replace('"prompt"', '"Prompt"')),
+        ("p.csv", "Prompt, answer pairs for March\n" + CSV),
+        ("p.csv", "Prompt,\n" + CSV),
         ("p.json", JSONL),
+        ("p.jsonl", json.dumps(ROWS, indent=2)),
+        ("p.csv", SEMICOLONS.replace("t;a", "t; a").replace("?;", "?; ").replace('";1', '"; 1')),
         ("p.json", json.dumps(ROWS, indent=2)),
         ("p.json", json.dumps({"version": 1, "data": ROWS})),
         ("p.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
@@ -113,6 +119,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, cells, delimit
         ("p.csv", "prompt,answer\na,b\nThe end", "Line 3 .* 1 cells"),
         ("p.csv", "prompt,answer\n,b", 'Line 2 .* nothing under "prompt"'),
         ("p.csv", 'prompt,answer\n"a,b\nc,d', "Close every quote"),
+        ("p.csv", "text,kind\nhello,greeting\npoem,prompt\nbye,greeting", 'no "prompt" column'),
         ("p.csv", "prompt,Prompt\na,b", "two columns"),
         ("p.csv", "prompt\n", "empty"),
         ("p.txt", "\n \n", "empty"),
@@ -124,7 +131,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, cells, delimit
         ("p.jsonl", '"a"\n{"prompt": "b",', "Line 2 .* not valid JSON"),
         ("p.jsonl", '"a"\n' + "[" * 100_000, "line 2 .* nested more than 50"),
         ("p.json", "[" * 51 + "]" * 51, "nested more than 50"),
-        ("p.jsonl", '{"prompt": "a"}\n{"prompt": 7}', "Row 2 .* has 7"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": 7}', "Record 2 .* has 7"),
         ("p.jsonl", '{"prompt": [{"from": "human"}]}', '"role"'),
         ("p.json", "7", "Make it a list"),
         ("p.parquet", "half", "not a whole Parquet"),
@@ -153,3 +160,19 @@ def test_many_prompts_are_tokenised_on_demand():
     tokenizer.encode = lambda text, **options: calls.append(text) or encode(text, **options)
     text_envs(4, tokenizer=tokenizer, prompts=["a"] * 100_000).reset(seed=0)
     assert len(calls) == 1000 + 4
+
+
+def test_in_an_unquoted_tsv_a_quote_is_text():
+    rows = rows_of(saved("p.tsv", 'prompt\tn\n"Dark night\t1\n"Hi" she said\t2\n6 foot 2"\t3'))
+    assert [row["prompt"] for row in rows] == ['"Dark night', '"Hi" she said', '6 foot 2"']
+
+
+def test_a_repeated_prompt_is_never_on_both_sides_of_the_split():
+    kept, held = Prompts(list("abcd") * 10, "prompt").split(1)
+    assert (len(kept), len(held)) == (30, 10)
+    assert held[0][0] not in {kept[i][0] for i in range(30)}
+
+
+def test_the_default_prompt_limit_fits_the_model_s_context(model_dir):
+    envs = TextVectorEnv(1, tokenizer=model_dir, prompts=["a"], reward=share_of_a)
+    assert envs.single_observation_space["input_ids"].shape == (128,)

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def test_a_reward_that_scores_nothing_stops_the_run():
         (lambda n: [float("inf")] * n, "gave inf for the reply '"),
         (lambda n: ["1"] * n, "gave '1' for the reply '"),
         (lambda n: [0.0] * (n + 1), "replies, the first being '.*one number each"),
+        (lambda n: sys.exit(0), "raised SystemExit"),
         (lambda n: 0.5, "gave 0.5 for"),
         (lambda n: 1 / 0, "raised ZeroDivisionError.*the first being '"),
     ],
@@ -158,3 +160,11 @@ def test_a_function_is_found_in_a_file_that_imports_its_neighbour():
     ]:
         with pytest.raises(InputError, match=message):
             text_envs(reward=source)
+
+
+def test_a_reward_that_edits_its_arguments_edits_no_data():
+    def reward(tests):
+        return [row["left"].append(0) or len(row["left"]) for row in tests]
+
+    report = train_once(reward, prompts=[{"prompt": "a", "tests": {"left": []}}])
+    assert report.metrics["objective/scores"] == 1

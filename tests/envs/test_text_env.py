@@ -136,6 +136,8 @@ def test_a_long_prompt_loses_its_beginning():
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"eval_prompts": 6}, "Cannot hold out 6 of 6"),
         ({"end_tokens": [8]}, "below 8"),
+        ({"max_turns": 2}, "needs a dialogue"),
+        ({"model": "gpt2"}, 'no setting "model"'),
         ({"reward": 3}, "must be a function"),
     ],
 )

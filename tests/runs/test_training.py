@@ -82,7 +82,7 @@ def test_a_run_that_fails_later_keeps_what_it_learned(failure):
         return [len(text) for text in completions]
 
     ppo = make_ppo(text_envs(reward=reward), tiny_agent(), num_iterations=5, run_dir="run")
-    with pytest.raises((InputError, KeyboardInterrupt), match="after iteration 2 are in run"):
+    with pytest.raises((InputError, KeyboardInterrupt), match=r"2 iterations\) are in run"):
         ppo.train()
     assert torch.equal(weights_of(ppo_gym.load("run", tiny_agent()).agent), weights_of(ppo.agent))
 
