@@ -9,11 +9,11 @@ from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import LanguageAgent
 
 config = PPOConfig(
-    num_iterations=29,
+    num_iterations=30,
     num_steps=None,
-    learning_rate=2.4e-4,
-    anneal_lr=False,
-    kl_coef=0.005,
+    learning_rate=3.6e-4,
+    gae_lambda=1.0,
+    kl_coef=0.014,
     eval_episodes=64,
     seed=1,
 )
