@@ -9,9 +9,12 @@ from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import MLPAgent
 
 config = PPOConfig(
-    total_timesteps=145_000,
+    total_timesteps=100_000,
     num_steps=32,
+    update_epochs=8,
     learning_rate=3e-3,
+    gamma=0.98,
+    gae_lambda=0.8,
     ent_coef=0.0,
     clip_vloss=False,
     seed=1,

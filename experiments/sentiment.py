@@ -11,9 +11,9 @@ from ppo_gym.agents import LanguageAgent
 config = PPOConfig(
     num_iterations=30,
     num_steps=None,
-    learning_rate=3.6e-4,
+    learning_rate=3.7e-4,
     gae_lambda=1.0,
-    kl_coef=0.014,
+    kl_coef=0.012,
     eval_episodes=64,
     seed=1,
 )

@@ -21,9 +21,12 @@ PRESETS = {
     "CartPole-v1": Preset(
         num_envs=64,
         config=PPOConfig(
-            total_timesteps=145_000,
+            total_timesteps=100_000,
             num_steps=32,
+            update_epochs=8,
             learning_rate=3e-3,
+            gamma=0.98,
+            gae_lambda=0.8,
             ent_coef=0.0,
             clip_vloss=False,
         ),
@@ -33,16 +36,20 @@ PRESETS = {
         agent={"model": "distilbert/distilgpt2", "train_blocks": 2},
         config=PPOConfig(
             num_iterations=30,
-            learning_rate=3.6e-4,
+            learning_rate=3.7e-4,
             gae_lambda=1.0,
-            kl_coef=0.014,
+            kl_coef=0.012,
             eval_episodes=64,
         ),
     ),
     "ppo_gym/Fields-v0": Preset(
         agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
         config=PPOConfig(
-            num_iterations=18, num_minibatches=4, learning_rate=1e-3, eval_episodes=96
+            num_iterations=16,
+            micro_batch_size=4,
+            num_minibatches=4,
+            learning_rate=1e-3,
+            eval_episodes=96,
         ),
     ),
     "ppo_gym/Lookup-v0": Preset(
