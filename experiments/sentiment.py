@@ -9,11 +9,10 @@ from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import LanguageAgent
 
 config = PPOConfig(
-    num_iterations=30,
+    num_iterations=32,
     num_steps=None,
-    learning_rate=3.7e-4,
-    gae_lambda=1.0,
-    kl_coef=0.012,
+    learning_rate=3.5e-4,
+    kl_coef=0.007,
     eval_episodes=64,
     seed=1,
 )

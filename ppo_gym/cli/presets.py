@@ -35,10 +35,9 @@ PRESETS = {
         num_envs=32,
         agent={"model": "distilbert/distilgpt2", "train_blocks": 2},
         config=PPOConfig(
-            num_iterations=30,
-            learning_rate=3.7e-4,
-            gae_lambda=1.0,
-            kl_coef=0.012,
+            num_iterations=32,
+            learning_rate=3.5e-4,
+            kl_coef=0.007,
             eval_episodes=64,
         ),
     ),
