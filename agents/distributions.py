@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ppo_gym.errors import InputError
 
+_MOST_INTEGERS = 256  # in an entry of a Box, where each gets a logit
+
 
 def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
     """An index for each row of `[..., choices]`, by inverting the cumulative distribution."""
@@ -45,16 +47,45 @@ class Categorical(nn.Module):
         return pick(log_probs, actions - self.start), categorical_entropy(log_probs)
 
 
+class MultiCategorical(nn.Module):
+    """For `MultiDiscrete` and `MultiBinary`: one independent choice for each entry."""
+
+    start: Tensor
+
+    def __init__(self, counts: np.ndarray, start: np.ndarray) -> None:
+        super().__init__()
+        self.shape, self.counts, self.size = (
+            counts.shape,
+            counts.ravel().tolist(),
+            int(counts.sum()),
+        )
+        self.register_buffer("start", torch.tensor(start.ravel()).long(), persistent=False)
+
+    def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        choices = self._choices(outputs)
+        indices = [sample_categorical(choice, deterministic) for choice in choices]
+        log_prob = torch.stack(list(map(pick, choices, indices))).sum(0)
+        return (torch.stack(indices, 1) + self.start).view(-1, *self.shape), log_prob
+
+    def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        choices, indices = self._choices(outputs), actions.reshape(len(actions), -1) - self.start
+        log_prob = torch.stack(list(map(pick, choices, indices.unbind(1)))).sum(0)
+        return log_prob, categorical_entropy(torch.cat(choices, 1))
+
+    def _choices(self, outputs: Tensor) -> list[Tensor]:
+        return [logits.log_softmax(-1) for logits in outputs.split(self.counts, 1)]
+
+
 class Gaussian(nn.Module):
     """For `Box`: the actor's outputs are means, and the spread is learned apart from the state.
 
     Actions are not clipped here. The env gets them clipped, and the log-prob is of the sample.
     """
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, space: spaces.Box, log_std: float) -> None:
         super().__init__()
         self.shape, self.size = space.shape, math.prod(space.shape)
-        self.log_std = nn.Parameter(torch.zeros(self.size))
+        self.log_std = nn.Parameter(torch.full((self.size,), log_std))
 
     def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
         noise = torch.zeros_like(outputs) if deterministic else torch.randn_like(outputs)
@@ -70,12 +101,22 @@ class Gaussian(nn.Module):
         return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
-def distribution_for(space: Space) -> Categorical | Gaussian:
-    if isinstance(space, spaces.Discrete):
-        return Categorical(space)
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return Gaussian(space)
+def distribution_for(space: Space, log_std: float) -> Categorical | MultiCategorical | Gaussian:
+    match space:
+        case spaces.Discrete():
+            return Categorical(space)
+        case spaces.MultiDiscrete():
+            return MultiCategorical(space.nvec, space.start)
+        case spaces.MultiBinary():
+            return MultiCategorical(np.full(space.shape, 2), np.zeros(space.shape, int))
+        case spaces.Box() if np.issubdtype(space.dtype, np.floating):
+            return Gaussian(space, log_std)
+        case spaces.Box() if space.is_bounded():
+            counts = space.high.astype(float) - space.low + 1
+            if counts.max() <= _MOST_INTEGERS:
+                return MultiCategorical(np.array(counts, int), space.low)
     raise InputError(
-        f"MLPAgent cannot act in {space}: it takes Discrete, or a Box of floats. Wrap the env to "
-        "change its actions, or write an agent of your own."
+        f"MLPAgent cannot act in {space}: it takes Discrete, MultiDiscrete, MultiBinary, and a Box "
+        f"of floats or of up to {_MOST_INTEGERS} integers. Wrap the env to change its actions, or "
+        "write an agent of your own."
     )

@@ -15,9 +15,10 @@ class MLPSettings(Settings):
     """Widths of the hidden layers, in the actor and in the critic."""
     activation: Literal["tanh", "relu"] = "tanh"
     """What follows each hidden layer."""
-
-    def ppo_defaults(self) -> dict[str, Any]:
-        return {"num_threads": 1}  # threads cost a small network more than they save
+    norm_obs: bool = False
+    """Normalise Box observations by their running mean and variance. Images are only scaled."""
+    log_std_init: float = setting(0.0, at_least=-20, at_most=20)
+    """For Box actions: the log of their first standard deviation."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,10 +40,11 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     """
     valid = rollout.valid
     deltas = rollout.rewards + rollout.gamma * rollout.next_values - rollout.values
-    decay = rollout.gamma * rollout.gae_lambda * (valid & ~rollout.ends)
+    decay = (rollout.gamma * rollout.gae_lambda * (valid & ~rollout.ends)).numpy()
     advantages = deltas.detach().where(valid, 0.0)
-    for t in reversed(range(len(advantages) - 1)):
-        advantages[t] += decay[t] * advantages[t + 1]
+    a = advantages.numpy()  # the same memory, and far quicker row by row
+    for t in reversed(range(len(a) - 1)):
+        a[t] += decay[t] * a[t + 1]
     return advantages, (advantages + rollout.values.detach()).where(valid, 0.0)
 
 
@@ -53,4 +54,5 @@ def normalize(advantages: Tensor) -> Tensor:
         return torch.zeros_like(advantages)
     # Without the shift, the rounding error in the mean of equal numbers is scaled up to order 1.
     shifted = advantages - advantages.flatten()[0]
-    return (shifted - shifted.mean()) / (shifted.std() + 1e-8)
+    std, mean = torch.std_mean(shifted)
+    return (shifted - mean) / (std + 1e-8)

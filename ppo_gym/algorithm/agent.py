@@ -61,6 +61,11 @@ def device_of(agent: Agent) -> torch.device:
     return next(agent.parameters()).device
 
 
+def critic_weights(agent: Agent) -> list[nn.Parameter]:
+    """Those that can be trained."""
+    return [weight for weight in agent.critic.parameters() if weight.requires_grad]
+
+
 def trained_tensors(module: Any) -> dict[str, Tensor]:
     """What training can change: trainable weights and saved buffers. A tied one appears once."""
     saved = module.state_dict(keep_vars=True)

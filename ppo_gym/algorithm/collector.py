@@ -15,6 +15,8 @@ from ppo_gym.algorithm.stepping import Stepper
 from ppo_gym.algorithm.tape import Tape
 from ppo_gym.errors import InputError
 
+_NO_ACTIONS = np.empty(0)
+
 
 class Collector:
     def __init__(self, envs: VectorEnv, agent: Agent, config: PPOConfig) -> None:
@@ -41,9 +43,8 @@ class Collector:
         tape = Tape(agent, stepper.envs.num_envs)
         cache: dict[str, Any] = {}
         for _ in range(config.num_steps or config.episode_step_limit):
-            live, actions = stepper.live, np.empty(0)
-            if live.any():
-                env_ids = np.flatnonzero(live)
+            live, actions = stepper.live, _NO_ACTIONS
+            if len(env_ids := live.nonzero()[0]):
                 obs = to_tensors(stepper.obs, env_ids, tape.device)
                 chosen, log_probs = agent.act(obs, env_ids, cache, deterministic)
                 tape.add_choice(obs, env_ids, chosen, log_probs)
@@ -74,6 +75,12 @@ class Collector:
             units = rows if labels is None else labels[rows]
         log_probs = torch.zeros(live.shape)
         log_probs[torch.from_numpy(valid)] = tape.log_probs()[rows]
+        if not log_probs.isfinite().all():
+            t, env = np.argwhere(~log_probs.isfinite().numpy())[0]
+            raise InputError(
+                f"The action of env {env} at step {t} of a rollout has no finite log-prob. Check "
+                "that the env's observations are finite, and lower the learning rate."
+            )
         return Experience(
             valid=torch.from_numpy(valid),
             rewards=torch.from_numpy(rewards).float(),

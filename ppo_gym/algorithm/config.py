@@ -33,6 +33,8 @@ class PPOConfig(Settings):
     """GAE's trade between trusting the critic (0) and trusting the rewards (1)."""
     norm_adv: bool = fillable(True)
     """Normalise advantages: per minibatch, or per rollout if minibatches hold whole episodes."""
+    norm_reward: bool = fillable(False)
+    """Divide rewards by the running standard deviation of their discounted sum."""
 
     clip_coef: float = fillable(0.2, above=0, below=1)
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""

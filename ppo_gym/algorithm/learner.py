@@ -1,23 +1,29 @@
 """The update: epochs of minibatch gradient steps on one rollout."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+import math
+import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppo_gym.algorithm.advantages import normalize
-from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm.agent import Agent, critic_weights, device_of
 from ppo_gym.algorithm.batching import micro_batches, minibatches
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import Experience
 from ppo_gym.algorithm.losses import PolicyBatch, PolicyLoss, step_weights, value_loss
-from ppo_gym.errors import InputError
+from ppo_gym.algorithm.observations import take
+from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.algorithm.update_log import UpdateLog
+from ppo_gym.errors import InputError, InputWarning
+
+_WAY_OUT = "Lower the learning rate, and check the scale of the rewards and observations."
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Targets:
     """What stays fixed through the epochs. Tensors are `[valid steps]`."""
 
@@ -28,22 +34,21 @@ class Targets:
     returns: Tensor | None
     episode: Tensor
 
-    def select(self, index: Tensor | np.ndarray, device: torch.device | None = None) -> "Targets":
-        index = torch.as_tensor(index)
-        chosen: dict = {
-            name: None if tensor is None else tensor[index].to(device)
+    def select(self, steps: np.ndarray) -> "Targets":
+        index = torch.from_numpy(steps).to(self.advantage.device)
+        chosen: dict[str, Any] = {
+            name: None if tensor is None else tensor.index_select(0, index)
             for name, tensor in vars(self).items()
         }
         return Targets(**chosen)
 
 
 class Learner:
-    def __init__(self, agent: Agent, config: PPOConfig, policy_loss: PolicyLoss) -> None:
-        self._agent = agent
+    def __init__(self, agent: Any, config: PPOConfig, policy_loss: PolicyLoss) -> None:
+        self._agent: Agent = agent
         self._config = config
         self._policy_loss = policy_loss
-        self._weights = [weight for weight in agent.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.Adam(self._weights, config.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = Optimizer(agent, config.max_grad_norm)
 
     def update(
         self,
@@ -55,41 +60,52 @@ class Learner:
     ) -> dict[str, float]:
         """Train on one rollout, and give the mean of each loss and diagnostic."""
         config, units = self._config, experience.units
-        self.optimizer.param_groups[0]["lr"] = learning_rate
-        trained = self._weights
-        if critic_only:
-            trained = [weight for weight in self._agent.critic.parameters() if weight.requires_grad]
+        trained = critic_weights(self._agent) if critic_only else None
 
         # A minibatch of whole episodes may hold just one, and normalising within an episode
         # would erase how good it was. So those are normalised over the rollout.
         single_steps = config.num_steps is not None and units.max() + 1 == len(units)
         if config.norm_adv and not single_steps and units.max() > 0:
-            targets.advantage.copy_(normalize(targets.advantage))
+            targets.advantage = normalize(targets.advantage)
 
-        log = _Log(config.clip_coef)
+        log = UpdateLog(config.clip_coef, config.clip_coef)
+        self.optimizer.forget_gradients()  # a script may have left some
         for _ in range(config.update_epochs):
             for steps in minibatches(units, config.num_minibatches, rng):
                 minibatch = targets.select(steps)
                 if config.norm_adv and single_steps:
-                    minibatch.advantage.copy_(normalize(minibatch.advantage))
-                weights = step_weights(minibatch.episode, config.loss_reduction)
-                log.start_minibatch()
-                parts = micro_batches(steps, units, config.micro_batch_size)
-                for part in parts:
-                    micro_batch = minibatch if len(parts) == 1 else minibatch.select(part)
-                    losses = self._losses(experience, steps[part], micro_batch, log)
-                    (weights[part] * losses).sum().backward(inputs=trained)
-                log.add(gradient_norm=self._step(trained))
+                    minibatch.advantage = normalize(minibatch.advantage)
+                self._backward(experience, steps, minibatch, trained, log)
+                norm = self.optimizer.step(learning_rate)
+                log.keep_minibatch(norm) if math.isfinite(norm) else log.skip_minibatch()
             if config.target_kl is not None and log.last_approx_kl() > config.target_kl:
                 break
+        _report_skipped(log)
         return log.means()
 
+    def _backward(
+        self,
+        experience: Experience,
+        steps: np.ndarray,
+        minibatch: Targets,
+        trained: list[torch.nn.Parameter] | None,
+        log: UpdateLog,
+    ) -> None:
+        """The gradient of the minibatch's mean loss, added up over its micro-batches."""
+        weights = step_weights(minibatch.episode, self._config.loss_reduction)
+        parts = micro_batches(steps, experience.units, self._config.micro_batch_size)
+        for part in parts:
+            whole = len(parts) == 1
+            targets = minibatch if whole else minibatch.select(part)
+            losses = self._losses(experience, steps[part], targets, log)
+            losses.backward(weights if whole else take(weights, part), inputs=trained)
+
     def _losses(
-        self, experience: Experience, steps: np.ndarray, targets: Targets, log: "_Log"
+        self, experience: Experience, steps: np.ndarray, targets: Targets, log: UpdateLog
     ) -> Tensor:
         """policy loss + vf_coef x value loss - ent_coef x entropy, at each of `steps`."""
         config = self._config
-        batch, actions = experience.batch(steps), experience.actions[steps]
+        batch, actions = experience.batch(steps), take(experience.actions, steps)
         log_prob, entropy, value = self._agent.evaluate(batch, actions)
         _check_per_step("agent.evaluate", len(steps), log_prob, entropy, value)
         result = self._policy_loss(
@@ -104,28 +120,15 @@ class Learner:
         )
         losses, metrics = result if isinstance(result, tuple) else (result, {})
         _check_per_step("policy_loss", len(steps), losses)
-        log.add_log_ratio(log_prob.detach() - targets.old_log_prob)
-        log.add(**{**metrics, "policy_loss": losses, "entropy": entropy})
+        log.add(**{name: torch.as_tensor(value).flatten() for name, value in metrics.items()})
+        log_ratio = log_prob.detach() - targets.old_log_prob
+        log.add(log_ratio=log_ratio, policy_loss=losses, entropy=entropy)
         if targets.returns is not None:
             old_value = targets.old_value if config.clip_vloss else None
             errors = value_loss(value, targets.returns, old_value, config.clip_coef)
             log.add(value_loss=errors)
             losses = losses + config.vf_coef * errors
         return losses - config.ent_coef * entropy if config.ent_coef else losses
-
-    def _step(self, trained: list[torch.nn.Parameter]) -> Tensor:
-        try:
-            norm = torch.nn.utils.clip_grad_norm_(trained, self._config.max_grad_norm, foreach=None)
-            if not norm.isfinite():
-                raise InputError(
-                    "The gradient is not finite, so training stopped before it reached the "
-                    "weights. Lower the learning rate, and check the scale of the rewards and "
-                    "observations."
-                )
-            self.optimizer.step()
-        finally:
-            self.optimizer.zero_grad()
-        return norm
 
     def targets(
         self,
@@ -142,52 +145,30 @@ class Learner:
                     f"The advantage estimator must give tensors of shape [steps, envs], here "
                     f"{list(experience.valid.shape)}, not {_shape_of(tensor)}."
                 )
+        device = device_of(self._agent)
+
+        def flat(tensor: Any) -> Any:
+            return None if tensor is None else tensor.detach()[experience.valid].to(device)
+
         return Targets(
-            old_log_prob=experience.log_probs,
-            reference_log_prob=reference_log_probs,
-            advantage=advantages.detach().float(),
-            old_value=values,
-            returns=None if returns is None else returns.detach().float(),
-            episode=experience.episode,
-        ).select(experience.valid, device_of(self._agent))
+            old_log_prob=flat(experience.log_probs),
+            reference_log_prob=flat(reference_log_probs),
+            advantage=flat(advantages.float()),
+            old_value=flat(values),
+            returns=None if returns is None else flat(returns.float()),
+            episode=flat(experience.episode),
+        )
 
 
-class _Log:
-    """Keeps the update's numbers as tensors and reduces them once, at the end."""
-
-    def __init__(self, clip_coef: float) -> None:
-        self._clip_coef = clip_coef
-        self._values: dict[str, list[Tensor]] = defaultdict(list)
-        self._log_ratios: list[list[Tensor]] = []  # by minibatch
-
-    def start_minibatch(self) -> None:
-        self._log_ratios.append([])
-
-    def add_log_ratio(self, log_ratio: Tensor) -> None:
-        self._log_ratios[-1].append(log_ratio)
-
-    def add(self, **values: Tensor | float) -> None:
-        for name, value in values.items():
-            self._values[name].append(torch.as_tensor(value).detach().flatten())
-
-    def last_approx_kl(self) -> float:
-        return float(_approx_kl(torch.cat(self._log_ratios[-1])))
-
-    def means(self) -> dict[str, float]:
-        log_ratio = torch.cat([part for parts in self._log_ratios for part in parts])
-        means: Mapping[str, Tensor] = {
-            **{name: torch.cat(parts).float().mean() for name, parts in self._values.items()},
-            "old_approx_kl": -log_ratio.mean(),
-            "approx_kl": _approx_kl(log_ratio),
-            "clipfrac": (log_ratio.expm1().abs() > self._clip_coef).float().mean(),
-            # Before the first step, sampling and training run the same weights and should agree.
-            "sampler_gap": torch.cat(self._log_ratios[0]).abs().mean(),
-        }
-        return {f"losses/{name}": float(mean) for name, mean in means.items()}
-
-
-def _approx_kl(log_ratio: Tensor) -> Tensor:
-    return (log_ratio.expm1() - log_ratio).mean()
+def _report_skipped(log: UpdateLog) -> None:
+    if not log.norms:
+        raise InputError(
+            "The gradient is not finite in any minibatch, so training stopped before it reached "
+            f"the weights. {_WAY_OUT}"
+        )
+    if log.skipped:
+        message = f"A minibatch was skipped because its gradient is not finite. {_WAY_OUT}"
+        warnings.warn(message, InputWarning, stacklevel=1)
 
 
 def _check_per_step(source: str, steps: int, *tensors: Tensor) -> None:

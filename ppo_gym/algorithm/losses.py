@@ -45,20 +45,26 @@ def clipped_objective(
     log_ratio, advantage = log_prob - old_log_prob.detach(), advantage.detach()
     if valid is not None:
         log_ratio, advantage = log_ratio.where(valid, 0.0), advantage.where(valid, 0.0)
-    ratio = log_ratio.exp()
-    unclipped = ratio * advantage
-    if not unclipped.isfinite().all():
+    if not (log_ratio.exp() * advantage).isfinite().all():
         culprit = "ratio" if advantage.isfinite().all() else "advantage"
         raise InputError(
             f"The {culprit} is not finite at a valid step. If training has diverged, lower the "
             "learning rate."
         )
-    return torch.minimum(unclipped, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+    return _clipped(log_ratio.exp(), advantage, epsilon, epsilon)
 
 
 def clipped_loss(batch: PolicyBatch) -> Tensor:
-    """The default `policy_loss`: minus the clipped objective."""
-    return -clipped_objective(batch.log_prob, batch.old_log_prob, batch.advantage, batch.clip_coef)
+    """The default `policy_loss`: minus the clipped objective.
+
+    It checks no number, which would wait for the device: PPO skips a step that is not finite.
+    """
+    ratio = (batch.log_prob - batch.old_log_prob).exp()
+    return -_clipped(ratio, batch.advantage, batch.clip_coef, batch.clip_coef)
+
+
+def _clipped(ratio: Tensor, advantage: Tensor, below: float, above: float) -> Tensor:
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - below, 1 + above) * advantage)
 
 
 def value_loss(

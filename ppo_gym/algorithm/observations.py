@@ -19,6 +19,11 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees)
 
 
+def take(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """`tensor[rows]`, several times quicker for a small tensor."""
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device))
+
+
 def to_tensors(obs: Any, rows: np.ndarray, device: torch.device) -> Any:
     """A copy of some rows of a batched observation. Floats become float32."""
 
@@ -49,8 +54,7 @@ class StackedStore:
     def batch(self, rows: np.ndarray) -> Any:
         if len(self._parts) > 1:
             self._parts = [map_leaves(lambda *parts: torch.cat(parts), *self._parts)]
-        index = torch.from_numpy(rows)
-        return map_leaves(lambda leaf: leaf[index], self._parts[0])
+        return map_leaves(lambda leaf: take(leaf, rows), self._parts[0])
 
     def units(self) -> None:
         return None

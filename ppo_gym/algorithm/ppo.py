@@ -16,6 +16,7 @@ from ppo_gym.algorithm.evaluation import Evaluation, evaluate
 from ppo_gym.algorithm.experience import EpisodeTotals, Experience
 from ppo_gym.algorithm.learner import Learner
 from ppo_gym.algorithm.losses import PolicyLoss, clipped_loss
+from ppo_gym.algorithm.normalizers import RewardScaler
 from ppo_gym.algorithm.reference import Reference, adapt_kl_coef, shape_rewards
 from ppo_gym.algorithm.report import Report, critic_metrics, episode_metrics
 from ppo_gym.algorithm.runtime import choose_device, derive_seed, isolated
@@ -55,6 +56,7 @@ class PPO:
         self._collector = Collector(envs, agent, config)
         self._learner = Learner(agent, config, policy_loss)
         self._episode_kls = EpisodeTotals(envs.num_envs)
+        self._reward_scaler = RewardScaler(envs.num_envs, config.gamma)
         self._rollouts = 0
         self._seconds = 0.0
 
@@ -84,6 +86,8 @@ class PPO:
         if self.reference is not None:
             reference = self.reference.log_probs(experience)
             rewards = shape_rewards(rewards, experience.log_probs, reference, self.kl_coef)
+        if config.norm_reward:
+            rewards = self._reward_scaler(rewards, experience.ends, experience.valid)
 
         values, next_values = experience.values(self.agent)
         rollout = Rollout(

@@ -33,7 +33,8 @@ def isolated(seed: int, device: torch.device, num_threads: int | None = None) ->
     threads = torch.get_num_threads()
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
-        torch.manual_seed(seed)
+        # torch.manual_seed takes milliseconds, to leave word for devices that are not in use.
+        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         torch.set_num_threads(num_threads or threads)
         try:
             yield

@@ -1,7 +1,6 @@
 """Steps a Gymnasium vector env, so that its three autoreset modes look alike to the collector."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -11,8 +10,7 @@ from ppo_gym.algorithm.observations import map_leaves
 from ppo_gym.errors import InputError, brief
 
 
-@dataclass(frozen=True)
-class Transition:
+class Transition(NamedTuple):
     """One step of every env. Arrays are `[envs]`, and zero for an env with no outcome to tell."""
 
     waiting: np.ndarray  # the env has had its action, and will give the outcome on a later step
@@ -64,6 +62,7 @@ class Stepper:
                     f'({brief(error)}). Make it with vectorization_mode="sync".'
                 ) from error
         self.envs.action_space.seed(seed)
+        self._ignored_actions = self.envs.action_space.sample()
         self.live = np.ones(self.envs.num_envs, bool)
         self.waiting = ~self.live
 
@@ -75,7 +74,7 @@ class Stepper:
             waiting = infos.get("waiting", np.zeros_like(live))
             live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
-        finals = {env: self._final(env, infos) for env in np.flatnonzero(done & live).tolist()}
+        finals = {env: self._final(env, infos) for env in (done & live).nonzero()[0].tolist()}
         transition = Transition(
             self.waiting,
             np.where(live, rewards, 0.0),
@@ -97,7 +96,9 @@ class Stepper:
         if len(live_actions) == self.envs.num_envs:
             return live_actions
         # Random filler: repeating the action that ended an episode could end another every step.
-        actions = self.envs.action_space.sample()
+        # An env that restarts or idles ignores it, so there one draw will do.
+        fresh = self._whole_episodes and not self._idles
+        actions = self.envs.action_space.sample() if fresh else self._ignored_actions.copy()
         if len(live_actions):
             actions[self.live] = live_actions
         return actions

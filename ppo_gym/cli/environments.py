@@ -1,8 +1,10 @@
 """Makes the envs that a command names."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +16,7 @@ from ppo_gym.envs.user_code import import_module, names_code
 from ppo_gym.errors import InputError, brief
 
 _MOST_EVAL_ENVS = 20
+_EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 _PATHS = ("tokenizer", "prompts", "eval_prompts", "reward", "dialogue")
 
 
@@ -50,15 +53,25 @@ def make_envs(env_id: str, num_envs: int, kwargs: dict[str, Any]) -> VectorEnv:
     if is_text_env(spec):
         paths = [key for key in _PATHS if isinstance(kwargs.get(key), str) or key == "reward"]
         kwargs = {key: _absolute(value) if key in paths else value for key, value in kwargs.items()}
-    try:
+    with _making(spec):
         envs = gym.make_vec(spec, num_envs, **kwargs)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"Cannot make {env_id} ({brief(error)}).") from error
     if ":" in env_id and envs.spec:
         envs.spec.id = env_id  # the run must record the module, which a spec forgets
     return envs
+
+
+def make_renderer(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
+    """A single env that draws pictures, from the arguments of a vector env."""
+    spec = find_spec(env_id)
+    own = {key: value for key, value in kwargs.items() if not key.startswith("vector")}
+    refusal = InputError(f"{env_id} draws no pictures, so it cannot be filmed. Leave out --video.")
+    if is_text_env(spec):
+        raise refusal
+    with _making(spec):
+        with gym.make(spec, **own) as plain:
+            if "rgb_array" not in plain.metadata.get("render_modes", ()):
+                raise refusal
+        return gym.make(spec, **own | {"render_mode": "rgb_array"})
 
 
 def held_out_envs(envs: Any, episodes: int) -> VectorEnv | None:
@@ -82,6 +95,25 @@ def code_named(env_id: str, kwargs: dict[str, Any]) -> list[str]:
         if kwargs.get(key) != registered.get(key) and key in kwargs
     ]
     return [source.rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
+
+
+@contextmanager
+def _making(spec: EnvSpec) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        family = re.match(r"gymnasium\.envs\.(box2d|mujoco)\b", str(spec.entry_point))
+        if family and isinstance(error, gym.error.DependencyNotInstalled | ImportError):
+            raise InputError(
+                f'{spec.id} needs {_EXTRAS[family[1]]}: pip install "gymnasium[{family[1]}]"'
+            ) from error
+        cause = brief(error).partition(" was raised from the environment creator")[0]
+        advice = "Check --env-kwargs and --vectorization-mode."
+        if isinstance(error, gym.error.DependencyNotInstalled | ImportError):
+            advice = "Install what it lacks, or use a newer version of the env."
+        raise InputError(f"Cannot make {spec.id} ({cause}). {advice}") from error
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -28,6 +28,8 @@ class Eval(Settings):
     """0 plays the episodes of the run's own summary, and any other number fresh ones."""
     deterministic: bool = False
     """Take the most likely action instead of sampling. Left out, it does as the run did."""
+    video: Path | None = None
+    """Film one more episode, to this .gif or .mp4 file."""
     device: str = "auto"
     """A torch device."""
     trust_code: bool = False
@@ -37,8 +39,11 @@ class Eval(Settings):
 def run(args: list[str]) -> None:
     command = flags.parse(Eval, "eval", args)
 
+    from ppo_gym.algorithm.agent import device_of
     from ppo_gym.algorithm.evaluation import evaluate
     from ppo_gym.algorithm.reference import Reference
+    from ppo_gym.algorithm.runtime import isolated
+    from ppo_gym.cli.video import Camera
     from ppo_gym.loading import load
     from ppo_gym.runs.console import summary
     from ppo_gym.runs.folder import RunFolder
@@ -63,11 +68,18 @@ def run(args: list[str]) -> None:
     if envs is None:
         raise InputError(f"{folder.path} held out no prompts. Train with --eval-prompts.")
 
-    agent = load(folder.path, device=command.device).agent
+    camera = command.video and Camera(command.video, env["id"], env["kwargs"])
+
+    policy = load(folder.path, device=command.device)
+    agent = policy.agent
     reference = Reference(agent) if config.kl_coef or config.log_kl else None
     if reference is not None:
         folder.load_reference(reference.tensors)
     print(summary({"trained": evaluate(envs, agent, config, reference, command.seed)}).lstrip())
+    if camera:
+        with isolated(command.seed, device_of(agent), config.num_threads):
+            camera.film(policy, command.seed, config.eval_deterministic, config.episode_step_limit)
+        print(f"Filmed one episode to {command.video}")
 
 
 def _check_rebuildable(folder: "RunFolder", trust_code: bool) -> None:

@@ -17,20 +17,38 @@ class Preset:
     config: PPOConfig = field(default_factory=PPOConfig)
 
 
+# fmt: off
+_COLUMNS = (
+    "total_timesteps", "num_steps", "update_epochs", "num_minibatches", "learning_rate",
+    "gamma", "gae_lambda", "ent_coef",
+)
+_CONTROL = {
+    #                  envs   budget  steps epochs minib.  rate  gamma lambda entropy log std
+    "CartPole-v1":    (64,   100_000,   32,    8,    4,   3e-3, 0.98,  0.8,   0.0,    0.0),
+    "Acrobot-v1":     (32,   490_000,   64,    8,    4,   2e-3, 0.99,  0.94,  0.0,    0.0),
+    "MountainCar-v0": (32,   600_000,   16,    4,    2,   1e-3, 0.99,  0.98,  0.0,    0.0),
+    "Pendulum-v1":    (16,   200_000,  128,   10,    4,   3e-3, 0.95,  0.9,   0.0,    0.0),
+    "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0),
+    "HalfCheetah-v5": (16,   990_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7),
+    "Hopper-v5":      (16,   990_000,  128,   10,    8,   6e-4, 0.995, 0.95,  0.0,   -0.5),
+    # For any other env, by its kind of action:
+    "discrete":       (16,   500_000,  128,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0),
+    "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5),
+}
+# fmt: on
+
+
+def _control(num_envs: int, *row: Any) -> Preset:
+    settings: dict[str, Any] = dict(zip(_COLUMNS, row[:-1], strict=True))
+    return Preset(
+        num_envs=num_envs,
+        agent={"norm_obs": True, "log_std_init": row[-1]},
+        config=PPOConfig(norm_reward=True, clip_vloss=False, **settings),
+    )
+
+
 PRESETS = {
-    "CartPole-v1": Preset(
-        num_envs=64,
-        config=PPOConfig(
-            total_timesteps=100_000,
-            num_steps=32,
-            update_epochs=8,
-            learning_rate=3e-3,
-            gamma=0.98,
-            gae_lambda=0.8,
-            ent_coef=0.0,
-            clip_vloss=False,
-        ),
-    ),
+    **{name: _control(*row) for name, row in _CONTROL.items()},
     "ppo_gym/Sentiment-v0": Preset(
         num_envs=32,
         agent={"model": "distilbert/distilgpt2", "train_blocks": 2},
@@ -57,12 +75,26 @@ PRESETS = {
             num_iterations=12, num_minibatches=4, learning_rate=1e-3, eval_episodes=64
         ),
     ),
+    "cleanrl": Preset(num_envs=4),  # its ppo.py, whose defaults are PPOConfig's
+    "cleanrl-continuous": Preset(  # its ppo_continuous_action.py
+        num_envs=1,
+        agent={"norm_obs": True},
+        config=PPOConfig(
+            total_timesteps=1_000_000,
+            num_steps=2048,
+            update_epochs=10,
+            num_minibatches=32,
+            learning_rate=3e-4,
+            ent_coef=0.0,
+            norm_reward=True,
+        ),
+    ),
     "none": Preset(),
 }
 
 
 def preset(name: str) -> Preset:
-    """The settings that `ppo-gym train` starts from, by env id."""
+    """The settings that `ppo-gym train` starts from, by env id or by kind."""
     if name not in PRESETS:
         raise InputError(f'There is no preset "{name}". Choose one of: {", ".join(PRESETS)}.')
     return copy.deepcopy(PRESETS[name])

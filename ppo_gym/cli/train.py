@@ -1,10 +1,11 @@
 """`ppo-gym train`: from flags to a `PPO`, with the cheap checks before the slow loads."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, field, fields
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any
 
 import tyro
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
@@ -13,6 +14,7 @@ from ppo_gym import agents
 from ppo_gym.agents.settings import LanguageSettings, MLPSettings
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli import flags, presets
+from ppo_gym.cli.env_flags import EnvFlags
 from ppo_gym.cli.environments import find_spec, held_out_envs, is_text_env, make_envs
 from ppo_gym.envs.registration import TEXT_ENVS
 from ppo_gym.envs.settings import TextSettings
@@ -50,10 +52,11 @@ class Train(Settings):
     env_id: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV_ID")]
     """Any Gymnasium id, or module:Id to import the module that registers it."""
     preset: str | None = None
-    """Start from another env's preset, or from "none"."""
+    """Start from another env's preset, or from "cleanrl", or from "none"."""
     num_envs: int = setting(_CONTROL_ENVS, at_least=1)
     """Environments that are stepped together."""
     ppo: PPOConfig
+    env: EnvFlags = field(default_factory=EnvFlags)
     mlp: MLPSettings = field(default_factory=MLPSettings)
     sources: TextSources = field(default_factory=TextSources)
     text: TextSettings = field(default_factory=TextSettings)
@@ -63,14 +66,17 @@ class Train(Settings):
 def run(args: list[str]) -> None:
     train = flags.parse(Train, "train", args, _defaults_to_show(args))
     spec = find_spec(train.env_id)
-    preset = presets.preset(train.preset or (spec.id if spec.id in presets.PRESETS else "none"))
+    if train.ppo.run_dir is not None:
+        check_free(user_path(train.ppo.run_dir))
+    preset = presets.preset(_preset_name(train, spec))
     config = PPOConfig(**flags.typed(train.ppo, args)).filled(preset.config.given())
-    if config.run_dir is not None:
-        check_free(user_path(config.run_dir))
     command = _Command(train, args, preset, config)
+    if train.preset and train.preset.startswith("cleanrl"):
+        command = _as_in_cleanrl(command)
     envs, agent = (_text_task if is_text_env(spec) else _control_task)(command, spec)
     with ExitStack() as opened:
         opened.callback(envs.close)
+        config = command.config
         eval_envs = held_out_envs(envs, config.resolved(agent.defaults).eval_episodes)
         if eval_envs is not None:
             opened.callback(eval_envs.close)
@@ -98,12 +104,41 @@ class _Command:
             )
 
 
+def _preset_name(train: Train, spec: EnvSpec) -> str:
+    """The one asked for, the env's own, or else the one for its kind of action."""
+    if is_text_env(spec):
+        if train.preset and train.preset.startswith("cleanrl"):
+            raise InputError("CleanRL has no settings for text. Leave out --preset.")
+        return train.preset or (spec.id if spec.id in presets.PRESETS else "none")
+    if train.preset not in (None, "cleanrl"):
+        return str(train.preset)
+    if train.preset is None and spec.id in presets.PRESETS:
+        return spec.id
+    with closing(make_envs(train.env_id, 1, train.env.kwargs(needs_own_seeds=False))) as probe:
+        continuous = isinstance(probe.single_action_space, spaces.Box)
+    if train.preset == "cleanrl":
+        return "cleanrl-continuous" if continuous else "cleanrl"
+    return "continuous" if continuous else "discrete"
+
+
+def _as_in_cleanrl(command: _Command) -> _Command:
+    """There every step of a batch is a transition, and the budget is cut to whole batches."""
+    train, config = command.train, command.config.resolved({})
+    if train.env.vectorization_mode != "native" and train.env.autoreset_mode is None:
+        train = replace(train, env=replace(train.env, autoreset_mode="same-step"))
+    if config.total_timesteps and config.num_steps:
+        batch = command.num_envs(_CONTROL_ENVS) * config.num_steps
+        whole = max(1, config.total_timesteps // batch) * batch
+        command = replace(command, config=replace(command.config, total_timesteps=whole))
+    return replace(command, train=train)
+
+
 def _control_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
     train = command.train
     command.refuse("text", train.sources, train.text, train.language)
     settings = _only(MLPSettings, command.preset.agent) | command.typed(train.mlp)
-    config = command.config.resolved(MLPSettings(**settings).ppo_defaults())
-    kwargs = {"vectorization_mode": "sync"} if config.group_size > 1 else {}
+    config = command.config.resolved({})
+    kwargs = train.env.kwargs(needs_own_seeds=config.group_size > 1)
     envs = make_envs(train.env_id, command.num_envs(_CONTROL_ENVS), kwargs)
     spaces = envs.single_observation_space, envs.single_action_space
     return envs, agents.MLPAgent(*spaces, seed=config.seed, **settings)
@@ -111,7 +146,7 @@ def _control_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
 
 def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
     train = command.train
-    command.refuse("control", train.mlp)
+    command.refuse("control", train.env, train.mlp)
     settings = _only(LanguageSettings, command.preset.agent) | command.typed(train.language)
     config = command.config.resolved(LanguageSettings(**settings).ppo_defaults())
     kwargs = command.typed(train.sources, train.text)
@@ -137,15 +172,15 @@ def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
 
 def _defaults_to_show(args: list[str]) -> Train:
     """What `--help` lists as the defaults: those of the env that is named, if we know it."""
-    env_id = next((arg for arg in args if arg in presets.PRESETS or arg in TEXT_ENVS), "none")
-    preset = presets.PRESETS.get(env_id, presets.Preset())
+    known = [arg for arg in args if arg in presets.PRESETS or arg in TEXT_ENVS] or ["discrete"]
+    env_id, preset = known[0], presets.PRESETS.get(known[-1], presets.Preset())
     registered = TEXT_ENVS.get(env_id, {})
     mlp = MLPSettings(**_only(MLPSettings, preset.agent))
     language = LanguageSettings(**_only(LanguageSettings, preset.agent))
     shown = Train(
         env_id="",
         num_envs=preset.num_envs or (_TEXT_ENVS if env_id in TEXT_ENVS else _CONTROL_ENVS),
-        ppo=preset.config.resolved((language if env_id in TEXT_ENVS else mlp).ppo_defaults()),
+        ppo=preset.config.resolved(language.ppo_defaults() if env_id in TEXT_ENVS else {}),
         mlp=mlp,
         sources=TextSources(**_only(TextSources, registered | preset.agent | {"reward": ()})),
         text=TextSettings(**_only(TextSettings, registered)),

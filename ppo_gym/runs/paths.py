@@ -28,3 +28,14 @@ def check_writable(folder: Path) -> None:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         problem = "is not writable" if nearest.is_dir() else "is a file"
         raise InputError(f"Cannot write to {folder}: {nearest} {problem}. Choose another folder.")
+
+
+def check_new_file(path: str | Path, flag: str, suffixes: tuple[str, ...]) -> Path:
+    """Refuse a file that exists, that cannot be written, or that is of another kind."""
+    path = user_path(path)
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{flag} writes {' or '.join(suffixes)}, not {path.name}. Rename it.")
+    if path.exists():
+        raise InputError(f"{path} exists, and nothing is overwritten. Give {flag} a new name.")
+    check_writable(path.parent)
+    return path

@@ -29,10 +29,10 @@ def test_scores_equal_those_of_torch_distributions(space):
     actions, sampled = agent.act(obs, np.arange(5), {}, False)
     log_prob, entropy, _ = agent.evaluate(obs, actions)
     if isinstance(space, spaces.Box):
-        normal = torch.distributions.Normal(agent.actor(obs), agent.distribution.log_std.exp())
+        normal = torch.distributions.Normal(agent.actor.mlp(obs), agent.distribution.log_std.exp())
         plain, actions = torch.distributions.Independent(normal, 1), actions.flatten(1)
     else:
-        plain = torch.distributions.Categorical(logits=agent.actor(obs))
+        plain = torch.distributions.Categorical(logits=agent.actor.mlp(obs))
     torch.testing.assert_close((sampled, log_prob), (plain.log_prob(actions),) * 2)
     torch.testing.assert_close(entropy, plain.entropy())
 
@@ -62,3 +62,21 @@ def test_a_space_that_it_cannot_handle_is_named():
 def test_an_agent_built_for_another_env_is_refused():
     with pytest.raises(InputError, match="was built for"):
         make_ppo(gym.make_vec("CartPole-v1", 2), MLPAgent(BOX, BOX))
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(5, start=-2), spaces.Box(-1, 1, (2, 3))])
+@pytest.mark.parametrize("settings", [{}, {"norm_obs": True, "activation": "relu"}])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_acting_in_numpy_equals_acting_in_torch(space, settings, deterministic):
+    agent, obs = MLPAgent(spaces.Box(-9, 9, (2, 2)), space, **settings), 9 * torch.randn(64, 2, 2)
+    quick = {}
+    agent.act(obs, np.arange(64), quick, False)
+    assert quick["quick"] is not None
+    for weight in agent.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    agent.update_statistics(torch.randn(9, 2, 2))
+    results = []
+    for cache in (quick, {"quick": None}):
+        torch.manual_seed(0)
+        results.append(agent.act(obs, np.arange(64), cache, deterministic))
+    torch.testing.assert_close(*results)

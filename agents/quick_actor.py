@@ -1,0 +1,75 @@
+"""`MLPAgent.act` in NumPy. For a few rows the cost is per call, and NumPy's calls are cheaper."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_gym.agents.distributions import Categorical, Gaussian
+from ppo_gym.algorithm.normalizers import EPSILON, LARGEST
+
+if TYPE_CHECKING:
+    from ppo_gym.agents.mlp import MLPAgent
+
+
+class QuickActor:
+    """Works on views of the agent's weights, and draws the same random numbers as the agent."""
+
+    def __init__(self, agent: "MLPAgent") -> None:
+        linear = [layer for layer in agent.actor.mlp if isinstance(layer, nn.Linear)]
+        *self._hidden, self._last = [(_view(x.weight).T, _view(x.bias)) for x in linear]
+        self._is_tanh = agent.settings.activation == "tanh"
+        moments = agent.features.normalizer
+        self._moments = None if moments is None else (_view(moments.mean), _view(moments.variance))
+        self._distribution = agent.distribution
+        if isinstance(agent.distribution, Gaussian):
+            self._log_std = _view(agent.distribution.log_std)
+
+    @staticmethod
+    def suits(agent: "MLPAgent") -> bool:
+        return (
+            agent.features.is_plain
+            and isinstance(agent.distribution, Categorical | Gaussian)
+            and next(agent.parameters()).is_cpu
+        )
+
+    @np.errstate(all="ignore")  # as in torch. The collector reports what is not finite.
+    def __call__(self, obs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        x = obs.numpy()
+        x = x.reshape(len(x), -1).astype(np.float32, copy=False)
+        if self._moments is not None:
+            mean, variance = self._moments
+            x = np.maximum(np.minimum((x - mean) / np.sqrt(variance + EPSILON), LARGEST), -LARGEST)
+        for weight, bias in self._hidden:
+            x = x @ weight + bias
+            x = np.tanh(x) if self._is_tanh else np.maximum(x, 0)
+        outputs = x @ self._last[0] + self._last[1]
+        if isinstance(self._distribution, Gaussian):
+            actions, log_probs = self._gaussian(outputs, deterministic)
+            actions = actions.reshape(-1, *self._distribution.shape)
+        else:
+            actions, log_probs = self._categorical(outputs, deterministic)
+            actions += self._distribution.start
+        return torch.from_numpy(actions), torch.from_numpy(log_probs)
+
+    def _categorical(self, logits: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
+        logits -= logits.max(1, keepdims=True)
+        cumulative = np.exp(logits).cumsum(1)
+        total = cumulative[:, -1]
+        if deterministic:
+            index = logits.argmax(1)
+        else:
+            drawn = torch.rand(len(logits)).numpy() * total
+            index = (cumulative[:, :-1] <= drawn[:, None]).sum(1)
+        return index, logits[np.arange(len(index)), index] - np.log(total)
+
+    def _gaussian(self, means: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
+        noise = np.zeros_like(means) if deterministic else torch.randn(means.shape).numpy()
+        log_density = -0.5 * noise * noise - (self._log_std + 0.5 * math.log(2 * math.pi))
+        return means + noise * np.exp(self._log_std), log_density.sum(1)
+
+
+def _view(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().numpy()

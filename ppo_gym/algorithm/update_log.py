@@ -1,0 +1,52 @@
+"""The losses and diagnostics of one update, kept as tensors and reduced once, at the end."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+
+class UpdateLog:
+    def __init__(self, clip_low: float, clip_high: float) -> None:
+        self._clip_range = clip_low, clip_high
+        self._kept: dict[str, list[Tensor]] = defaultdict(list)
+        self._pending: list[tuple[str, Tensor]] = []  # of the minibatch under way
+        self._log_ratios: list[list[Tensor]] = []  # by minibatch
+        self.norms: list[float] = []
+        self.skipped = 0
+
+    def add(self, **values: Tensor) -> None:
+        self._pending += [(name, value.detach()) for name, value in values.items()]
+
+    def keep_minibatch(self, gradient_norm: float) -> None:
+        self.norms.append(gradient_norm)
+        self._log_ratios.append([])
+        for name, value in self._pending:
+            (self._log_ratios[-1] if name == "log_ratio" else self._kept[name]).append(value)
+        self._pending = []
+
+    def skip_minibatch(self) -> None:
+        self.skipped += 1
+        self._pending = []
+
+    def last_approx_kl(self) -> float:
+        return float(_approx_kl(torch.cat(self._log_ratios[-1]))) if self._log_ratios else 0.0
+
+    def means(self) -> dict[str, float]:
+        log_ratio = torch.cat([part for parts in self._log_ratios for part in parts])
+        change, (low, high) = log_ratio.expm1(), self._clip_range
+        means = {
+            **{name: torch.cat(parts).float().mean() for name, parts in self._kept.items()},
+            "old_approx_kl": -log_ratio.mean(),
+            "approx_kl": _approx_kl(log_ratio),
+            "clipfrac": ((change < -low) | (change > high)).float().mean(),
+            # Before the first step, sampling and training run the same weights and should agree.
+            "sampler_gap": torch.cat(self._log_ratios[0]).abs().mean(),
+            "gradient_norm": sum(self.norms) / len(self.norms),
+            "skipped_minibatches": self.skipped,
+        }
+        return {f"losses/{name}": float(mean) for name, mean in means.items()}
+
+
+def _approx_kl(log_ratio: Tensor) -> Tensor:
+    return (log_ratio.expm1() - log_ratio).mean()
