@@ -117,6 +117,9 @@ class LanguageAgent(nn.Module):
         trunk = getattr(self.critic, "trunk", self._trunk)
         return self._value(self._hidden(trunk, batch))
 
+    def describe_actions(self, actions: list[int]) -> dict[str, list[str]]:
+        return {"token": [self.tokenizer.decode([token]) for token in actions]}
+
     def new_store(self) -> TokenStore:
         return TokenStore()
 

@@ -144,6 +144,7 @@ class TextTask:
             "rewards": list(self.rewards.functions) if self.rewards else [],
             "dialogue": self._dialogues and self._dialogues.name,
             "training_prompts": len(self._prompts or ()),
+            "training_fingerprint": self._prompts and self._prompts.fingerprint(),
             "held_out_prompts": len(self._held_out or ()),
             "held_out_fingerprint": self._held_out and self._held_out.fingerprint(),
         }

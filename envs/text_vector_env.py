@@ -31,6 +31,7 @@ class TextVectorEnv(VectorEnv):
         "can_idle": True,
         "render_modes": ["ansi"],
     }
+    held_out_of: "TextVectorEnv | None" = None
     _episodes: list[TextEpisode]
     _rngs: list[np.random.Generator]
 
@@ -42,7 +43,7 @@ class TextVectorEnv(VectorEnv):
     def held_out(self) -> "TextVectorEnv":
         """The same envs on the held-out prompts, sharing the tokenizer and the reward."""
         envs = copy.copy(self)
-        envs.spec = None
+        envs.spec, envs.held_out_of = None, self
         envs._use(self._task.held_out())
         return envs
 

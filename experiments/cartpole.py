@@ -17,13 +17,11 @@ config = PPOConfig(
     gae_lambda=0.8,
     ent_coef=0.0,
     clip_vloss=False,
-    norm_reward=True,
     seed=1,
 )
 
 envs = gym.make_vec("CartPole-v1", 64)
 eval_envs = gym.make_vec("CartPole-v1", 20)
-spaces = envs.single_observation_space, envs.single_action_space
-agent = MLPAgent(*spaces, norm_obs=True, seed=config.seed)
+agent = MLPAgent(envs.single_observation_space, envs.single_action_space, seed=config.seed)
 
 PPO(envs, agent, config, eval_envs=eval_envs).train()

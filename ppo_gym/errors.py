@@ -9,6 +9,10 @@ class InputWarning(UserWarning):
     """Input that was usable only after a change, such as a prompt that had to be cut."""
 
 
+class TrainingWarning(UserWarning):
+    """The monitor has seen a sign that training is going wrong."""
+
+
 def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -8,11 +8,12 @@ import torch
 from gymnasium import Space
 
 from ppo_gym import agents
-from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm.agent import Agent, device_of, trained_tensors
 from ppo_gym.algorithm.observations import as_batch
 from ppo_gym.algorithm.runtime import choose_device
 from ppo_gym.algorithm.stepping import within_bounds
 from ppo_gym.errors import InputError
+from ppo_gym.runs.checkpoints import WEIGHTS
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.spaces import space_from_json
 
@@ -36,31 +37,36 @@ class Policy:
         return within_bounds(actions.cpu().numpy(), self._action_space)[0]
 
 
-def load(run_dir: str | Path, agent: Any = None, device: str = "cpu") -> Policy:
-    """The policy of a run's newest checkpoint.
+def load(
+    run_dir: str | Path, agent: Any = None, device: str = "cpu", checkpoint: str | int = "last"
+) -> Policy:
+    """The policy of a run's checkpoint: `"last"`, `"best"` by evaluation, or an iteration's.
 
     A run folder runs no code, so only built-in agents are rebuilt. For your own, pass one as
     `agent`, built as it was for training.
     """
     folder, where = RunFolder.open(run_dir), choose_device(device)
-    folder.latest_checkpoint()  # before a large model loads
+    if "ppo" not in folder.config:
+        raise InputError(f"{folder.path} is no PPO run. Its model is in the folder above it.")
+    chosen = folder.checkpoints.choose(checkpoint)  # before a large model loads
     with folder.reading():
         action_space = space_from_json(folder.config["env"]["action_space"])
-        agent = _rebuild(folder, action_space) if agent is None else agent
-    folder.load_weights(agent)
+        advice = "Build it again there, and call ppo_gym.load(run_dir, agent=agent)."
+        agent = rebuild_agent(folder, advice) if agent is None else agent
+    chosen.load(WEIGHTS, trained_tensors(agent))
     return Policy(agent.to(where).eval(), action_space)
 
 
-def _rebuild(folder: RunFolder, action_space: Space) -> Any:
-    recorded = folder.config["agent"]
+def rebuild_agent(folder: RunFolder, in_a_script: str) -> Any:
+    """As it was before training. `in_a_script` says what to do if it is no built-in one."""
+    recorded, env = folder.config["agent"], folder.config["env"]
     if recorded["class"] == MLP_AGENT:
-        observation_space = space_from_json(folder.config["env"]["observation_space"])
-        return agents.MLPAgent(observation_space, action_space, **recorded["settings"])
+        both = (space_from_json(env[name]) for name in ("observation_space", "action_space"))
+        return agents.MLPAgent(*both, **recorded["settings"])
     settings = recorded.get("settings", {})
     if recorded["class"] != LANGUAGE_AGENT or not (settings["model"] and settings["tokenizer"]):
         raise InputError(
-            f"The agent of {folder.path} ({recorded['class']}) was built in a script. Build it "
-            "again there, and call ppo_gym.load(run_dir, agent=agent)."
+            f"The agent of {folder.path} ({recorded['class']}) was built in a script. {in_a_script}"
         )
     agent = agents.LanguageAgent(**settings)
     if agent.fingerprint_frozen() != recorded["frozen_weights"]:

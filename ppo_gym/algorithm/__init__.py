@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 from ppo_gym.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from ppo_gym.algorithm.advantages import Rollout, gae, normalize
+    from ppo_gym.algorithm.advantages import Rollout, gae, grpo, normalize, rloo
     from ppo_gym.algorithm.agent import Agent, Store
     from ppo_gym.algorithm.losses import (
         PolicyBatch,
         clipped_loss,
         clipped_objective,
+        kl_loss,
         step_weights,
         value_loss,
     )
@@ -24,7 +25,10 @@ __all__ = [
     "clipped_loss",
     "clipped_objective",
     "gae",
+    "grpo",
+    "kl_loss",
     "normalize",
+    "rloo",
     "shape_rewards",
     "step_weights",
     "value_loss",
@@ -32,12 +36,13 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "advantages": ["Rollout", "gae", "normalize"],
+        "advantages": ["Rollout", "gae", "grpo", "normalize", "rloo"],
         "agent": ["Agent", "Store"],
         "losses": [
             "PolicyBatch",
             "clipped_loss",
             "clipped_objective",
+            "kl_loss",
             "step_weights",
             "value_loss",
         ],

@@ -48,6 +48,36 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     return advantages, (advantages + rollout.values.detach()).where(valid, 0.0)
 
 
+def grpo(rollout: Rollout) -> Tensor:
+    """(R - mean R) / (std R + 1e-4) over the episode's group (Shao et al., 2024), at every step.
+
+    R is the undiscounted sum of an episode's rewards, and the std is the unbiased one.
+    """
+    centred, others, peers = _within_groups(rollout)
+    std = (peers @ centred.square() / others).sqrt()
+    return (centred / (std + 1e-4)).float() * rollout.valid
+
+
+def rloo(rollout: Rollout) -> Tensor:
+    """R - the mean R of the rest of the episode's group (Ahmadian et al., 2024), at every step."""
+    centred, others, _ = _within_groups(rollout)
+    return (centred * (others + 1) / others).float() * rollout.valid
+
+
+ESTIMATORS: dict[str, AdvantageEstimator] = {"gae": gae, "grpo": grpo, "rloo": rloo}
+
+
+def _within_groups(rollout: Rollout) -> tuple[Tensor, Tensor, Tensor]:
+    """For each env: R - mean R, the number of others (at least 1), and who is in its group.
+
+    An episode with no valid step is in no group.
+    """
+    returns = rollout.rewards.where(rollout.valid, 0.0).sum(0).double()
+    peers = ((rollout.group[:, None] == rollout.group) & rollout.valid.any(0)).double()
+    sizes = peers.sum(1)
+    return returns - peers @ returns / sizes.clamp(min=1), (sizes - 1).clamp(min=1), peers
+
+
 def normalize(advantages: Tensor) -> Tensor:
     """(A - mean) / (std + 1e-8), with the unbiased std. Equal inputs give exactly 0."""
     if advantages.numel() < 2:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_gym.errors import InputError
+
 
 class Agent(Protocol):
     """An `nn.Module` that acts and evaluates. PPO keeps it in `eval()` mode: dropout is off.
@@ -20,11 +22,13 @@ class Agent(Protocol):
     - `log_prob(batch, actions)`: the first result of `evaluate`, where that alone is cheaper.
     - `update_statistics(batch)`: called with a rollout's observations after its update.
     - `describe()`: a JSON-ready dict for the run's `config.json`.
+    - `describe_actions(actions)`: more columns for `report.inspect()`, as a dict of lists.
     """
 
     @property
-    def critic(self) -> nn.Module:
-        """The weights that only the value depends on. Warm-up trains these alone."""
+    def critic(self) -> nn.Module | None:
+        """The weights that only the value depends on. Warm-up trains these alone. It may be None
+        under a group baseline, which reads no value."""
 
     def act(
         self, obs: Any, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
@@ -57,13 +61,30 @@ class Store(Protocol):
         """A label per row; rows with one label share a minibatch. None if any split will do."""
 
 
+def prepare(agent: Agent, device: torch.device, needs_critic: bool) -> None:
+    missing = [name for name in ("act", "evaluate", "value", "critic") if not hasattr(agent, name)]
+    if not isinstance(agent, nn.Module) or missing:
+        raise InputError(
+            f"{type(agent).__name__} is no agent: it must be an nn.Module with act, evaluate, "
+            "value and critic. See ppo_gym.algorithm.Agent."
+        )
+    if needs_critic and not critic_weights(agent):
+        raise InputError(
+            "GAE and critic_warmup need a critic with weights to train, and this agent has none. "
+            "Build it with one, or set advantage (--advantage) to grpo or rloo."
+        )
+    # Dropout would make the same action's probability differ between sampling and the update.
+    agent.to(device).eval()
+
+
 def device_of(agent: Agent) -> torch.device:
     return next(agent.parameters()).device
 
 
 def critic_weights(agent: Agent) -> list[nn.Parameter]:
     """Those that can be trained."""
-    return [weight for weight in agent.critic.parameters() if weight.requires_grad]
+    weights = () if agent.critic is None else agent.critic.parameters()
+    return [weight for weight in weights if weight.requires_grad]
 
 
 def trained_tensors(module: Any) -> dict[str, Tensor]:

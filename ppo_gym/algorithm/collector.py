@@ -1,5 +1,6 @@
 """Runs the agent in a vector env for a number of steps, or for one whole episode each."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from ppo_gym.algorithm.batching import renumber
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import Episode, EpisodeTotals, Experience
 from ppo_gym.algorithm.observations import to_tensors
+from ppo_gym.algorithm.replay import ActionLog
+from ppo_gym.algorithm.runtime import derive_seed
 from ppo_gym.algorithm.stepping import Stepper
 from ppo_gym.algorithm.tape import Tape
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 
 _NO_ACTIONS = np.empty(0)
+_MOST_EMPTY_ROLLOUTS = 10
 
 
 class Collector:
@@ -25,6 +29,8 @@ class Collector:
         self._config = config
         self._scores = EpisodeTotals(envs.num_envs)
         self._lengths = EpisodeTotals(envs.num_envs)
+        self._rollouts = 0
+        self.action_log = ActionLog(self._stepper, config.num_steps or 0)
         if envs.num_envs % config.group_size:
             raise InputError(
                 f"{envs.num_envs} envs do not divide into groups of {config.group_size}. Make "
@@ -33,6 +39,50 @@ class Collector:
         if hasattr(agent, "check_spaces"):
             agent.check_spaces(envs.single_observation_space, envs.single_action_space)
 
+    def next_rollout(self, iteration: int, progress: float) -> Experience:
+        """The next one with a valid step. Seeds count episodes, so none is played twice."""
+        config, envs = self._config, self._stepper.envs
+        if hasattr(envs.unwrapped, "set_progress"):
+            expected = round(iteration / progress) if iteration else 1
+            envs.unwrapped.set_progress(iteration, config.num_iterations or expected)
+        for _ in range(_MOST_EMPTY_ROLLOUTS):
+            starts_so_far = self._rollouts * (envs.num_envs // config.group_size)
+            experience = self.collect(derive_seed(config.seed) + starts_so_far)
+            self._rollouts += 1
+            if experience.valid.any():
+                return experience
+        raise InputError(
+            f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from. Check "
+            "that the reward gives numbers."
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "rollouts": self._rollouts,
+            "scores": self._scores.running.tolist(),
+            "lengths": self._lengths.running.tolist(),
+            "action_log": self.action_log.state,
+        }
+
+    def restore(self, state: dict[str, Any], actions: bytes) -> bool:
+        """Whether the episodes that were under way go on. If not, fresh ones start."""
+        self._rollouts = state["rollouts"]
+        same = self._config.num_steps is None or self.action_log.replay(
+            state["action_log"], actions
+        )
+        self._scores.running = same * np.array(state["scores"])
+        self._lengths.running = same * np.array(state["lengths"])
+        if not same:
+            self._stepper.obs = None
+            warnings.warn(
+                "Playing the run's actions again did not bring the envs back to where they were: "
+                "they are not deterministic, or have changed. Training carries on from fresh "
+                "episodes, so it will differ from an unbroken run.",
+                InputWarning,
+                stacklevel=1,
+            )
+        return same
+
     @torch.no_grad()
     def collect(self, seed: int, deterministic: bool = False) -> Experience:
         """One rollout. Whole episodes start from `seed`; a run by steps uses it only at first."""
@@ -40,6 +90,8 @@ class Collector:
         whole_episodes = config.num_steps is None
         if whole_episodes or stepper.obs is None:
             stepper.reset(seed, config.group_size)
+            self.action_log.start(seed)
+        stepper.seconds = 0.0
         tape = Tape(agent, stepper.envs.num_envs)
         cache: dict[str, Any] = {}
         for _ in range(config.num_steps or config.episode_step_limit):
@@ -53,6 +105,8 @@ class Collector:
             if whole_episodes and not (stepper.live.any() or stepper.waiting.any()):
                 break
         tape.stop(stepper.obs, truncate=whole_episodes)
+        if not whole_episodes:
+            self.action_log.add_rollout(tape.actions().cpu().numpy())
         return self._experience(tape)
 
     def _experience(self, tape: Tape) -> Experience:
@@ -98,4 +152,5 @@ class Collector:
                 for i in np.flatnonzero(~excluded)
             ],
             micro_batch_size=self._config.micro_batch_size,
+            env_seconds=self._stepper.seconds,
         )

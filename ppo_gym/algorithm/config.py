@@ -9,6 +9,13 @@ from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, Unset, fillable, setting, spelled
 
 BUDGETS = ("total_timesteps", "num_iterations")
+_GROUP_DEFAULTS = {
+    "num_steps": None,
+    "group_size": 4,
+    "norm_adv": False,
+    "norm_reward": False,
+    "critic_warmup": 0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +34,9 @@ class PPOConfig(Settings):
     episode_step_limit: int = fillable(10_000, at_least=1)
     """A whole episode, in training or evaluation, is truncated after this many steps."""
 
+    advantage: Literal["gae", "grpo", "rloo"] = fillable("gae")
+    """What a return is compared with: a critic's value, or the rest of its group. The last two
+    default to whole episodes in groups of 4, and ignore gamma."""
     gamma: float = fillable(0.99, at_least=0, at_most=1)
     """The discount per step."""
     gae_lambda: float = fillable(0.95, at_least=0, at_most=1)
@@ -38,6 +48,8 @@ class PPOConfig(Settings):
 
     clip_coef: float = fillable(0.2, above=0, below=1)
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
+    clip_coef_high: float | None = fillable(None, above=0)
+    """A separate epsilon for the upper bound, as in DAPO. None takes clip_coef."""
     clip_vloss: bool = fillable(True)
     """Clip the change in value by clip_coef too."""
     ent_coef: float = fillable(0.01, at_least=0)
@@ -67,20 +79,31 @@ class PPOConfig(Settings):
 
     kl_coef: float = fillable(0.0, at_least=0)
     """Beta: the penalty per nat of KL from the starting policy."""
+    kl_in: Literal["reward", "loss"] = fillable("reward")
+    """Where that penalty goes. The GRPO paper has it in the loss."""
     adaptive_kl: float | None = fillable(None, above=0)
     """Adjust kl_coef as training goes, aiming at this KL per episode."""
     log_kl: bool = fillable(False)
     """Measure the KL from the starting policy even if kl_coef is 0."""
 
     eval_episodes: int = fillable(100, at_least=0)
-    """Held-out episodes before and after training. 0 skips evaluation."""
+    """Held-out episodes in an evaluation. 0 skips evaluation."""
+    eval_every: int | None = fillable(None, at_least=1)
+    """Iterations between evaluations, besides the first and the last. None: each quarter of the
+    budget."""
     eval_deterministic: bool = fillable(False)
     """Evaluate the most likely action instead of sampling."""
+    checkpoint_every: int | None = fillable(None, at_least=1)
+    """Iterations between checkpoints. None: each tenth of the budget, or ten minutes if sooner.
+    An evaluation saves one too."""
+    keep_checkpoints: int = fillable(3, at_least=1)
+    """How many of the newest to keep, besides the best by evaluation."""
     num_threads: int | None = fillable(None, at_least=1)
     """CPU threads for torch. None leaves torch's choice."""
 
     seed: int = setting(1, at_least=0, below=2**63)
-    """Fixes the episodes, the sampled actions and the minibatches."""
+    """Fixes the episodes, the sampled actions and the minibatches. On the command line, several
+    (--seed 1 2 3) make a run each."""
     device: str = "auto"
     """A torch device. auto takes CUDA, then MPS, then the CPU."""
     run_dir: str | Path | None = None
@@ -88,9 +111,15 @@ class PPOConfig(Settings):
     quiet: bool = False
     """Print no progress bar and no summary."""
 
+    @property
+    def uses_critic(self) -> bool:
+        return self.advantage not in ("grpo", "rloo")
+
     def filled(self, defaults: Mapping[str, Any]) -> "PPOConfig":
         """A copy in which `defaults` fill the settings that were left out."""
         given = self.given()
+        if given.get("advantage", defaults.get("advantage", "gae")) != "gae":
+            defaults = {**defaults, **_GROUP_DEFAULTS}
         if any(given.get(budget) for budget in BUDGETS):  # one budget replaces the other
             given = dict.fromkeys(BUDGETS) | given
         elif any(defaults.get(budget) for budget in BUDGETS):
@@ -108,6 +137,11 @@ class PPOConfig(Settings):
             raise InputError(f"adaptive_kl scales {spelled('kl_coef')}, so set that above 0.")
         if config.group_size > 1 and config.num_steps is not None:
             raise InputError(f"Groups are of whole episodes: set {spelled('num_steps')} to None.")
+        if not config.uses_critic and (config.group_size == 1 or config.critic_warmup):
+            raise InputError(
+                f"{config.advantage} compares episodes that share a start, and has no critic. Set "
+                f"{spelled('group_size')} above 1 and {spelled('critic_warmup')} to 0."
+            )
         if config.num_iterations is not None and config.critic_warmup >= config.num_iterations:
             raise InputError(
                 f"{spelled('critic_warmup')} is {config.critic_warmup}, which leaves none of the "

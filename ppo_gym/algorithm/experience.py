@@ -42,6 +42,7 @@ class Experience:
     cut_store: Store  # the observation that followed each cut step
     episodes: list[Episode]
     micro_batch_size: int | None
+    env_seconds: float  # spent in the envs' `step`, rewards included
 
     def batch(self, steps: np.ndarray) -> Any:
         return self.store.batch(self.rows[steps])
@@ -54,8 +55,10 @@ class Experience:
         )
 
     @torch.no_grad()
-    def values(self, agent: Agent) -> tuple[Tensor, Tensor]:
-        """V(s_t) and V(s_t+1), each `[steps, envs]`."""
+    def values(self, agent: Agent | None) -> tuple[Tensor, Tensor]:
+        """V(s_t) and V(s_t+1), each `[steps, envs]`. Without a critic they are 0."""
+        if agent is None or agent.critic is None:
+            return torch.zeros(self.valid.shape), torch.zeros(self.valid.shape)
         values = self.per_step(lambda batch, _: agent.value(batch))
         cut_rows = np.arange(int(self.cut.sum()))
         after_cut = self._fill(
@@ -78,15 +81,15 @@ class EpisodeTotals:
     """Adds up a quantity over each episode, across the rollouts that an episode spans."""
 
     def __init__(self, num_envs: int) -> None:
-        self._running = np.zeros(num_envs)
+        self.running = np.zeros(num_envs)
 
     def add(self, per_step: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """The totals of the episodes that ended, in the order of `ends.nonzero()`."""
-        cumulative = self._running + per_step.cumsum(0, dtype=float)
-        counted = np.zeros_like(self._running)
+        cumulative = self.running + per_step.cumsum(0, dtype=float)
+        counted = np.zeros_like(self.running)
         totals = []
         for t, env in zip(*ends.nonzero(), strict=True):
             totals.append(cumulative[t, env] - counted[env])
             counted[env] = cumulative[t, env]
-        self._running = cumulative[-1] - counted
+        self.running = cumulative[-1] - counted
         return np.array(totals)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ppo_gym.algorithm.agent import Agent, critic_weights, device_of
 from ppo_gym.algorithm.batching import micro_batches, minibatches
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import Experience
-from ppo_gym.algorithm.losses import PolicyBatch, PolicyLoss, step_weights, value_loss
+from ppo_gym.algorithm.losses import PolicyBatch, PolicyLoss, kl_loss, step_weights, value_loss
 from ppo_gym.algorithm.observations import take
 from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.algorithm.update_log import UpdateLog
@@ -48,6 +48,7 @@ class Learner:
         self._agent: Agent = agent
         self._config = config
         self._policy_loss = policy_loss
+        self._kl_coef = 0.0
         self.optimizer = Optimizer(agent, config.max_grad_norm)
 
     def update(
@@ -56,19 +57,21 @@ class Learner:
         targets: Targets,
         rng: np.random.Generator,
         learning_rate: float,
+        kl_coef: float,
         critic_only: bool,
     ) -> dict[str, float]:
         """Train on one rollout, and give the mean of each loss and diagnostic."""
         config, units = self._config, experience.units
+        self._kl_coef = kl_coef if config.kl_in == "loss" else 0.0
         trained = critic_weights(self._agent) if critic_only else None
 
         # A minibatch of whole episodes may hold just one, and normalising within an episode
         # would erase how good it was. So those are normalised over the rollout.
         single_steps = config.num_steps is not None and units.max() + 1 == len(units)
         if config.norm_adv and not single_steps and units.max() > 0:
-            targets.advantage = normalize(targets.advantage)
+            targets = replace(targets, advantage=normalize(targets.advantage))
 
-        log = UpdateLog(config.clip_coef, config.clip_coef)
+        log = UpdateLog(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.forget_gradients()  # a script may have left some
         for _ in range(config.update_epochs):
             for steps in minibatches(units, config.num_minibatches, rng):
@@ -116,6 +119,7 @@ class Learner:
                 advantage=targets.advantage,
                 episode=targets.episode,
                 clip_coef=config.clip_coef,
+                clip_coef_high=config.clip_coef_high,
             )
         )
         losses, metrics = result if isinstance(result, tuple) else (result, {})
@@ -123,6 +127,8 @@ class Learner:
         log.add(**{name: torch.as_tensor(value).flatten() for name, value in metrics.items()})
         log_ratio = log_prob.detach() - targets.old_log_prob
         log.add(log_ratio=log_ratio, policy_loss=losses, entropy=entropy)
+        if self._kl_coef and targets.reference_log_prob is not None:
+            losses = losses + self._kl_coef * kl_loss(log_prob, targets.reference_log_prob)
         if targets.returns is not None:
             old_value = targets.old_value if config.clip_vloss else None
             errors = value_loss(value, targets.returns, old_value, config.clip_coef)

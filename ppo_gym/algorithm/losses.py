@@ -24,6 +24,8 @@ class PolicyBatch:
     episode: Tensor
     """The number, within the rollout, of the step's episode. A whole episode is never split."""
     clip_coef: float
+    clip_coef_high: float | None = None
+    """The upper bound's epsilon, if it differs from the lower's."""
 
 
 PolicyLoss = Callable[[PolicyBatch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
@@ -60,7 +62,9 @@ def clipped_loss(batch: PolicyBatch) -> Tensor:
     It checks no number, which would wait for the device: PPO skips a step that is not finite.
     """
     ratio = (batch.log_prob - batch.old_log_prob).exp()
-    return -_clipped(ratio, batch.advantage, batch.clip_coef, batch.clip_coef)
+    return -_clipped(
+        ratio, batch.advantage, batch.clip_coef, batch.clip_coef_high or batch.clip_coef
+    )
 
 
 def _clipped(ratio: Tensor, advantage: Tensor, below: float, above: float) -> Tensor:
@@ -78,6 +82,12 @@ def value_loss(
         clipped = old_value.detach() + (value - old_value.detach()).clamp(-epsilon, epsilon)
         error = torch.maximum(error, (clipped - returns.detach()).square())
     return 0.5 * error
+
+
+def kl_loss(log_prob: Tensor, reference_log_prob: Tensor) -> Tensor:
+    """q - log q - 1, where q = pi_ref(a|s) / pi(a|s): an estimate of the KL that is never < 0."""
+    log_q = reference_log_prob.detach() - log_prob
+    return log_q.expm1() - log_q
 
 
 def step_weights(episode: Tensor, reduction: Literal["step", "episode"] = "step") -> Tensor:

@@ -1,36 +1,34 @@
 """Proximal policy optimisation: the one training loop."""
 
-import time
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
-from torch import Tensor, nn
 
-from ppo_gym.algorithm.advantages import AdvantageEstimator, Rollout, gae
-from ppo_gym.algorithm.agent import Agent
+from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout
+from ppo_gym.algorithm.agent import Agent, prepare
 from ppo_gym.algorithm.collector import Collector
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.evaluation import Evaluation, evaluate
-from ppo_gym.algorithm.experience import EpisodeTotals, Experience
+from ppo_gym.algorithm.kl_control import KLControl
 from ppo_gym.algorithm.learner import Learner
 from ppo_gym.algorithm.losses import PolicyLoss, clipped_loss
 from ppo_gym.algorithm.normalizers import RewardScaler
-from ppo_gym.algorithm.reference import Reference, adapt_kl_coef, shape_rewards
-from ppo_gym.algorithm.report import Report, critic_metrics, episode_metrics
+from ppo_gym.algorithm.reference import Reference, shape_rewards
+from ppo_gym.algorithm.report import Report, Steps, Stopwatch, critic_metrics, episode_metrics
 from ppo_gym.algorithm.runtime import choose_device, derive_seed, isolated
 from ppo_gym.errors import InputError
 from ppo_gym.runs.training import Result, train
-
-_MOST_EMPTY_ROLLOUTS = 10
 
 
 class PPO:
     """Trains `agent` on `envs`, any Gymnasium vector env.
 
-    `eval_envs` are held-out envs, played before and after `train()`. `policy_loss` and
-    `advantage` replace the clipped loss and GAE with functions of the same form.
+    `eval_envs` are held-out envs, which `train()` plays at intervals. `policy_loss` and
+    `advantage` replace the clipped loss and the config's estimator with functions of the same form.
     """
 
     def __init__(
@@ -41,32 +39,36 @@ class PPO:
         *,
         eval_envs: VectorEnv | None = None,
         policy_loss: PolicyLoss = clipped_loss,
-        advantage: AdvantageEstimator = gae,
+        advantage: AdvantageEstimator | None = None,
     ) -> None:
-        self.config = config = (config or PPOConfig()).resolved(getattr(agent, "defaults", {}))
+        config = _naming(advantage, config or PPOConfig())
+        self.config = config = config.resolved(getattr(agent, "defaults", {}))
         if eval_envs is envs:
             raise InputError("Evaluating resets eval_envs, so they must be other envs than envs.")
-        self._device = choose_device(config.device)
-        _prepare(agent, self._device)
         self.envs, self.eval_envs, self.agent = envs, eval_envs, agent
-        self.policy_loss, self.advantage = policy_loss, advantage
+        self.policy_loss, self.advantage = policy_loss, advantage or ESTIMATORS[config.advantage]
+        self._device = choose_device(config.device)
+        prepare(
+            agent, self._device, self.advantage is ESTIMATORS["gae"] or config.critic_warmup > 0
+        )
         self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
-        self.kl_coef = config.kl_coef
+        self.collector = Collector(envs, agent, config)
+        self.learner = Learner(agent, config, policy_loss)
         self.iteration = self.steps = 0
-        self._collector = Collector(envs, agent, config)
-        self._learner = Learner(agent, config, policy_loss)
-        self._episode_kls = EpisodeTotals(envs.num_envs)
+        self._kl = KLControl(config, envs.num_envs)
         self._reward_scaler = RewardScaler(envs.num_envs, config.gamma)
-        self._rollouts = 0
         self._seconds = 0.0
 
-    def train(self) -> Result:
-        """`iterate()` to the end, with a run folder, a progress bar and evaluation."""
-        return train(self)
+    def train(self, resume: bool = False) -> Result:
+        """`iterate()` to the end, with a run folder, checkpoints, evaluation and the monitor.
+
+        With `resume`, it continues the run in `run_dir`, or starts one if there is none yet.
+        """
+        return train(self, resume)
 
     def iterate(self) -> Iterator[Report]:
         """Train until the budget is spent, pausing after each iteration. Writes nothing."""
-        while self._progress() < 1:
+        while self.progress < 1:
             seed = derive_seed(self.config.seed, self.iteration, 1)
             with isolated(seed, self._device, self.config.num_threads):
                 report = self._iteration(np.random.default_rng(seed))
@@ -79,17 +81,21 @@ class PPO:
         return evaluate(self.eval_envs, self.agent, self.config, self.reference)
 
     def _iteration(self, rng: np.random.Generator) -> Report:
-        config, started = self.config, time.perf_counter()
+        config, watch = self.config, Stopwatch()
 
-        experience = self._collect()
+        experience = self.collector.next_rollout(self.iteration, self.progress)
+        watch.lap("collect")
+
         rewards, reference = experience.rewards, None
         if self.reference is not None:
             reference = self.reference.log_probs(experience)
-            rewards = shape_rewards(rewards, experience.log_probs, reference, self.kl_coef)
+            if config.kl_in == "reward":
+                rewards = shape_rewards(rewards, experience.log_probs, reference, self.kl_coef)
         if config.norm_reward:
             rewards = self._reward_scaler(rewards, experience.ends, experience.valid)
+        watch.lap("reference")
 
-        values, next_values = experience.values(self.agent)
+        values, next_values = experience.values(self.agent if config.uses_critic else None)
         rollout = Rollout(
             rewards=rewards,
             values=values,
@@ -100,74 +106,84 @@ class PPO:
             gamma=config.gamma,
             gae_lambda=config.gae_lambda,
         )
-        targets = self._learner.targets(experience, self.advantage(rollout), values, reference)
+        targets = self.learner.targets(experience, self.advantage(rollout), values, reference)
+        watch.lap("advantages")
 
-        learning_rate = config.learning_rate * (1 - self._progress() if config.anneal_lr else 1)
+        learning_rate = config.learning_rate * (1 - self.progress if config.anneal_lr else 1)
         warming_up = self.iteration < config.critic_warmup
-        metrics = self._learner.update(experience, targets, rng, learning_rate, warming_up)
+        metrics = self.learner.update(
+            experience, targets, rng, learning_rate, self.kl_coef, critic_only=warming_up
+        )
         if hasattr(self.agent, "update_statistics") and not warming_up:
             self.agent.update_statistics(experience.store.batch(experience.rows))
+        watch.lap("update")
 
-        self.iteration += 1
-        self.steps += len(experience.rows)
-        self._seconds += time.perf_counter() - started
-        metrics |= {"charts/learning_rate": learning_rate, "charts/SPS": self.steps / self._seconds}
+        if reference is not None:
+            metrics |= self._kl.track(experience, reference, adapt=not warming_up)
         metrics |= episode_metrics(experience.episodes)
         metrics |= critic_metrics(targets.old_value, targets.returns)
-        if reference is not None:
-            metrics |= self._track_kl(experience, reference, adapt=not warming_up)
+        metrics |= {"charts/learning_rate": learning_rate, "time/envs": experience.env_seconds}
+        return self._report(metrics, watch, rollout, Steps(experience, targets, self.agent))
+
+    def _report(
+        self, metrics: dict[str, float], watch: Stopwatch, rollout: Rollout, steps: Steps
+    ) -> Report:
+        self.iteration += 1
+        self.steps += int(rollout.valid.sum())
+        self._seconds += sum(watch.laps.values())
+        speed = {"charts/SPS": self.steps / self._seconds, "time/total": self._seconds}
         return Report(
             iteration=self.iteration,
             steps=self.steps,
-            progress=self._progress(),
-            metrics=metrics,
-            episodes=experience.episodes,
+            progress=self.progress,
+            metrics=metrics | watch.laps | speed,
+            episodes=steps.episodes,
             rollout=rollout,
+            _steps=steps,
         )
 
-    def _collect(self) -> Experience:
-        """The next rollout with a valid step. Seeds count episodes, so none is played twice."""
-        starts = self.envs.num_envs // self.config.group_size
-        if hasattr(self.envs.unwrapped, "set_progress"):
-            expected = round(self.iteration / self._progress()) if self.iteration else 1
-            self.envs.unwrapped.set_progress(self.iteration, self.config.num_iterations or expected)
-        for _ in range(_MOST_EMPTY_ROLLOUTS):
-            first_seed = derive_seed(self.config.seed) + self._rollouts * starts
-            experience = self._collector.collect(first_seed)
-            self._rollouts += 1
-            if experience.valid.any():
-                return experience
-        raise InputError(
-            f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from. Check "
-            "that the reward gives numbers."
-        )
+    @property
+    def kl_coef(self) -> float:
+        return self._kl.coef
 
-    def _track_kl(self, experience: Experience, reference: Tensor, adapt: bool) -> dict[str, float]:
-        """Metrics of the KL per episode, which also steers an adaptive `kl_coef`."""
-        metrics = {"objective/kl_coef": self.kl_coef}
-        ends = experience.ends.numpy()
-        kls = self._episode_kls.add((experience.log_probs - reference).numpy(), ends)
-        if experience.episodes:
-            kl = float(kls[experience.valid.numpy()[ends]].mean())
-            metrics["objective/kl"] = kl
-            metrics["objective/non_score_reward"] = -self.kl_coef * kl
-            metrics["objective/scores"] = float(np.mean([e.score for e in experience.episodes]))
-            if adapt and self.config.adaptive_kl is not None:
-                self.kl_coef = adapt_kl_coef(self.kl_coef, kl, self.config.adaptive_kl)
-        return metrics
-
-    def _progress(self) -> float:
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is spent."""
         steps, iterations = self.config.total_timesteps, self.config.num_iterations
         by_steps = self.steps / steps if steps else 0.0
         return min(1.0, max(by_steps, self.iteration / iterations if iterations else 0.0))
 
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, as JSON: all that goes on between iterations but weights and Adam."""
+        return {
+            "iteration": self.iteration,
+            "steps": self.steps,
+            "seconds": self._seconds,
+            "kl_coef": self._kl.coef,
+            "episode_kls": self._kl.totals.running.tolist(),
+            "reward_scaler": {k: v.tolist() for k, v in self._reward_scaler.state_dict().items()},
+            "collector": self.collector.state(),
+        }
 
-def _prepare(agent: Agent, device: torch.device) -> None:
-    missing = [name for name in ("act", "evaluate", "value", "critic") if not hasattr(agent, name)]
-    if not isinstance(agent, nn.Module) or missing:
-        raise InputError(
-            f"{type(agent).__name__} is no agent: it must be an nn.Module with act, evaluate, "
-            "value and critic. See ppo_gym.algorithm.Agent."
+    def restore(self, state: dict[str, Any], actions: bytes) -> None:
+        self.iteration, self.steps, self._seconds = (
+            state[name] for name in ("iteration", "steps", "seconds")
         )
-    # Dropout would make the same action's probability differ between sampling and the update.
-    agent.to(device).eval()
+        self._kl.coef = state["kl_coef"]
+        scaler = {name: torch.tensor(value) for name, value in state["reward_scaler"].items()}
+        self._reward_scaler.load_state_dict(scaler)
+        if self.collector.restore(state["collector"], actions):
+            self._kl.totals.running = np.array(state["episode_kls"])
+        else:
+            self._kl.totals.running[:] = 0
+            self._reward_scaler.discounted.zero_()
+
+
+def _naming(advantage: Any, config: PPOConfig) -> PPOConfig:
+    """A built-in estimator that is passed as a function brings its defaults, as its name does."""
+    if advantage is not None and not callable(advantage):
+        raise InputError(f"advantage= takes a function. Use PPOConfig(advantage={advantage!r}).")
+    for name, estimator in ESTIMATORS.items():
+        if advantage is estimator:
+            return replace(config, advantage=name)  # type: ignore[arg-type]
+    return config

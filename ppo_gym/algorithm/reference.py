@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.agent import Agent, trained_tensors
+from ppo_gym.algorithm.agent import Agent, critic_weights, trained_tensors
 from ppo_gym.algorithm.experience import Experience
 
 
@@ -15,7 +15,7 @@ class Reference:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        critic = {id(weight) for weight in agent.critic.parameters()}
+        critic = {id(weight) for weight in critic_weights(agent)}
         self.tensors = {
             name: tensor.detach().clone()
             for name, tensor in trained_tensors(agent).items()
@@ -48,11 +48,3 @@ def shape_rewards(
 ) -> Tensor:
     """r_t - beta (log pi_old(a_t|s_t) - log pi_ref(a_t|s_t))."""
     return rewards - kl_coef * (log_probs - reference_log_probs)
-
-
-def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
-    """beta (1 + clip(KL / target - 1, -0.2, 0.2) / 2): at most 10% an iteration.
-
-    The controller of Ziegler et al. (2019), with a gain that suits runs of tens of iterations.
-    """
-    return kl_coef * (1 + min(max(kl / target - 1, -0.2), 0.2) / 2)

@@ -1,14 +1,46 @@
 """What an iteration tells about itself."""
 
+import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 import numpy as np
 from torch import Tensor
 
 from ppo_gym.algorithm.advantages import Rollout
-from ppo_gym.algorithm.experience import Episode
+from ppo_gym.algorithm.agent import Agent
+from ppo_gym.algorithm.experience import Episode, Experience
+from ppo_gym.algorithm.learner import Targets
+from ppo_gym.errors import InputError
+from ppo_gym.runs.trace import Trace
+
+
+class Steps:
+    """The numbers of each valid step, without the observations, which may be large."""
+
+    def __init__(self, experience: Experience, targets: Targets, agent: Agent) -> None:
+        self.episodes = experience.episodes
+        self._numbers = experience.episode[experience.ends & experience.valid]
+        self._rewards = experience.rewards[experience.valid]
+        self._actions, self._targets = experience.actions, targets
+        self._describe = getattr(agent, "describe_actions", lambda actions: {})
+
+    def trace(self, index: int) -> Trace:
+        targets = self._targets
+        own = (targets.episode.cpu() == self._numbers[index]).nonzero().flatten()
+        reference = targets.reference_log_prob
+        tensors = {
+            "reward": self._rewards,
+            "kl": None if reference is None else targets.old_log_prob - reference,
+            "value": None if targets.returns is None else targets.old_value,
+            "advantage": targets.advantage,
+        }
+        actions = self._actions[own].tolist()
+        columns = {"step": range(len(own)), "action": actions, **self._describe(actions)}
+        columns |= {name: x[own].tolist() for name, x in tensors.items() if x is not None}
+        scale = 2 * float(targets.advantage.square().mean().sqrt())
+        return Trace.of(columns, self.episodes[index].info, scale)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +56,25 @@ class Report:
     episodes: list[Episode]
     """The episodes that ended in this rollout."""
     rollout: Rollout
+    _steps: Steps = field(repr=False)
+
+    def inspect(self, episode: int = 0) -> Trace:
+        """Each step that this rollout has of `episodes[episode]`."""
+        if not -len(self.episodes) <= episode < len(self.episodes):
+            raise InputError(
+                f"There is no episode {episode}: {len(self.episodes)} ended in this iteration."
+            )
+        return self._steps.trace(episode)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        now = time.perf_counter()
+        self.laps[f"time/{name}"], self._last = now - self._last, now
 
 
 def episode_metrics(episodes: list[Episode]) -> dict[str, float]:

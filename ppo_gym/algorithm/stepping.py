@@ -1,5 +1,6 @@
 """Steps a Gymnasium vector env, so that its three autoreset modes look alike to the collector."""
 
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class Stepper:
             )
         self.envs = envs
         self.obs: Any = None
+        self.seconds = 0.0
         self.live = np.zeros(envs.num_envs, bool)
         self.waiting = np.zeros(envs.num_envs, bool)
         self._whole_episodes = whole_episodes
@@ -68,7 +70,9 @@ class Stepper:
 
     def step(self, live_actions: np.ndarray) -> Transition:
         """Step with one action for each live env."""
-        self.obs, rewards, terminated, truncated, infos = self.envs.step(self._pad(live_actions))
+        actions, started = self._pad(live_actions), perf_counter()
+        self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
+        self.seconds += perf_counter() - started
         live = self.live
         if self._idles:
             waiting = infos.get("waiting", np.zeros_like(live))

@@ -74,14 +74,14 @@ def make_renderer(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
         return gym.make(spec, **own | {"render_mode": "rgb_array"})
 
 
-def held_out_envs(envs: Any, episodes: int) -> VectorEnv | None:
+def held_out_envs(envs: Any, episodes: int, num_envs: int | None = None) -> VectorEnv | None:
     """Text envs on their held-out prompts, or a second set of any others."""
     kwargs = {key: value for key, value in envs.spec.kwargs.items() if key != "num_envs"}
     if episodes == 0:
         return None
     if is_text_env(envs.spec):
         return envs.held_out() if kwargs.get("eval_prompts") or kwargs.get("dialogue") else None
-    return make_envs(envs.spec.id, min(episodes, _MOST_EVAL_ENVS), kwargs)
+    return make_envs(envs.spec.id, num_envs or min(episodes, _MOST_EVAL_ENVS), kwargs)
 
 
 def code_named(env_id: str, kwargs: dict[str, Any]) -> list[str]:

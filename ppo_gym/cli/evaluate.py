@@ -2,26 +2,26 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import tyro
 
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli import flags
-from ppo_gym.cli.environments import code_named, held_out_envs, make_envs
+from ppo_gym.cli.environments import held_out_envs
+from ppo_gym.cli.rebuilding import recorded_envs
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, setting
-
-if TYPE_CHECKING:
-    from ppo_gym.runs.folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eval(Settings):
-    """Play held-out episodes with a run's newest checkpoint. The run is not changed."""
+    """Play held-out episodes with a run's checkpoint. The run is not changed."""
 
     run_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN_DIR")]
     """The folder that training printed."""
+    checkpoint: str = "last"
+    """last, best (by evaluation), or the number of an iteration."""
     episodes: int | None = setting(None, at_least=1)
     """How many to play. None takes the run's eval_episodes."""
     seed: int = setting(0, at_least=0)
@@ -47,50 +47,30 @@ def run(args: list[str]) -> None:
     from ppo_gym.loading import load
     from ppo_gym.runs.console import summary
     from ppo_gym.runs.folder import RunFolder
+    from ppo_gym.runs.storage import read_tensors
 
     folder = RunFolder.open(command.run_dir)
-    folder.latest_checkpoint()
     with folder.reading():
-        _check_rebuildable(folder, command.trust_code)
+        advice = "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
+        training_envs = recorded_envs(folder, command.trust_code, advice)
         env, config = folder.config["env"], PPOConfig(**folder.config["ppo"]).resolved({})
-        episodes = command.episodes or config.eval_episodes or 100
-        config = replace(config, eval_episodes=episodes)
-        if "deterministic" in flags.typed(command, args):
-            config = replace(config, eval_deterministic=command.deterministic)
-        training_envs: Any = make_envs(env["id"], env["num_envs"], env["kwargs"])
-        recorded = env["settings"].get("held_out_fingerprint")
-    if recorded and recorded != training_envs.describe()["held_out_fingerprint"]:
-        raise InputError(
-            f"The prompts have changed since {folder.path} was trained, so other ones would be "
-            "held out. Put the original file back."
-        )
+    episodes = command.episodes or config.eval_episodes or 100
+    config = replace(config, eval_episodes=episodes)
+    if "deterministic" in flags.typed(command, args):
+        config = replace(config, eval_deterministic=command.deterministic)
     envs = held_out_envs(training_envs, episodes)
     if envs is None:
         raise InputError(f"{folder.path} held out no prompts. Train with --eval-prompts.")
 
     camera = command.video and Camera(command.video, env["id"], env["kwargs"])
 
-    policy = load(folder.path, device=command.device)
+    policy = load(folder.path, device=command.device, checkpoint=command.checkpoint)
     agent = policy.agent
     reference = Reference(agent) if config.kl_coef or config.log_kl else None
     if reference is not None:
-        folder.load_reference(reference.tensors)
+        read_tensors(reference.tensors, folder.reference)
     print(summary({"trained": evaluate(envs, agent, config, reference, command.seed)}).lstrip())
     if camera:
         with isolated(command.seed, device_of(agent), config.num_threads):
             camera.film(policy, command.seed, config.eval_deterministic, config.episode_step_limit)
         print(f"Filmed one episode to {command.video}")
-
-
-def _check_rebuildable(folder: "RunFolder", trust_code: bool) -> None:
-    env = folder.config["env"]
-    if not env["rebuildable"]:
-        raise InputError(
-            f"The envs of {folder.path} were built in a script, and a run folder holds no code. "
-            "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
-        )
-    if not trust_code and (code := code_named(env["id"], env["kwargs"])):
-        raise InputError(
-            f"{folder.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing "
-            "that runs it. If you trust it, add --trust-code."
-        )

@@ -20,6 +20,8 @@ class Export:
     """The folder that training printed."""
     out_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="OUT_DIR")]
     """A new or empty folder."""
+    checkpoint: str = "last"
+    """last, best (by evaluation), or the number of an iteration."""
     adapter: bool = False
     """Write a LoRA run's adapter alone, for peft to load, instead of merging it in."""
 
@@ -34,12 +36,12 @@ def run(args: list[str]) -> None:
     from ppo_gym.loading import MLP_AGENT, load
     from ppo_gym.runs.folder import RunFolder
 
-    if RunFolder.open(command.run_dir).config["agent"].get("class") == MLP_AGENT:
+    if RunFolder.open(command.run_dir).config.get("agent", {}).get("class") == MLP_AGENT:
         raise InputError(
             f"{command.run_dir} trained no language model, so there is nothing to export. Use its "
             "agent with ppo_gym.load(run_dir).predict(observation)."
         )
-    agent: Any = load(command.run_dir).agent
+    agent: Any = load(command.run_dir, checkpoint=command.checkpoint).agent
     out_dir.parent.mkdir(parents=True, exist_ok=True)
     beside = out_dir if out_dir.exists() else out_dir.parent
     with tempfile.TemporaryDirectory(dir=beside) as partial:  # a failure leaves no half model

@@ -7,17 +7,25 @@ from importlib import import_module
 from typing import Any
 
 import ppo_gym
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError, InputWarning, TrainingWarning
 
-_COMMANDS = {"train": "train", "eval": "evaluate", "export": "export"}  # and the module of each
+_COMMANDS = {  # and the module of each
+    "train": "train",
+    "resume": "resume",
+    "eval": "evaluate",
+    "export": "export",
+    "compare": "compare",
+}
 _HELP = """\
 usage: ppo-gym COMMAND [flags]
 
 One PPO for classic control and language models.
 
   train ENV_ID             train on a Gymnasium env: CartPole-v1, ppo_gym/Sentiment-v0, ...
+  resume RUN_DIR           continue a run, or extend it
   eval RUN_DIR             play held-out episodes with a trained agent
   export RUN_DIR OUT_DIR   write a trained language model as a plain transformers folder
+  compare RUN_DIR...       set runs side by side, grouped over seeds
 
 ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the version."""
 
@@ -55,7 +63,7 @@ def _show_our_warnings_plainly() -> None:
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
-        if issubclass(category, InputWarning):
+        if issubclass(category, InputWarning | TrainingWarning):
             from tqdm import tqdm
 
             tqdm.write(f"ppo-gym: warning: {message}", file=sys.stderr)  # above the progress bar
@@ -63,3 +71,4 @@ def _show_our_warnings_plainly() -> None:
             show_others(message, category, *args, **kwargs)
 
     warnings.showwarning = show
+    warnings.simplefilter("always", TrainingWarning)  # once a run, and there may be several

@@ -23,27 +23,28 @@ _COLUMNS = (
     "gamma", "gae_lambda", "ent_coef",
 )
 _CONTROL = {
-    #                  envs   budget  steps epochs minib.  rate  gamma lambda entropy log std
-    "CartPole-v1":    (64,   100_000,   32,    8,    4,   3e-3, 0.98,  0.8,   0.0,    0.0),
-    "Acrobot-v1":     (32,   490_000,   64,    8,    4,   2e-3, 0.99,  0.94,  0.0,    0.0),
-    "MountainCar-v0": (32,   600_000,   16,    4,    2,   1e-3, 0.99,  0.98,  0.0,    0.0),
-    "Pendulum-v1":    (16,   200_000,  128,   10,    4,   3e-3, 0.95,  0.9,   0.0,    0.0),
-    "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0),
-    "HalfCheetah-v5": (16,   990_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7),
-    "Hopper-v5":      (16,   990_000,  128,   10,    8,   6e-4, 0.995, 0.95,  0.0,   -0.5),
+    #                  envs   budget  steps epochs minib. rate  gamma lambda entropy  std  norm
+    "CartPole-v1":    (64,   100_000,   32,    8,    4,   3e-3, 0.98,  0.8,   0.0,    0.0, False),
+    "Acrobot-v1":     (32,   490_000,   64,    8,    4,   3e-3, 0.99,  0.94,  0.0,    0.0, True),
+    "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, True),
+    "Pendulum-v1":    (16,   200_000,  128,   10,    4,   3e-3, 0.95,  0.9,   0.0,    0.0, True),
+    "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0, True),
+    "HalfCheetah-v5": (16,   400_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7, True),
+    "Hopper-v5":      (16,   700_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, True),
     # For any other env, by its kind of action:
-    "discrete":       (16,   500_000,  128,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0),
-    "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5),
+    "discrete":       (16,   500_000,  128,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, True),
+    "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, True),
 }
 # fmt: on
 
 
 def _control(num_envs: int, *row: Any) -> Preset:
-    settings: dict[str, Any] = dict(zip(_COLUMNS, row[:-1], strict=True))
+    *values, log_std, normalize = row  # both observations and rewards
+    settings: dict[str, Any] = dict(zip(_COLUMNS, values, strict=True))
     return Preset(
         num_envs=num_envs,
-        agent={"norm_obs": True, "log_std_init": row[-1]},
-        config=PPOConfig(norm_reward=True, clip_vloss=False, **settings),
+        agent={"norm_obs": normalize, "log_std_init": log_std},
+        config=PPOConfig(norm_reward=normalize, clip_vloss=False, **settings),
     )
 
 

@@ -1,7 +1,9 @@
 """`ppo-gym train`: from flags to a `PPO`, with the cheap checks before the slow loads."""
 
+import gc
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
@@ -64,10 +66,41 @@ class Train(Settings):
 
 
 def run(args: list[str]) -> None:
+    args, seeds = _take_seeds(args)
     train = flags.parse(Train, "train", args, _defaults_to_show(args))
     spec = find_spec(train.env_id)
+    runs = [replace(train.ppo, seed=seed) for seed in seeds or [train.ppo.seed]]
     if train.ppo.run_dir is not None:
-        check_free(user_path(train.ppo.run_dir))
+        if len(runs) > 1:
+            check_free(user_path(train.ppo.run_dir))
+            runs = [replace(x, run_dir=Path(train.ppo.run_dir, f"seed{x.seed}")) for x in runs]
+        for config in runs:
+            check_free(user_path(str(config.run_dir)))
+    for config in runs:
+        _train_one(replace(train, ppo=config), spec, args)
+        gc.collect()  # the next run needs the memory
+
+
+def _take_seeds(args: list[str]) -> tuple[list[str], list[int]]:
+    """The numbers after the last `--seed`, and the arguments with only the first of them.
+
+    A flag that took any number of values would swallow an env id that follows it.
+    """
+    kept: list[str] = []
+    seeds: list[int] = []
+    for arg in args:
+        if arg.startswith("--seed"):
+            seeds = []
+        if arg.isdecimal() and kept[-1:] == ["--seed"]:
+            seeds = [int(arg)]
+        elif arg.isdecimal() and kept[-2:-1] == ["--seed"] and seeds:
+            seeds.append(int(arg))
+            continue
+        kept.append(arg)
+    return kept, list(dict.fromkeys(seeds))
+
+
+def _train_one(train: Train, spec: EnvSpec, args: list[str]) -> None:
     preset = presets.preset(_preset_name(train, spec))
     config = PPOConfig(**flags.typed(train.ppo, args)).filled(preset.config.given())
     command = _Command(train, args, preset, config)

@@ -17,11 +17,12 @@ _WIDTH = 96
 
 
 class ProgressBar:
-    def __init__(self, quiet: bool) -> None:
+    def __init__(self, quiet: bool, spent: float) -> None:
         self._scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._kl = ""
         self._bar = tqdm(
             total=1.0,
+            initial=spent,
             disable=quiet,
             bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
             mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every redraw
@@ -36,8 +37,11 @@ class ProgressBar:
         if "objective/kl" in report.metrics:
             self._kl = f", KL {report.metrics['objective/kl']:.2f}"
         score = f", return {_number(fmean(self._scores))}" if self._scores else ""
-        self._bar.set_postfix_str(f"{report.steps:,} steps{score}{self._kl}", refresh=False)
-        self._bar.update(report.progress - self._bar.n)
+        self.move(report.progress, f"{report.steps:,} steps{score}{self._kl}")
+
+    def move(self, progress: float, status: str) -> None:
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update(progress - self._bar.n)
 
     def close(self) -> None:
         self._bar.close()

@@ -1,51 +1,54 @@
-"""TensorBoard events. The x axis is valid environment steps, and the tags are CleanRL's."""
+"""TensorBoard events. They go through the journal, so a resumed run has one clean curve."""
 
+import io
+import json
 import re
-from pathlib import Path
+import time
+from collections.abc import Mapping
+from typing import Any
 
-from ppo_gym.algorithm.evaluation import Evaluation
-from ppo_gym.algorithm.experience import Episode
-from ppo_gym.algorithm.report import Report
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-_SAMPLES = 4
+from ppo_gym.runs.journal import Journal
 
 
 class Curves:
-    def __init__(self, run_dir: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # slow, and `iterate()` never needs it
+    def __init__(self, journal: Journal, resumed_at: int | None) -> None:
+        self._journal = journal
+        self._file = f"events.out.tfevents.{int(time.time())}.{len(journal.sizes):04d}"
+        self._write(file_version="brain.Event:2")
+        if resumed_at is not None:  # a TensorBoard that is open has already read what was cut off
+            self._write(step=resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
 
-        self._writer = SummaryWriter(str(run_dir), flush_secs=5)
+    def add_settings(self, settings: Mapping[str, Any]) -> None:
+        """For the HParams tab."""
+        plain = {
+            name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
+            for name, value in settings.items()
+        }
+        self._write(summary=hparams_pb({k: _encodable(v) for k, v in plain.items()}))
 
-    def add_report(self, report: Report) -> None:
-        for tag, value in report.metrics.items():
-            self._writer.add_scalar(tag, value, report.steps)
-        self._add_samples("samples/train", report.episodes, report.steps)
+    def add_numbers(self, numbers: Mapping[str, float], step: int) -> None:
+        values = [Summary.Value(tag=_encodable(k), simple_value=v) for k, v in numbers.items()]
+        self._write(step=step, summary=Summary(value=values))
 
-    def add_evaluation(self, evaluation: Evaluation, steps: int) -> None:
-        self._writer.add_scalar("eval/episodic_return", evaluation.mean_return, steps)
-        if evaluation.kl is not None:
-            self._writer.add_scalar("eval/kl", evaluation.kl, steps)
-        self._add_samples("samples/eval", evaluation.episodes, steps)
+    def add_markdown(self, tag: str, markdown: str, step: int) -> None:
+        self._write(step=step, summary=text_pb(tag, _encodable(markdown)))
 
-    def close(self) -> None:
-        self._writer.close()
-
-    def _add_samples(self, tag: str, episodes: list[Episode], steps: int) -> None:
-        shown = [episode for episode in episodes if "completion" in episode.info]
-        blocks = [_sample(episode) for episode in shown[:: len(shown) // _SAMPLES or 1][:_SAMPLES]]
-        if blocks:
-            self._writer.add_text(tag, "\n\n".join(blocks), steps)
-
-
-def _sample(episode: Episode) -> str:
-    parts = {"Prompt": episode.info.get("prompt", ""), "Reply": episode.info["completion"]}
-    if extra := episode.info.get("extra"):
-        parts["Logged"] = "\n".join(f"{name}: {value}" for name, value in extra.items())
-    body = "\n\n".join(f"{title}:\n\n{_literal(text)}" for title, text in parts.items())
-    return f"**Score {episode.score:.3g}.** {body}"
+    def _write(self, **fields: Any) -> None:
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._journal.append(self._file, record.getvalue())
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """TensorBoard renders Markdown. Indented by four spaces, text stays text."""
-    text = str(text).encode(errors="replace").decode()
-    return "\n".join("    " + line for line in re.split(r"\r\n|\r|\n", text))
+    return "\n".join("    " + line for line in re.split(r"\r\n|\r|\n", str(text)))
+
+
+def _encodable(value: Any) -> Any:
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value

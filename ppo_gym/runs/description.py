@@ -25,7 +25,15 @@ def describe_run(ppo: "PPO") -> dict[str, Any]:
         "policy_loss": ppo.policy_loss,
         "advantage": ppo.advantage,
         "env": _describe_envs(ppo.envs),
+        "eval_env": ppo.eval_envs and _describe_eval_envs(ppo.eval_envs, ppo.envs),
         "agent": {"class": type(agent), **getattr(agent, "describe", dict)()},
+    }
+    return with_provenance(description)
+
+
+def with_provenance(description: dict[str, Any]) -> dict[str, Any]:
+    """As plain JSON, with the versions of the code that ran."""
+    description = description | {
         "versions": {
             "ppo-gym": ppo_gym.__version__,
             "python": platform.python_version(),
@@ -53,6 +61,15 @@ def _describe_envs(envs: VectorEnv) -> dict[str, Any]:
         "observation_space": space_to_json(envs.single_observation_space),
         "action_space": space_to_json(envs.single_action_space),
     }
+
+
+def _describe_eval_envs(eval_envs: VectorEnv, envs: VectorEnv) -> dict[str, Any]:
+    """Whether a command can make them again: as `envs.held_out()`, or as more of the same."""
+    ours, theirs = _describe_envs(eval_envs), _describe_envs(envs)
+    alike = all(ours[key] == theirs[key] for key in ("id", "kwargs", "rebuildable"))
+    is_held_out = getattr(eval_envs, "held_out_of", None) is envs
+    follows = is_held_out if hasattr(envs, "held_out") else alike
+    return {"num_envs": eval_envs.num_envs, "follows_from_env": follows}
 
 
 def _is_plain(value: Any) -> bool:

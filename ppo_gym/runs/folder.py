@@ -6,76 +6,77 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from filelock import FileLock, Timeout
 
-from ppo_gym.algorithm.agent import Agent, trained_tensors
-from ppo_gym.errors import InputError, brief
-from ppo_gym.runs.paths import RUN_FILES, check_free, user_path
-
-FORMAT_VERSION = 1
-_SECTIONS = ("ppo", "env", "agent")
+from ppo_gym.errors import InputError, brief, excerpt
+from ppo_gym.runs import storage
+from ppo_gym.runs.checkpoints import Checkpoints
+from ppo_gym.runs.paths import LOCK, RUN_FILES, check_free, user_path
+from ppo_gym.runs.recorded import FORMAT_VERSION, changes_to_training, read_config
 
 
 class RunFolder:
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
-        self.path = path
-        self.config = config
-
-    @classmethod
-    def create(cls, run_dir: str | Path | None, description: dict[str, Any]) -> "RunFolder":
-        """Claim `run_dir`, or a new folder under `runs/`, and write its `config.json`."""
-        try:
-            path = _new_path(description) if run_dir is None else user_path(run_dir)
-            check_free(path)
-            path.mkdir(parents=True, exist_ok=True)
-            config = {"format_version": FORMAT_VERSION, **description}
-            config["ppo"]["run_dir"] = str(path)
-            text = json.dumps(config, indent=2)
-            with (path / "config.json").open("x") as file:  # "x": one of two racing runs fails
-                file.write(text + "\n")
-        except OSError as error:
-            raise InputError(
-                f"Cannot write a run to {run_dir or 'runs'} ({brief(error)}). Choose another "
-                "folder with --run-dir."
-            ) from error
-        return cls(path, config)
+        self.path, self.config = path, config
+        self.checkpoints = Checkpoints(path)
+        self.reference = path / "reference.safetensors"
+        self.is_new = False
+        self._lock = FileLock(path / LOCK, blocking=False)
 
     @classmethod
     def open(cls, run_dir: str | Path) -> "RunFolder":
+        """To read."""
         path = user_path(run_dir)
+        return cls(path, read_config(path))
+
+    @classmethod
+    def claim(
+        cls, run_dir: str | Path | None, description: dict[str, Any], resume: bool
+    ) -> "RunFolder":
+        """To write, for this process alone until `close`. None picks a new folder under `runs/`."""
+        if resume and run_dir is None:
+            raise InputError("Resuming needs the run's folder: set run_dir.")
         try:
-            config = json.loads((path / "config.json").read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
+            path = _new_path(description) if run_dir is None else user_path(run_dir)
+            if not resume:
+                check_free(path)
+            path.mkdir(parents=True, exist_ok=True)
+            folder = cls(path, {"format_version": FORMAT_VERSION, **description})
+            folder.lock()
+            try:
+                folder._record(resume)
+            except BaseException:
+                folder.close()
+                raise
+        except OSError as error:
             raise InputError(
-                f"{path} is not a run: its config.json cannot be read ({brief(error)}). Name the "
-                "folder that training printed."
+                f"Cannot write a run to {run_dir or 'runs'} ({brief(error)}). Free some disk "
+                "space, or choose another folder."
             ) from error
-        version = config.get("format_version") if isinstance(config, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        return folder
+
+    def lock(self) -> None:
+        """The system lets go of the lock when the process dies, so none is ever stale."""
+        try:
+            self._lock.acquire()
+        except Timeout:
             raise InputError(
-                f"{path} has format version {version}, and this ppo-gym reads up to "
-                f"{FORMAT_VERSION}. Upgrade ppo-gym."
-            )
-        if version != 1 or not all(isinstance(config.get(name), dict) for name in _SECTIONS):
-            raise InputError(
-                f"{path / 'config.json'} is damaged or was not written by ppo-gym. Name the "
-                "folder that training printed."
-            )
-        return cls(path, config)
+                f"Another process is training in {self.path}. Wait for it, or stop it."
+            ) from None
+
+    def close(self) -> None:
+        self._lock.release()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Around code that builds things from `config`: a missing or odd entry is bad input."""
         try:
             yield
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self.path / 'config.json'} is damaged ({brief(error)}). Restore it, or train "
                 "again."
@@ -83,42 +84,29 @@ class RunFolder:
 
     def discard(self) -> None:
         """Remove what this run wrote, and the folder if nothing else is in it."""
-        for pattern in RUN_FILES:
+        self.close()
+        for pattern in (*RUN_FILES, LOCK, "reference.safetensors.partial"):
             for path in self.path.glob(pattern):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-        if not any(self.path.iterdir()) and not self.path.samefile(Path.cwd()):
-            self.path.rmdir()
+        if not self.path.samefile(Path.cwd()):
+            with suppress(OSError):
+                self.path.rmdir()
 
-    def save_reference(self, tensors: dict[str, Tensor]) -> None:
-        _save(tensors, self.path / "reference.safetensors")
-
-    def load_reference(self, tensors: dict[str, Tensor]) -> None:
-        _load(tensors, self.path / "reference.safetensors")
-
-    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
-        """Write under a temporary name and rename, so that a checkpoint is whole or absent."""
-        final = self.path / "checkpoints" / f"{state['iteration']:08d}"
-        partial = final.with_suffix(".partial")
-        partial.mkdir(parents=True, exist_ok=True)
-        _save(trained_tensors(agent), partial / "agent.safetensors")
-        state = {"format_version": FORMAT_VERSION, **state}
-        (partial / "state.json").write_text(json.dumps(state, indent=2) + "\n")
-        partial.rename(final)
-
-    def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(path for path in self.path.glob("checkpoints/*") if path.name.isdigit())
-
-    def latest_checkpoint(self) -> Path:
-        if not self.checkpoints():
-            raise InputError(
-                f"{self.path} has no checkpoint: its training is still going, or was killed. Wait "
-                "for it, or train again."
-            )
-        return self.checkpoints()[-1]
-
-    def load_weights(self, agent: Agent) -> None:
-        _load(trained_tensors(agent), self.latest_checkpoint() / "agent.safetensors")
+    def _record(self, resume: bool) -> None:
+        file = self.path / "config.json"
+        self.is_new = not (resume and file.exists())
+        if self.is_new:
+            check_free(self.path)  # again: another run may have come and gone before the lock
+        else:
+            recorded = read_config(self.path)
+            for name, (then, now) in changes_to_training(recorded, self.config).items():
+                raise InputError(
+                    f"{self.path} was trained with {name} = {excerpt(then)}, and now it is "
+                    f"{excerpt(now)}. To resume, put it back. Only the budget may change."
+                )
+            self.config |= {name: recorded[name] for name in ("versions", "git_commit")}
+        if self.is_new or self.config != json.loads(file.read_bytes()):
+            storage.write_json(self.config, file)
 
 
 def _new_path(description: dict[str, Any]) -> Path:
@@ -133,29 +121,3 @@ def _new_path(description: dict[str, Any]) -> Path:
             continue
         break
     return path
-
-
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
-    except SafetensorError as error:
-        raise InputError(f"Cannot write {path} ({brief(error)}). Is the disk full?") from error
-
-
-@torch.no_grad()
-def _load(tensors: dict[str, Tensor], path: Path) -> None:
-    """Fill `tensors` from the file, or change none of them."""
-    try:
-        saved = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"{path} is missing or damaged ({brief(error)}). Restore it, or train again."
-        ) from error
-    for name in sorted(tensors.keys() | saved.keys()):
-        if name not in saved or name not in tensors or saved[name].shape != tensors[name].shape:
-            raise InputError(
-                f'{path} does not fit this agent: they differ at "{name}". Build the agent as it '
-                "was built for training."
-            )
-    for name, tensor in tensors.items():
-        tensor.copy_(saved[name])

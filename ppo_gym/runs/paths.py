@@ -5,7 +5,10 @@ from pathlib import Path
 
 from ppo_gym.errors import InputError
 
-RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", "events.out.tfevents.*")
+ACTIONS, ADVANTAGES, EPISODES, LOCK = "actions.bin", "advantages.html", "episodes.jsonl", ".lock"
+EVENTS = "events.out.tfevents.*"
+JOURNAL_FILES = (EVENTS, ACTIONS, EPISODES)
+RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, *JOURNAL_FILES)
 
 
 def user_path(path: str | Path) -> Path:
@@ -19,7 +22,7 @@ def check_free(run_dir: Path) -> None:
         for path in run_dir.glob(pattern):
             raise InputError(
                 f"{run_dir} already holds a run ({path.name}), and a run is never overwritten. "
-                "Choose another folder with --run-dir."
+                "Choose another folder, or continue it with ppo-gym resume."
             )
 
 

@@ -15,6 +15,7 @@ from helpers import (
 )
 from ppo_gym import InputError
 from ppo_gym.algorithm import clipped_loss, gae
+from ppo_gym.algorithm.optimizer import Optimizer
 
 
 def cartpole(num_envs=8):
@@ -92,8 +93,8 @@ def test_single_steps_are_normalised_per_minibatch():
 @pytest.mark.parametrize("reduction", ["step", "episode"])
 def test_micro_batches_add_up_to_the_same_gradient(reduction):
     def gradient(micro_batch_size):
-        settings = {"num_minibatches": 1, "update_epochs": 1, "ent_coef": 0.1}
-        agent, found = tiny_agent(), []
+        settings = {"num_minibatches": 1, "update_epochs": 1, "ent_coef": 0.1, "max_grad_norm": 1e9}
+        agent = tiny_agent()
         ppo = make_ppo(
             text_envs(5),
             agent,
@@ -101,12 +102,10 @@ def test_micro_batches_add_up_to_the_same_gradient(reduction):
             loss_reduction=reduction,
             **settings,
         )
-        ppo._learner.optimizer.register_step_pre_hook(
-            lambda *_: found.extend(weight.grad.flatten() for weight in agent.parameters())
-        )
         [report] = ppo.iterate()
+        found = [x.flatten() for k, x in ppo.learner.optimizer.tensors().items() if "mean" in k]
         assert len({episode.length for episode in report.episodes}) > 1
-        return torch.cat(found)
+        return 10 * torch.cat(found)  # after one step, Adam's mean is a tenth of the gradient
 
     whole = gradient(5)
     assert whole.norm() > 0.01
@@ -127,16 +126,20 @@ def test_target_kl_skips_the_remaining_epochs():
     assert len(batches_of(cartpole(), learning_rate=0.01, target_kl=1e9)) == 16
 
 
-def test_the_gradient_is_clipped():
-    ppo, norms = make_ppo(cartpole(), max_grad_norm=0.01), []
-    ppo._learner.optimizer.register_step_pre_hook(
-        lambda *_: norms.append(
-            torch.cat([w.grad.flatten() for w in ppo.agent.parameters()]).norm()
-        )
+@pytest.mark.parametrize("max_grad_norm", [0.01, 1e3])
+def test_a_step_equals_torch_s_clipping_and_adam(max_grad_norm):
+    ours, plain = mlp_for(cartpole()), mlp_for(cartpole())
+    optimizer, adam = (
+        Optimizer(ours, max_grad_norm),
+        torch.optim.Adam(plain.parameters(), 0.01, eps=1e-5),
     )
-    [report] = ppo.iterate()
-    assert norms == pytest.approx([0.01] * 16, rel=1e-3)
-    assert report.metrics["losses/gradient_norm"] > 0.1
+    for obs in torch.randn(3, 5, 4):
+        for agent in (ours, plain):
+            agent.value(obs).square().sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), max_grad_norm)
+        adam.step(), adam.zero_grad()
+        assert optimizer.step(0.01) == pytest.approx(float(norm), rel=1e-4)
+    torch.testing.assert_close(weights_of(ours), weights_of(plain))
 
 
 def test_the_entropy_bonus_raises_entropy():
@@ -150,8 +153,10 @@ def test_the_entropy_bonus_raises_entropy():
 @pytest.mark.parametrize(("anneal", "rates"), [(True, [1, 0.75, 0.5, 0.25]), (False, [1] * 4)])
 def test_the_learning_rate_anneals_over_the_budget(anneal, rates):
     ppo = make_ppo(vector(Countdown(9)), num_iterations=4, anneal_lr=anneal, learning_rate=1e-3)
-    used = [ppo._learner.optimizer.param_groups[0]["lr"] * 1000 for _ in ppo.iterate()]
-    assert used == pytest.approx(rates)
+    used, step = [], ppo.learner.optimizer.step
+    ppo.learner.optimizer.step = lambda rate: used.append(1000 * rate) or step(rate)
+    list(ppo.iterate())
+    assert used[::16] == pytest.approx(rates)
 
 
 def test_a_budget_smaller_than_a_rollout_still_trains_once():

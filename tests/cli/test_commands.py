@@ -225,5 +225,5 @@ def test_sigterm_saves_the_weights(train_text, capsys):
     )
     with pytest.raises(SystemExit, match="130"):
         main(f"{train_text} --reward stop.py:score".split())
-    assert "(1 iterations) are in run" in capsys.readouterr().err
+    assert "saved up to iteration 1" in capsys.readouterr().err
     assert Path("run/checkpoints/00000001/agent.safetensors").exists()

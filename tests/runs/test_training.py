@@ -49,9 +49,9 @@ def test_a_run_holds_its_settings_and_cleanrl_s_curves():
     }
     for group, names in tags.items():
         for name in names.split():
-            _, last = events.Scalars(f"{group}/{name}")
+            *_, last = events.Scalars(f"{group}/{name}")
             assert last.step == ppo.steps
-    assert events.Scalars("eval/episodic_return")[1].value == result.after.mean_return
+    assert events.Scalars("eval/episodic_return")[-1].value == result.after.mean_return
 
 
 def test_a_run_is_never_overwritten():
@@ -82,7 +82,7 @@ def test_a_run_that_fails_later_keeps_what_it_learned(failure):
         return [len(text) for text in completions]
 
     ppo = make_ppo(text_envs(reward=reward), tiny_agent(), num_iterations=5, run_dir="run")
-    with pytest.raises((InputError, KeyboardInterrupt), match=r"2 iterations\) are in run"):
+    with pytest.raises((InputError, KeyboardInterrupt), match="saved up to iteration 2"):
         ppo.train()
     assert torch.equal(weights_of(ppo_gym.load("run", tiny_agent()).agent), weights_of(ppo.agent))
 
@@ -95,7 +95,7 @@ def test_users_text_stays_text_in_tensorboard_and_in_the_terminal(capsys):
     )
     agent = tiny_agent(config={"vocab_size": len(tokenizer)}, tokenizer=tokenizer)
     make_ppo(envs, agent, eval_envs=envs.held_out(), run_dir="run", quiet=False).train()
-    [event] = EventAccumulator("run").Reload().Tensors("samples/train/text_summary")
+    [event] = EventAccumulator("run").Reload().Tensors("samples/train")
     html = text_array_to_html(np.array(event.tensor_proto.string_val[0]), enable_markdown=True)
     assert "&lt;b&gt;bold&lt;/b&gt;\n\n# title\n**x**" in html
     printed = capsys.readouterr().out

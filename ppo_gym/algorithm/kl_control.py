@@ -1,0 +1,38 @@
+"""Beta, the weight of the KL penalty, and the KL per episode that steers it."""
+
+import numpy as np
+from torch import Tensor
+
+from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.algorithm.experience import EpisodeTotals, Experience
+
+
+class KLControl:
+    def __init__(self, config: PPOConfig, num_envs: int) -> None:
+        self.coef = config.kl_coef
+        self.totals = EpisodeTotals(num_envs)
+        self._target = config.adaptive_kl
+
+    def track(self, experience: Experience, reference: Tensor, adapt: bool) -> dict[str, float]:
+        """Metrics of the episodes that ended."""
+        metrics = {"objective/kl_coef": self.coef}
+        ends = experience.ends.numpy()
+        kls = self.totals.add((experience.log_probs - reference).numpy(), ends)
+        if experience.episodes:
+            kl = float(kls[experience.valid.numpy()[ends]].mean())
+            score = float(np.mean([episode.score for episode in experience.episodes]))
+            metrics["objective/kl"] = kl
+            metrics["objective/scores"] = score
+            metrics["objective/non_score_reward"] = -self.coef * kl
+            metrics["objective/rlhf_reward"] = score - self.coef * kl
+            if adapt and self._target is not None:
+                self.coef = adapt_kl_coef(self.coef, kl, self._target)
+        return metrics
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
+    """beta (1 + clip(KL / target - 1, -0.2, 0.2) / 2): at most 10% an iteration.
+
+    The controller of Ziegler et al. (2019), with a gain that suits runs of tens of iterations.
+    """
+    return kl_coef * (1 + min(max(kl / target - 1, -0.2), 0.2) / 2)

@@ -1,0 +1,59 @@
+"""Brings envs back to where a run by steps stopped, by playing its actions again.
+
+A Gymnasium env cannot be saved, but most are deterministic given their seed and their actions.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ppo_gym.algorithm.observations import map_leaves
+from ppo_gym.algorithm.stepping import Stepper, within_bounds
+
+
+class ActionLog:
+    """Hands each rollout's actions to `write`, and keeps only a checksum of where they led."""
+
+    def __init__(self, stepper: Stepper, num_steps: int) -> None:
+        self.write: Callable[[bytes], object] = len
+        self._stepper, self._num_steps = stepper, num_steps
+        self.start(0)
+
+    def start(self, seed: int) -> None:
+        self.state = {"seed": seed, "rollouts": 0, "bytes": 0, "checksum": 0}
+
+    def add_rollout(self, actions: np.ndarray) -> None:
+        data = within_bounds(actions, self._stepper.envs.single_action_space).tobytes()
+        self.write(data)
+        self.state = self.state | {
+            "rollouts": self.state["rollouts"] + 1,
+            "bytes": self.state["bytes"] + len(data),
+            "checksum": self._checksum(self.state["checksum"]),
+        }
+
+    def replay(self, state: dict[str, int], written: bytes) -> bool:
+        """Whether the envs went through the same observations as when `state` was taken."""
+        stepper, space = self._stepper, self._stepper.envs.single_action_space
+        if len(written) < state["bytes"]:
+            return False
+        actions = np.frombuffer(written, space.dtype, offset=len(written) - state["bytes"])
+        actions = actions.reshape(-1, *space.shape or ())
+        stepper.reset(state["seed"])
+        checksum = 0
+        for _ in range(state["rollouts"]):
+            for _ in range(self._num_steps):
+                live = int(stepper.live.sum())
+                if live > len(actions):
+                    return False
+                stepper.step(actions[:live].copy())
+                actions = actions[live:]
+            checksum = self._checksum(checksum)
+        self.state = state
+        return checksum == state["checksum"]
+
+    def _checksum(self, so_far: int) -> int:
+        leaves: list[Any] = []
+        map_leaves(leaves.append, self._stepper.obs)
+        return zlib.crc32(b"".join(leaf.tobytes() for leaf in leaves), so_far)

@@ -1,0 +1,96 @@
+"""The settings and curves of a run, read back from our folders and from CleanRL's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from ppo_gym.errors import InputError
+from ppo_gym.runs.paths import EVENTS, user_path
+from ppo_gym.runs.recorded import read_config, short_settings
+
+RETURN = "charts/episodic_return"
+# CleanRL's settings that say nothing about the result, or that follow from others.
+_NOT_SETTINGS = {
+    *("track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "cuda"),
+    *("upload_model", "hf_entity", "torch_deterministic", "batch_size", "minibatch_size"),
+    "num_iterations",
+}
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path
+    settings: dict[str, Any]
+    """Without the seed."""
+    curves: dict[str, Curve]
+    """By tag. `time/total` is the seconds of training so far."""
+
+
+def read_runs(folders: Iterable[str | Path]) -> list[History]:
+    """The runs in or below `folders` that have played an episode."""
+    runs: dict[Path, History] = {}
+    for folder in map(user_path, folders):
+        below = sorted({path.parent for path in folder.rglob(EVENTS)}) if folder.is_dir() else []
+        played = [run for run in map(_read_run, below) if RETURN in run.curves]
+        if not played:
+            raise InputError(
+                f"{folder} holds no run with a finished episode. Name a run's folder, ours or "
+                "CleanRL's, or a folder of runs."
+            )
+        runs |= {run.path.resolve(): run for run in played}
+    return list(runs.values())
+
+
+def _read_run(path: Path) -> History:
+    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    clock, table, started = [], "", None
+    for event in _events(path):
+        started = started or event.wall_time
+        for value in event.summary.value:
+            if value.HasField("simple_value") and np.isfinite(value.simple_value):
+                points[value.tag].append((event.step, value.simple_value))
+                if value.tag == RETURN:
+                    clock.append((event.step, event.wall_time - started))
+            elif value.tag.startswith("hyperparameters") and value.tensor.string_val:
+                table = value.tensor.string_val[0].decode(errors="replace")
+    points.setdefault("time/total", clock)
+    if (path / "config.json").exists() and not table:
+        settings = {"library": "ppo-gym", **short_settings(read_config(path))}
+    else:
+        settings = {"library": "CleanRL", **_from_table(table)} if table else {"run": str(path)}
+    settings.pop("seed", None)
+    curves = {tag: Curve(*np.array(sorted(xy)).T) for tag, xy in points.items() if xy}
+    return History(path, settings, curves)
+
+
+def _events(path: Path) -> Iterator[Any]:
+    """A file that a kill cut short gives what it has."""
+    for file in sorted(path.glob(EVENTS)):
+        with suppress(DecodeError):
+            yield from LegacyEventFileLoader(str(file.absolute())).Load()
+
+
+def _from_table(markdown: str) -> dict[str, Any]:
+    rows = re.findall(r"^\|(\w+)\|(.*)\|$", markdown, re.MULTILINE)[1:]  # after the header
+    return {name: _parsed(text) for name, text in rows if name not in _NOT_SETTINGS}
+
+
+def _parsed(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"True": True, "False": False, "None": None}.get(text, text)

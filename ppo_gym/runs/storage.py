@@ -1,0 +1,76 @@
+"""Reads and writes JSON and tensors, so that a file is whole or absent."""
+
+import errno
+import json
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ppo_gym.errors import InputError, brief
+
+
+def write_json(data: Any, path: Path) -> None:
+    write_bytes((json.dumps(data, indent=2) + "\n").encode(), path)
+
+
+def write_bytes(data: bytes, path: Path) -> None:
+    _partial(path).write_bytes(data)
+    publish(_partial(path), path)
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: x.detach().contiguous() for name, x in tensors.items()}, _partial(path))
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        number = int(code[1]) if code else errno.EIO
+        raise OSError(number, os.strerror(number), str(path)) from error
+    publish(_partial(path), path)
+
+
+@torch.no_grad()
+def read_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Fill `tensors` from the file, or change none of them."""
+    try:
+        with safe_open(path, "pt") as file:
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            for name in sorted(tensors.keys() | shapes.keys()):
+                if name not in tensors or shapes.get(name) != tensors[name].shape:
+                    raise InputError(
+                        f'{path} does not fit this agent: they differ at "{name}". Build the '
+                        "agent as it was built for training."
+                    )
+            for name, tensor in tensors.items():
+                tensor.copy_(file.get_tensor(name))
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({brief(error)}). Restore it, or train again."
+        ) from error
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Rename, once the contents are on the disk: a power cut must not leave an empty file."""
+    if partial.is_file():
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+    os.replace(partial, final)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")

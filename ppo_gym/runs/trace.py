@@ -1,0 +1,79 @@
+"""One episode of an iteration, step by step: as a table, and coloured by advantage."""
+
+import html
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ppo_gym.runs.paths import check_new_file
+
+_BETTER, _WORSE = "33, 102, 172", "214, 96, 77"  # blue and red, which the colour-blind tell apart
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """`print` it, leave it last in a notebook's cell, `save` it, or give `rows` to pandas."""
+
+    rows: list[dict[str, Any]]
+    """For each step: its `action` and, for text, `token`; the env's own `reward`; `kl`, which is
+    log pi - log pi_ref; the critic's `value`; and the `advantage` before it is normalised."""
+    prompt: str | None
+    scale: float
+    """The advantage that gets full colour. It is the rollout's, so that episodes compare."""
+
+    @classmethod
+    def of(cls, columns: dict[str, Any], info: dict[str, Any], scale: float) -> "Trace":
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return cls(rows, str(info["prompt"]) if "prompt" in info else None, scale)
+
+    def __repr__(self) -> str:
+        table = [list(self.rows[0]), *([_cell(x) for x in row.values()] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in table)
+
+    def save(self, path: str | Path) -> None:
+        """Write a new HTML file."""
+        path = check_new_file(path, "save()", (".html",))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page([self]))
+
+    def _repr_html_(self) -> str:
+        head = "".join(f"<th>{name}</th>" for name in self.rows[0])
+        body = "".join(
+            f'<tr style="{self._colour(row)}">'
+            + "".join(f"<td>{html.escape(_cell(x))}</td>" for x in row.values())
+            + "</tr>"
+            for row in self.rows
+        )
+        table = f'<table style="text-align: right" cellpadding="4"><tr>{head}</tr>{body}</table>'
+        # The classes keep a notebook from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{self._text()}{table}</div>'
+
+    def _text(self) -> str:
+        if "token" not in self.rows[0]:
+            return ""
+        spans = "".join(
+            f'<span style="{self._colour(row)}" title="advantage {row["advantage"]:.3f}">'
+            f"{html.escape(row['token'])}</span>"
+            for row in self.rows
+        )
+        return f'<pre style="white-space: pre-wrap">{html.escape(self.prompt or "")}{spans}</pre>'
+
+    def _colour(self, row: dict[str, Any]) -> str:
+        strength = 0.6 * min(1.0, abs(row["advantage"]) / (self.scale or 1.0))
+        return f"background: rgba({_BETTER if row['advantage'] > 0 else _WORSE}, {strength:.2f})"
+
+
+def page(traces: list[Trace]) -> bytes:
+    top = (
+        '<!doctype html><meta charset="utf-8"><title>Advantages</title>'
+        '<body style="font-family: sans-serif"><p>Blue steps turned out better than expected, and '
+        "red ones worse.</p>"
+    )
+    return "<hr>".join([top, *(trace._repr_html_() for trace in traces)]).encode(errors="replace")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_cell, value))}]"
+    return f"{value:.3f}" if isinstance(value, float) else repr(value)
