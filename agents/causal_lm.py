@@ -31,8 +31,7 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
     _check_block_count(train_blocks, getattr(config.get_text_config(), "num_hidden_layers", None))
 
 
-def load_causal(name: str | os.PathLike, train_blocks: int | str) -> Any:
-    check_causal(name, train_blocks)
+def load_causal(name: str | os.PathLike) -> Any:
     base = lora.adapter_base(name)
     model = load_model(AutoModelForCausalLM, portable_name(base or name), "model")
     return model if base is None else lora.load_adapter(model, name)

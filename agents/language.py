@@ -20,6 +20,7 @@ from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categ
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
 from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
+from ppo_gym.agents.value_head import check_critic_model, new_critic
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
 
@@ -41,20 +42,20 @@ class LanguageAgent(nn.Module):
         self.settings = LanguageSettings.of(settings)
         self._seed = seed
         self._precision_on: dict[torch.device, str] = {}
-        if isinstance(model, str | os.PathLike):
-            if self.settings.lora_rank:
-                lora.peft()  # before the download
+        is_named = isinstance(model, str | os.PathLike)
+        if is_named:
             self._source = portable_name(model)
-            model = causal_lm.load_causal(model, self.settings.train_blocks)
+            causal_lm.check_causal(model, self.settings.train_blocks)
         else:
             self._source = "" if lora.rank_of(model) else portable_name(model.name_or_path)
-        if tokenizer is None and not model.name_or_path:
-            raise InputError("This model was built in memory, so pass its tokenizer too.")
-        if tokenizer is None:
-            tokenizer = causal_lm.tokenizer_beside(self._source or model.name_or_path)
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(tokenizer, "tokenizer")
-        self.tokenizer = tokenizer
+        self.tokenizer = _tokenizer_for(self._source or model.name_or_path, tokenizer)
+        if self.settings.lora_rank:
+            lora.peft()
+        if self.settings.critic_model is not None:
+            critic_model = portable_name(self.settings.critic_model)
+            self.settings = replace(self.settings, critic_model=critic_model)
+            check_critic_model(critic_model, self.tokenizer)
+        model = causal_lm.load_causal(model) if is_named else model  # after the cheap checks
 
         rank = self.settings.lora_rank or lora.rank_of(model)
         self.settings = replace(self.settings, lora_rank=rank)
@@ -74,13 +75,8 @@ class LanguageAgent(nn.Module):
             warnings.warn(message, InputWarning, stacklevel=2)
         self._embedded = len(self._lm.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-
-        # At zero, the head adds no noise to the first advantages and sends none into the trunk.
-        head = nn.utils.skip_init(nn.Linear, width, 1, device=model.device)
-        nn.init.zeros_(head.weight), nn.init.zeros_(head.bias)
-        self.critic = nn.ModuleDict({"head": head})
-        if self.settings.critic == "separate":
-            self.critic["trunk"] = causal_lm.copy_trainable(self._trunk)
+        self.critic = new_critic(self._trunk, width, self.settings, seed)
+        self.eval()
 
     def act(
         self,
@@ -107,15 +103,17 @@ class LanguageAgent(nn.Module):
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self._hidden(self._trunk, batch)
         log_prob, entropy = self._score(hidden, actions)
-        value = self.value(batch) if "trunk" in self.critic else self._value(hidden)
-        return log_prob, entropy, value
+        if self.critic is None or self.critic.trunk is not None:
+            return log_prob, entropy, self.value(batch)
+        return log_prob, entropy, self.critic(hidden)
 
     def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
         return self._score(self._hidden(self._trunk, batch), actions)[0]
 
     def value(self, batch: TokenBatch) -> Tensor:
-        trunk = getattr(self.critic, "trunk", self._trunk)
-        return self._value(self._hidden(trunk, batch))
+        if self.critic is None:
+            return torch.zeros_like(batch.position, dtype=torch.float32)
+        return self.critic(self._hidden(self.critic.trunk or self._trunk, batch))
 
     def describe_actions(self, actions: list[int]) -> dict[str, list[str]]:
         return {"token": [self.tokenizer.decode([token]) for token in actions]}
@@ -169,7 +167,7 @@ class LanguageAgent(nn.Module):
     def fingerprint_frozen(self) -> str:
         """A checkpoint leaves frozen weights out. A sample of them shows if they have changed."""
         digest = hashlib.sha256()
-        for weight in self.model.parameters():
+        for weight in self.parameters():
             if not weight.requires_grad:
                 sample = weight.flatten()[:: weight.numel() // 61 + 1]
                 digest.update(sample.cpu().numpy().tobytes())
@@ -224,12 +222,6 @@ class LanguageAgent(nn.Module):
         scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
         return torch.cat([s[0] for s in scores]), torch.cat([s[1] for s in scores])
 
-    def _value(self, hidden: Tensor) -> Tensor:
-        # Trunks differ in scale, and a few of GPT-2's features are a thousand times the rest.
-        # Squashed around their median size, all of them learn at one learning rate.
-        typical = hidden.detach().abs().median(-1, keepdim=True).values
-        return self.critic["head"]((hidden / (2 * typical + 1e-6)).tanh()).squeeze(-1)
-
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=enabled)
@@ -240,3 +232,11 @@ class LanguageAgent(nn.Module):
                 f"An episode reached {length} tokens, and the model reads at most "
                 f"{self._context}. Lower max_prompt_tokens or max_new_tokens."
             )
+
+
+def _tokenizer_for(model_name: str, tokenizer: Any) -> Any:
+    if tokenizer is None and not model_name:
+        raise InputError("This model was built in memory, so pass its tokenizer too.")
+    tokenizer = causal_lm.tokenizer_beside(model_name) if tokenizer is None else tokenizer
+    is_named = isinstance(tokenizer, str | os.PathLike)
+    return load_tokenizer(tokenizer, "tokenizer") if is_named else tokenizer

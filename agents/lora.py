@@ -59,13 +59,7 @@ def rank_of(model: Any) -> int | None:
 def train_adapter(model: Any, rank: int, alpha: float | None, seed: int) -> Any:
     """`model` with only an adapter to train: the one that it has, or else a new one."""
     if rank_of(model) is None:
-        config = peft().LoraConfig(
-            r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
-        with torch.random.fork_rng([]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
-            torch.default_generator.manual_seed(seed)
-            return peft().get_peft_model(model, config)
+        return with_new_adapter(model, rank, alpha, seed, task_type="CAUSAL_LM")
     if rank != rank_of(model) or alpha not in (None, model.active_peft_config.lora_alpha):
         raise InputError(
             f"The model has an adapter of rank {rank_of(model)}, and training continues that one. "
@@ -73,6 +67,14 @@ def train_adapter(model: Any, rank: int, alpha: float | None, seed: int) -> Any:
         )
     model.set_adapter(model.active_adapter)  # one that was loaded for inference is frozen
     return model
+
+
+def with_new_adapter(model: Any, rank: int, alpha: float | None, seed: int, **config: Any) -> Any:
+    config |= {"r": rank, "lora_alpha": alpha or 2 * rank, "target_modules": "all-linear"}
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
+        torch.default_generator.manual_seed(seed)
+        return peft().get_peft_model(model, peft().LoraConfig(**config))
 
 
 def merged(model: Any) -> Any:

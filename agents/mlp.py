@@ -1,6 +1,6 @@
 """The agent for control tasks: an actor and a critic, each a small network of its own."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -8,19 +8,29 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from ppo_gym.agents.distributions import distribution_for
-from ppo_gym.agents.features import Features, layout
+from ppo_gym.agents.features import Features, Inputs, layout
 from ppo_gym.agents.networks import Network
 from ppo_gym.agents.quick_actor import QuickActor
 from ppo_gym.agents.settings import MLPSettings
 from ppo_gym.algorithm.runtime import isolated
 from ppo_gym.errors import InputError
+from ppo_gym.settings import checked
 
 
 class MLPAgent(nn.Module):
-    """Takes the spaces of a single env, a `seed` for its first weights, and `MLPSettings`."""
+    """Takes the spaces of a single env, a `seed` for its first weights, and `MLPSettings`.
+
+    `critic="none"` suits grpo and rloo, which need none.
+    """
 
     def __init__(
-        self, observation_space: Space, action_space: Space, *, seed: int = 1, **settings: Any
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        seed: int = 1,
+        critic: Literal["separate", "none"] = "separate",
+        **settings: Any,
     ) -> None:
         super().__init__()
         self.settings = MLPSettings.of(settings)
@@ -32,7 +42,8 @@ class MLPAgent(nn.Module):
         with isolated(seed, torch.device("cpu"), num_threads=1):
             # The small last layer starts the policy near uniform, whatever the observation.
             self.actor = Network(self.features, self.distribution.size, self.settings, 0.01)
-            self.critic = Network(self.features, 1, self.settings, last_gain=1.0)
+            has_critic = checked("critic", critic, Literal["separate", "none"]) != "none"
+            self.critic = Network(self.features, 1, self.settings, 1.0) if has_critic else None
 
     def act(
         self, obs: Any, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
@@ -46,10 +57,10 @@ class MLPAgent(nn.Module):
     def evaluate(self, batch: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inputs = self.features(batch)
         log_prob, entropy = self.distribution.score(self.actor(inputs), actions)
-        return log_prob, entropy, self.critic(inputs).squeeze(-1)
+        return log_prob, entropy, self._value(inputs)
 
     def value(self, batch: Any) -> Tensor:
-        return self.critic(self.features(batch)).squeeze(-1)
+        return self._value(self.features(batch))
 
     def update_statistics(self, batch: Any) -> None:
         self.features.update_statistics(batch)
@@ -63,4 +74,10 @@ class MLPAgent(nn.Module):
             )
 
     def describe(self) -> dict[str, Any]:
-        return {"settings": {"seed": self._seed, **vars(self.settings)}}
+        critic = "none" if self.critic is None else "separate"
+        return {"settings": {"seed": self._seed, "critic": critic, **vars(self.settings)}}
+
+    def _value(self, inputs: Inputs) -> Tensor:
+        if self.critic is None:
+            return inputs.vector.new_zeros(len(inputs.vector))
+        return self.critic(inputs).squeeze(-1)

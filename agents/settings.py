@@ -1,6 +1,7 @@
 """The agents' settings, free of torch so that the command line can read them quickly."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from ppo_gym.errors import InputError
@@ -27,8 +28,10 @@ class LanguageSettings(Settings):
 
     temperature: float = setting(1.0, above=0)
     """Divides the logits, in sampling and training alike."""
-    critic: Literal["shared", "separate"] = "shared"
-    """Put the value head on the policy's trunk, or on a trunk of its own."""
+    critic: Literal["shared", "separate", "none"] = "shared"
+    """Put the value head on the policy's trunk, or on one of its own. grpo and rloo need none."""
+    critic_model: str | Path | None = None
+    """Start a separate critic from this reward model, which must have the policy's tokenizer."""
     train_blocks: int | Literal["all"] = setting("all", at_least=1)
     """Train only this many transformer blocks, from the top, or all weights."""
     lora_rank: int | None = setting(None, at_least=1)
@@ -43,6 +46,10 @@ class LanguageSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.critic_model is not None:
+            if self.critic == "none":
+                raise InputError(f"There is no critic here. Leave out {spelled('critic_model')}.")
+            object.__setattr__(self, "critic", "separate")
         if self.lora_alpha is not None and self.lora_rank is None:
             raise InputError(f"lora_alpha scales an adapter, so set {spelled('lora_rank')} too.")
 

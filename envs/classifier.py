@@ -38,7 +38,6 @@ class ClassifierReward:
             )
         self._label = _label_index(str(model), config.id2label, label)
         self._tokenizer = load_tokenizer(model, "reward model")
-        self._tokenizer.truncation_side = "left"  # what is judged is the reply, at the end
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         self._context = min(self._tokenizer.model_max_length, context or 2**20)
         self._warned = False
@@ -70,33 +69,16 @@ class ClassifierReward:
         return model
 
     def _encode(self, prompt: Any, completion: Any, chat: Any) -> list[int]:
-        tokenizer, templated = self._tokenizer, bool(self._tokenizer.chat_template)
-        if chat is None and not isinstance(prompt, str):
-            chat = prompt + completion
-        if templated:
-            pair = [
-                {"role": "user", "content": prompt},
-                {"role": "assistant", "content": completion},
-            ]
-            text = tokenizer.apply_chat_template(chat or pair, tokenize=False)
-        elif chat is not None:
-            text = "\n\n".join(turn["content"] for turn in chat if turn["role"] != "system")
-        else:
-            text = prompt + completion
-        text = text.encode(errors="replace").decode()
-        options = {"add_special_tokens": not templated, "verbose": False}
-        ids = tokenizer.encode(text, **options)
-        if len(ids) > self._context:
-            ids = tokenizer.encode(text, truncation=True, max_length=self._context, **options)
-            if not self._warned:
-                self._warned = True
-                warnings.warn(
-                    f"The reward model {self.__name__} reads {self._context} tokens. Longer texts "
-                    "lose their beginning: the prompt first, then the reply.",
-                    InputWarning,
-                    stacklevel=1,
-                )
-        return ids or [tokenizer.eos_token_id or 0]
+        ids, was_cut = judged_tokens(self._tokenizer, prompt, completion, chat, self._context)
+        if was_cut and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The reward model {self.__name__} reads {self._context} tokens. Longer texts "
+                "lose their beginning: the prompt first, then the reply.",
+                InputWarning,
+                stacklevel=1,
+            )
+        return ids
 
     @torch.no_grad()
     def _score(self, texts: list[list[int]]) -> list[float]:
@@ -115,6 +97,29 @@ class ClassifierReward:
         elif logits.shape[1] > 1 and self._config.problem_type != "regression":
             logits = logits.softmax(-1)
         return logits[:, self._label].tolist()
+
+
+def judged_tokens(
+    tokenizer: Any, prompt: Any, completion: Any, chat: Any, limit: int
+) -> tuple[list[int], bool]:
+    """What a reward model reads, and whether it was cut to `limit` tokens for that."""
+    templated = bool(tokenizer.chat_template)
+    if chat is None and not isinstance(prompt, str):
+        chat = prompt + completion
+    if templated:
+        pair = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        text = tokenizer.apply_chat_template(chat or pair, tokenize=False)
+    elif chat is not None:
+        text = "\n\n".join(turn["content"] for turn in chat if turn["role"] != "system")
+    else:
+        text = prompt + completion
+    text = text.encode(errors="replace").decode()
+    options = {"add_special_tokens": not templated, "verbose": False}
+    ids = tokenizer.encode(text, **options)
+    if was_cut := len(ids) > limit:
+        tokenizer.truncation_side = "left"  # what is judged is the reply, at the end
+        ids = tokenizer.encode(text, truncation=True, max_length=limit, **options)
+    return ids or [tokenizer.eos_token_id or 0], was_cut
 
 
 def _label_index(model: str, labels: dict[int, str], wanted: str | None) -> int:

@@ -110,8 +110,14 @@ def same_name(name: object, other: str) -> bool:
     return str(name).strip().casefold() == other.strip().casefold()
 
 
-def no_such_column(source: object, key: str, found: Sequence[object]) -> InputError:
+class MissingColumnError(InputError):
+    found: Sequence[object] = ()
+
+
+def no_such_column(source: object, key: str, found: Sequence[object]) -> MissingColumnError:
     names = ", ".join(excerpt(str(name), 40)[1:-1] for name in found[:12])
-    return InputError(
+    error = MissingColumnError(
         f'{source} has no "{key}" column (found: {names}). Name one with --prompt-column.'
     )
+    error.found = found
+    return error

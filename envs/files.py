@@ -1,10 +1,13 @@
 """Reads data files as people really save them. docs/your-own-task.md states the rules."""
 
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ppo_gym.envs.delimited_files import read_delimited, same_name
 from ppo_gym.envs.text_files import lines_of, read_text
@@ -13,6 +16,28 @@ from ppo_gym.errors import InputError, brief, excerpt
 Columns = dict[str, Sequence[Any]]
 
 DEEPEST_NESTING = 50
+
+
+def columns_from(source: Any, key: str, name: str) -> Columns:
+    """Of a file, a list, a dict of columns, a `datasets.Dataset` or a data frame."""
+    if isinstance(source, str | os.PathLike):
+        return read_columns(Path(os.path.expanduser(source)), key)
+    names = getattr(source, "column_names", None)
+    if isinstance(names, dict):
+        raise InputError(f"{name} has the splits {', '.join(names)}. Pass one of them.")
+    if names is not None and hasattr(source, "with_format") and hasattr(source, "__len__"):
+        plain = source.with_format(None)
+        return {column: plain[column] for column in names}  # read from disk row by row
+    if hasattr(source, "columns") and hasattr(source, "to_dict"):
+        cells = source.to_dict("list")  # where Parquet had lists, a data frame has arrays
+        return {
+            k: [x.tolist() if isinstance(x, np.ndarray) else x for x in cells[k]] for k in cells
+        }
+    if isinstance(source, Mapping) and all(isinstance(v, list | tuple) for v in source.values()):
+        return dict(source)
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+        raise InputError(f"{name} must be a list, a Dataset or a file, not {excerpt(source)}.")
+    return columns_of(list(source), key)
 
 
 def read_columns(path: Path, key: str) -> Columns:

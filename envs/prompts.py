@@ -3,8 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,13 +25,10 @@ class Prompts:
     """
 
     def __init__(self, source: Any, column: str) -> None:
-        is_file = isinstance(source, str | os.PathLike)
-        self.name = str(source) if is_file else "prompts"
-        if is_file:
-            path = BUILT_IN_PROMPTS.get(str(source), Path(os.path.expanduser(source)))
-            self._columns = files.read_columns(path, column)
-        else:
-            self._columns = _columns_in_memory(source, column)
+        self.name = str(source) if isinstance(source, str | os.PathLike) else "prompts"
+        self._columns = files.columns_from(
+            BUILT_IN_PROMPTS.get(self.name, source), column, self.name
+        )
         self._prompts = self._take_prompts(column)
         # The shuffle ignores the run's seed, so that all runs hold out the same prompts.
         self._order = np.random.default_rng(0).permutation(len(self._prompts))
@@ -94,7 +90,7 @@ class Prompts:
         return prompts
 
 
-def check_prompt(prompt: Any, where: str) -> None:
+def check_prompt(prompt: Any, where: str, noun: str = "A prompt") -> None:
     def is_message(message: Any) -> bool:
         keys = ("role", "content")
         return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in keys)
@@ -102,30 +98,11 @@ def check_prompt(prompt: Any, where: str) -> None:
     is_chat = isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
     if not is_chat and not isinstance(prompt, str):
         raise InputError(
-            f"{where} has {excerpt(prompt)}. A prompt is text, or a list of messages that each "
-            'have a "role" and a text "content".'
+            f"{where} has {excerpt(prompt)}. {noun} must be text, or a list of messages that "
+            'each have a "role" and a text "content".'
         )
     length = sum(len(message["content"]) for message in prompt) if is_chat else len(prompt)
     if length > LONGEST_LINE:
         raise InputError(
             f"{where} has {length:,} characters, and the limit is {LONGEST_LINE:,}. Shorten it."
         )
-
-
-def _columns_in_memory(source: Any, column: str) -> files.Columns:
-    names = getattr(source, "column_names", None)
-    if isinstance(names, dict):
-        raise InputError(f"prompts has the splits {', '.join(names)}. Pass one of them.")
-    if names is not None and hasattr(source, "with_format") and hasattr(source, "__len__"):
-        plain = source.with_format(None)
-        return {name: plain[name] for name in names}  # read from disk row by row
-    if hasattr(source, "columns") and hasattr(source, "to_dict"):
-        cells = source.to_dict("list")  # where Parquet had lists, a data frame has arrays
-        return {
-            k: [x.tolist() if isinstance(x, np.ndarray) else x for x in cells[k]] for k in cells
-        }
-    if isinstance(source, Mapping) and all(isinstance(v, list | tuple) for v in source.values()):
-        return dict(source)
-    if isinstance(source, Mapping) or not isinstance(source, Iterable):
-        raise InputError(f"prompts must be a list, a Dataset or a file, not {excerpt(source)}.")
-    return files.columns_of(list(source), column)

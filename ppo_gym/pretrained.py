@@ -33,16 +33,24 @@ def load_tokenizer(name: str | os.PathLike, role: str) -> Any:
     return tokenizer
 
 
-def load_model(auto_class: Any, name: str | os.PathLike, role: str) -> Any:
-    """In fp32, whatever the checkpoint holds, and with no weight left random."""
+def load_model(
+    auto_class: Any, name: str | os.PathLike, role: str, new_head: dict[str, Any] | None = None
+) -> Any:
+    """In fp32, whatever the checkpoint holds, and with no weight left random but in a `new_head`,
+    which is given as changes to the config."""
+    options = {"ignore_mismatched_sizes": True, **new_head} if new_head else {}
     with _loading(name, role):
         model, report = auto_class.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
         )
-    if report["missing_keys"]:
+    missing = sorted(report["missing_keys"])
+    if new_head:
+        trunk = f"{model.base_model_prefix}."
+        missing = [key for key in missing if key.startswith(trunk) and ".pooler." not in key]
+    if missing:
         raise InputError(
             f'"{name}" cannot be the {role}: it has no weights for '
-            f"{sorted(report['missing_keys'])[0]}, which would be random. Name a model that was "
+            f"{missing[0]}, which would be random. Name a model that was "
             "trained for this job."
         )
     return model.eval()

@@ -77,7 +77,8 @@ def tiny_agent(kind="gpt2", config=None, tokenizer=None, **settings):
     model = tiny_model(kind, **config or {})
     settings = {"precision": "fp32"} | settings
     agent = LanguageAgent(model, tokenizer or letter_tokenizer(), **settings)
-    nn.init.normal_(agent.critic["head"].weight, std=0.05)  # at zero, any two values would agree
+    if agent.critic is not None:
+        nn.init.normal_(agent.critic.head.weight, std=0.05)  # at zero, any two values would agree
     return agent
 
 

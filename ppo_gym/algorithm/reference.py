@@ -26,11 +26,11 @@ class Reference:
         """log pi_ref of every action taken, `[steps, envs]`."""
         agent = self._agent
         log_prob = getattr(agent, "log_prob", lambda *args: agent.evaluate(*args)[0])
-        with self._swapped_in():
+        with self.swapped_in():
             return experience.per_step(log_prob)
 
     @contextmanager
-    def _swapped_in(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         live = trained_tensors(self._agent)
         current = {name: live[name].data for name in self.tensors}
         try:

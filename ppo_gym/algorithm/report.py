@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -24,7 +25,7 @@ class Steps:
         self._numbers = experience.episode[experience.ends & experience.valid]
         self._rewards = experience.rewards[experience.valid]
         self._actions, self._targets = experience.actions, targets
-        self._describe = getattr(agent, "describe_actions", lambda actions: {})
+        self._describe: Any = getattr(agent, "describe_actions", lambda actions: {})
 
     def trace(self, index: int) -> Trace:
         targets = self._targets

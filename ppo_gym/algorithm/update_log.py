@@ -35,7 +35,7 @@ class UpdateLog:
     def means(self) -> dict[str, float]:
         log_ratio = torch.cat([part for parts in self._log_ratios for part in parts])
         change, (low, high) = log_ratio.expm1(), self._clip_range
-        means = {
+        means: dict[str, Tensor | float] = {
             **{name: torch.cat(parts).float().mean() for name, parts in self._kept.items()},
             "old_approx_kl": -log_ratio.mean(),
             "approx_kl": _approx_kl(log_ratio),

@@ -71,7 +71,8 @@ def make_renderer(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
         with gym.make(spec, **own) as plain:
             if "rgb_array" not in plain.metadata.get("render_modes", ()):
                 raise refusal
-        return gym.make(spec, **own | {"render_mode": "rgb_array"})
+        own["render_mode"] = "rgb_array"
+        return gym.make(spec, **own)
 
 
 def held_out_envs(envs: Any, episodes: int, num_envs: int | None = None) -> VectorEnv | None:

@@ -9,7 +9,7 @@ import tyro
 
 from ppo_gym.cli import flags
 from ppo_gym.errors import InputError
-from ppo_gym.runs.paths import check_writable, user_path
+from ppo_gym.runs.paths import check_empty, user_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +29,7 @@ class Export:
 def run(args: list[str]) -> None:
     command = flags.parse(Export, "export", args)
     out_dir = user_path(command.out_dir)
-    check_writable(out_dir)
-    if out_dir.exists() and any(out_dir.iterdir()):
-        raise InputError(f"{out_dir} is not empty, and nothing is overwritten. Name a new folder.")
+    check_empty(out_dir)
 
     from ppo_gym.loading import MLP_AGENT, load
     from ppo_gym.runs.folder import RunFolder

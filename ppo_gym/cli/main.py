@@ -15,6 +15,7 @@ _COMMANDS = {  # and the module of each
     "eval": "evaluate",
     "export": "export",
     "compare": "compare",
+    **dict.fromkeys(("sft", "reward-model", "dpo"), "stages"),
 }
 _HELP = """\
 usage: ppo-gym COMMAND [flags]
@@ -26,6 +27,12 @@ One PPO for classic control and language models.
   eval RUN_DIR             play held-out episodes with a trained agent
   export RUN_DIR OUT_DIR   write a trained language model as a plain transformers folder
   compare RUN_DIR...       set runs side by side, grouped over seeds
+
+The stages before PPO, each with --model M --data FILE --out DIR:
+
+  sft                      fine-tune on demonstrations
+  reward-model             learn a reward from pairs of a chosen and a rejected reply
+  dpo                      learn a policy straight from such pairs
 
 ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the version."""
 
@@ -41,7 +48,8 @@ def main(argv: list[str] | None = None) -> None:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
         with warnings.catch_warnings():
             _show_our_warnings_plainly()
-            import_module(f"ppo_gym.cli.{_COMMANDS[command]}").run(args)
+            module = import_module(f"ppo_gym.cli.{_COMMANDS[command]}")
+            module.run(args, command) if _COMMANDS[command] == "stages" else module.run(args)
     except InputError as error:
         _exit(f"error: {error}", error, 2)
     except BrokenPipeError:  # as in `ppo-gym train --help | head`

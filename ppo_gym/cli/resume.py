@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -31,6 +31,8 @@ class Resume(Settings):
     """A new budget, the steps so far included."""
     num_iterations: int | None = setting(None, at_least=1)
     """A new budget, the iterations so far included."""
+    epochs: int | None = setting(None, at_least=1)
+    """A new budget for sft, reward-model or dpo."""
     checkpoint_every: int | None = setting(None, at_least=1)
     """Iterations between checkpoints."""
     micro_batch_size: int | None = setting(None, at_least=1)
@@ -44,20 +46,49 @@ class Resume(Settings):
 def run(args: list[str]) -> None:
     command = flags.parse(Resume, "resume", args)
 
-    from ppo_gym.loading import rebuild_agent
     from ppo_gym.runs.folder import RunFolder
 
     folder = RunFolder.open(command.run_dir)
     folder.lock()  # only to refuse before a large model loads
     folder.close()
     changes = {k: v for k, v in vars(command).items() if v is not None and k != "trust_code"}
+    is_ppo = "ppo" in folder.config
+    for name in changes.keys() & ({"epochs"} if is_ppo else set(BUDGETS)):
+        own = "--total-timesteps or --num-iterations" if is_ppo else "--epochs"
+        raise InputError(f"{flags.flag(name)} is no budget of {folder.path}. Use {own}.")
+    if is_ppo:
+        _resume_ppo(folder, changes, command.trust_code)
+    else:
+        _resume_stage(folder, changes)
+
+
+def _resume_stage(folder: "RunFolder", changes: dict[str, Any]) -> None:
+    from ppo_gym.supervised.commands import run_stage
+    from ppo_gym.supervised.settings import SETTINGS
+
+    del changes["run_dir"]
+    with folder.reading():
+        name, model = (folder.config["stage"][key] for key in ("name", "model"))
+        data, eval_data = (folder.config["data"][key] for key in ("data", "eval_data"))
+        settings = vars(SETTINGS[name].of(folder.config["settings"] | changes | {"quiet": False}))
+    if data is None or eval_data is None:
+        raise InputError(
+            f"The data of {folder.path} was built in a script. Resume it there, with resume=True."
+        )
+    out = folder.path.resolve().parent
+    run_stage(name, model, data, out, eval_data=eval_data, resume=True, **settings)
+
+
+def _resume_ppo(folder: "RunFolder", changes: dict[str, Any], trust_code: bool) -> None:
+    from ppo_gym.loading import rebuild_agent
+
     if changes.keys() & BUDGETS:
         changes = dict.fromkeys(BUDGETS) | changes
     with ExitStack() as opened:
         with folder.reading():
             config = PPOConfig(**folder.config["ppo"] | changes | {"quiet": False}).resolved({})
             _check_built_in(folder, config)
-            envs = recorded_envs(folder, command.trust_code, _IN_A_SCRIPT)
+            envs = recorded_envs(folder, trust_code, _IN_A_SCRIPT)
             opened.callback(envs.close)
             held_out = folder.config["eval_env"]
             eval_envs = held_out and held_out_envs(envs, config.eval_episodes, held_out["num_envs"])

@@ -173,8 +173,9 @@ def _control_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
     config = command.config.resolved({})
     kwargs = train.env.kwargs(needs_own_seeds=config.group_size > 1)
     envs = make_envs(train.env_id, command.num_envs(_CONTROL_ENVS), kwargs)
-    spaces = envs.single_observation_space, envs.single_action_space
-    return envs, agents.MLPAgent(*spaces, seed=config.seed, **settings)
+    both = envs.single_observation_space, envs.single_action_space
+    settings |= {} if config.uses_critic else {"critic": "none"}
+    return envs, agents.MLPAgent(*both, seed=config.seed, **settings)
 
 
 def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
@@ -182,6 +183,13 @@ def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
     command.refuse("control", train.env, train.mlp)
     settings = _only(LanguageSettings, command.preset.agent) | command.typed(train.language)
     config = command.config.resolved(LanguageSettings(**settings).ppo_defaults())
+    if not config.uses_critic:
+        settings.setdefault("critic", "none")
+    if config.uses_critic == (LanguageSettings(**settings).critic == "none"):
+        raise InputError(
+            f"--critic {settings['critic']} does not go with --advantage {config.advantage}: gae "
+            "needs a critic, and the others have none. Leave out --critic."
+        )
     kwargs = command.typed(train.sources, train.text)
     model = kwargs.pop("model", command.preset.agent.get("model", spec.kwargs.get("tokenizer")))
     sources = {**spec.kwargs, **kwargs, "model": model}

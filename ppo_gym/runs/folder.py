@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import Checkpoints
-from ppo_gym.runs.paths import LOCK, RUN_FILES, check_free, user_path
+from ppo_gym.runs.paths import LOCK, RUN_FILES, STAGE_RUN, check_free, user_path
 from ppo_gym.runs.recorded import FORMAT_VERSION, changes_to_training, read_config
 
 
@@ -31,6 +31,7 @@ class RunFolder:
     def open(cls, run_dir: str | Path) -> "RunFolder":
         """To read."""
         path = user_path(run_dir)
+        path = path / STAGE_RUN if (path / STAGE_RUN / "config.json").is_file() else path
         return cls(path, read_config(path))
 
     @classmethod

@@ -6,12 +6,13 @@ from pathlib import Path
 from ppo_gym.errors import InputError
 
 ACTIONS, ADVANTAGES, EPISODES, LOCK = "actions.bin", "advantages.html", "episodes.jsonl", ".lock"
+STAGE_RUN = "run"  # inside a model's folder, whose own config.json is transformers'
 EVENTS = "events.out.tfevents.*"
 JOURNAL_FILES = (EVENTS, ACTIONS, EPISODES)
 RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, *JOURNAL_FILES)
 
 
-def user_path(path: str | Path) -> Path:
+def user_path(path: str | os.PathLike) -> Path:
     return Path(os.path.expanduser(path))  # unlike Path.expanduser, never raises
 
 
@@ -24,6 +25,15 @@ def check_free(run_dir: Path) -> None:
                 f"{run_dir} already holds a run ({path.name}), and a run is never overwritten. "
                 "Choose another folder, or continue it with ppo-gym resume."
             )
+
+
+def check_empty(folder: Path) -> None:
+    check_writable(folder)
+    if folder.exists() and any(folder.iterdir()):
+        other = ", or continue it with ppo-gym resume" if (folder / STAGE_RUN).is_dir() else ""
+        raise InputError(
+            f"{folder} is not empty, and nothing is overwritten. Name a new folder{other}."
+        )
 
 
 def check_writable(folder: Path) -> None:

@@ -45,7 +45,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
 
 def settings_of(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """What decides the result, by dotted name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         name = prefix + key
         if name not in _INCIDENTAL and _own_name(name) not in _INCIDENTAL:

@@ -60,12 +60,12 @@ class Session:
         self._marked_at_step = self._optimizer.steps
         self.interrupts.check()
 
-    def save_if_due(self, before: float, after: float) -> None:
+    def save_if_due(self, before: float, after: float, parts: int = 10) -> None:
         """Given the share of the budget that was spent before and after the last iteration."""
         every = self._options.checkpoint_every
         overdue = every is None and time.monotonic() - self._saved_at > _LONGEST_UNSAVED
         evaluated = self._marked["eval_score"] is not None
-        if overdue or evaluated or is_due(self._marked["iteration"], every, before, after, 10):
+        if overdue or evaluated or is_due(self._marked["iteration"], every, before, after, parts):
             self._save()
             self.interrupts.check()
 

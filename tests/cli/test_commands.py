@@ -227,3 +227,14 @@ def test_sigterm_saves_the_weights(train_text, capsys):
         main(f"{train_text} --reward stop.py:score".split())
     assert "saved up to iteration 1" in capsys.readouterr().err
     assert Path("run/checkpoints/00000001/agent.safetensors").exists()
+
+
+@pytest.mark.parametrize("advantage", ["grpo", "rloo"])
+def test_a_group_baseline_builds_no_critic(cli, refusal, train_text, save_classifier, advantage):
+    text = f"{train_text} --reward {save_classifier()} --advantage {advantage} --group-size 2"
+    assert "Leave out --critic" in refusal(f"{text} --critic separate")
+    for command in (text, f"{QUICK} --advantage {advantage} --num-envs 8"):
+        cli(command), cli("resume run --num-iterations 3")
+        assert ppo_gym.load("run").agent.critic is None
+        assert (recorded()["ppo"]["num_steps"], recorded()["ppo"]["norm_adv"]) == (None, False)
+        shutil.rmtree("run")

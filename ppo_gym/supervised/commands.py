@@ -1,0 +1,145 @@
+"""The three stages: each checks its input, trains, and writes a plain transformers folder."""
+
+import os
+import tempfile
+import time
+import warnings
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ppo_gym.agents import causal_lm, lora
+from ppo_gym.algorithm.runtime import choose_device
+from ppo_gym.errors import InputWarning
+from ppo_gym.pretrained import context_beside, load_config, load_tokenizer, portable_name
+from ppo_gym.runs.description import with_provenance
+from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
+from ppo_gym.runs.session import open_session
+from ppo_gym.supervised import data as rows_of
+from ppo_gym.supervised.encoding import Example, for_judge, for_policy
+from ppo_gym.supervised.loop import Loop
+from ppo_gym.supervised.objectives import DPO, SFT, Objective, RewardModel
+from ppo_gym.supervised.settings import SETTINGS
+
+Location = str | os.PathLike
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    held_out: dict[str, float]
+    """`loss` and, on pairs, `accuracy`, `chosen_score` and `rejected_score`."""
+
+
+def sft(model: Location, data: Any, out: Location, **options: Any) -> Result:
+    """Fine-tune a causal model on prompts and completions, messages or text.
+
+    `data` is a file, a list of rows or a dataset. The options are `eval_data` (the same, or a share
+    or count of `data`), `resume`, and any of `SFTSettings`.
+    """
+    return run_stage("sft", model, data, out, **options)
+
+
+def reward_model(model: Location, data: Any, out: Location, **options: Any) -> Result:
+    """Train a model to score `chosen` above `rejected`. As `sft`, with `RewardModelSettings`."""
+    return run_stage("reward-model", model, data, out, **options)
+
+
+def dpo(model: Location, data: Any, out: Location, **options: Any) -> Result:
+    """Train a causal model to prefer `chosen` to `rejected`. As `sft`, with `DPOSettings`."""
+    return run_stage("dpo", model, data, out, **options)
+
+
+def run_stage(
+    stage: str,
+    model: Location,
+    data: Any,
+    out: Location,
+    *,
+    eval_data: Any = 0.05,
+    resume: bool = False,
+    **options: Any,
+) -> Result:
+    started, model, out = time.perf_counter(), portable_name(model), user_path(out)
+    settings: Any = SETTINGS[stage].of(options)
+    device = choose_device(settings.device)
+    if not (resume and (out / STAGE_RUN).is_dir()):
+        check_empty(out)
+    layouts = rows_of.DEMONSTRATIONS if stage == "sft" else rows_of.PREFERENCES
+    both = rows_of.split(rows_of.read_rows(data, layouts), eval_data, layouts)
+    tokenizer, (training, held_out) = _encoded(stage, model, both, settings)
+
+    objective: Objective
+    if stage == "reward-model":
+        objective = RewardModel(model, tokenizer, settings, device)
+    else:
+        objective = (DPO if stage == "dpo" else SFT)(model, settings, device)
+    loop = Loop(objective, settings, settings.learning_rate or _usual_rate(stage, model, settings))
+    description = {
+        "stage": {"name": stage, "model": model},
+        "settings": vars(settings),
+        "data": {
+            "data": _recorded(data),
+            "eval_data": _recorded(eval_data),
+            "fingerprint": _fingerprint(training + held_out),
+        },
+    }
+    folder = RunFolder.claim(out / STAGE_RUN, with_provenance(description), resume)
+    with open_session(folder, objective.model, loop.optimizer, settings) as session:
+        metrics = loop.train(session, training, held_out)
+        with tempfile.TemporaryDirectory(dir=folder.path) as partial:
+            objective.export(Path(partial))
+            for file in Path(partial).iterdir():
+                file.replace(out / file.name)
+    if not settings.quiet:
+        print(
+            f"Trained on {loop.rows:,} rows ({loop.iteration} steps) in "
+            f"{time.perf_counter() - started:.0f} s. The model is in {out}"
+        )
+        if metrics:
+            shown = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in metrics.items())
+            print(f"On {len(held_out):,} held-out rows: {shown}")
+    return Result(out, metrics)
+
+
+def _encoded(stage: str, model: str, both: Any, settings: Any) -> tuple[Any, list[list[Example]]]:
+    """The tokenizer and the examples. Whatever is wrong with a row shows before weights load."""
+    if stage == "reward-model":
+        load_config(model, "model")
+    else:
+        causal_lm.check_causal(model, settings.train_blocks)
+    tokenizer = load_tokenizer(causal_lm.tokenizer_beside(model), "model")
+    limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
+
+    def encode(row: rows_of.Row) -> Example:
+        if stage == "reward-model":
+            return for_judge(row, tokenizer, limit)
+        return for_policy(row, tokenizer, limit, settings.chat_template)
+
+    examples = [list(map(encode, rows)) for rows in both]
+    if cut := sum(any(x.was_cut for x in example) for part in examples for example in part):
+        message = f"{cut:,} of {sum(map(len, both)):,} rows are over {limit} tokens, and were cut."
+        warnings.warn(message, InputWarning, stacklevel=1)
+    return tokenizer, examples
+
+
+def _usual_rate(stage: str, model: str, settings: Any) -> float:
+    has_adapter = getattr(settings, "lora_rank", None) or lora.adapter_base(model)
+    trains_all = settings.train_blocks == "all" and not has_adapter
+    return (1e-5 if stage == "dpo" else 5e-5) * (1 if trains_all else 6)
+
+
+def _recorded(source: Any) -> str | float | None:
+    """A file by its path and a share as it is. None stands for data that a script built."""
+    if isinstance(source, str | os.PathLike):
+        return os.path.abspath(user_path(source))
+    return source or 0 if isinstance(source, int | float | None) else None
+
+
+def _fingerprint(examples: list[Example]) -> int:
+    crc = 0
+    for tokens in (tokens for example in examples for tokens in example):
+        crc = zlib.crc32(tokens.ids.tobytes() + tokens.learned.tobytes(), crc)
+    return crc

@@ -1,0 +1,156 @@
+"""What each stage trains, and its loss. The loop knows them only as an `Objective`."""
+
+import os
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
+
+from ppo_gym.agents import LanguageAgent, causal_lm
+from ppo_gym.agents.tokens import TokenBatch
+from ppo_gym.algorithm.reference import Reference
+from ppo_gym.algorithm.runtime import isolated
+from ppo_gym.pretrained import load_model, quiet_transformers
+from ppo_gym.supervised.encoding import Example, Tokens
+from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
+from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
+
+_CENTRING_PAIRS = 256
+
+
+class Objective(Protocol):
+    model: Any
+
+    def count(self, examples: list[Example]) -> int:
+        """How many terms the loss has: tokens, or pairs."""
+
+    def terms(self, examples: list[Example]) -> dict[str, Tensor]:
+        """`loss` and any metrics, each with one number per term."""
+
+    def finish(self, examples: list[Example]) -> None:
+        """Once training is over, given the training rows."""
+
+    def export(self, folder: Path) -> None: ...
+
+
+class SFT:
+    """-log pi(token), at each token of a completion."""
+
+    def __init__(self, model: str, settings: SFTSettings, device: torch.device) -> None:
+        names = ("seed", "train_blocks", "lora_rank", "gradient_checkpointing", "precision")
+        own = {name: getattr(settings, name) for name in names}
+        self.model = LanguageAgent(model, critic="none", **own).to(device)
+        self._device = device
+
+    def count(self, examples: list[Example]) -> int:
+        return sum(int(tokens.learned.sum()) for [tokens] in examples)
+
+    def terms(self, examples: list[Example]) -> dict[str, Tensor]:
+        return {"loss": -self.model.log_prob(*self._steps([tokens for [tokens] in examples]))}
+
+    def finish(self, examples: list[Example]) -> None:
+        pass
+
+    def export(self, folder: Path) -> None:
+        self.model.export(folder)
+
+    def _steps(self, sequences: list[Tokens]) -> tuple[TokenBatch, Tensor]:
+        """Each learned token as an action, taken at the position before it."""
+        ids = _padded([tokens.ids for tokens in sequences], 0).to(self._device)
+        learned = _padded([tokens.learned for tokens in sequences], 0)[:, 1:].to(self._device)
+        return TokenBatch(ids[:, :-1], *learned.nonzero(as_tuple=True)), ids[:, 1:][learned]
+
+
+class DPO(SFT):
+    def __init__(self, model: str, settings: DPOSettings, device: torch.device) -> None:
+        super().__init__(model, settings, device)
+        self._reference, self._beta = Reference(self.model), settings.beta
+
+    def count(self, examples: list[Example]) -> int:
+        return len(examples)
+
+    def terms(self, examples: list[Example]) -> dict[str, Tensor]:
+        batch, actions = self._steps([tokens for pair in examples for tokens in pair])
+        with self._reference.swapped_in():
+            reference = self.model.log_prob(batch, actions)
+        per_token = self.model.log_prob(batch, actions) - reference
+        sums = per_token.new_zeros(2 * len(examples)).index_add(0, batch.sequence, per_token)
+        chosen, rejected = sums.view(-1, 2).T
+        metrics = _pair_metrics(self._beta * chosen, self._beta * rejected)
+        return {"loss": dpo_loss(chosen, rejected, self._beta), **metrics}
+
+
+class RewardModel:
+    def __init__(
+        self, model: str, tokenizer: Any, settings: RewardModelSettings, device: torch.device
+    ) -> None:
+        with isolated(settings.seed, torch.device("cpu")):
+            self.model = load_model(
+                AutoModelForSequenceClassification, model, "model", new_head={"num_labels": 1}
+            )
+        self._tokenizer, self._settings, self._device = tokenizer, settings, device
+        self._head = [x for x in self.model.modules() if isinstance(x, nn.Linear)][-1]
+        self.model.config.problem_type = "regression"
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+        self.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        causal_lm.fuse_activations(self.model)
+        if settings.train_blocks != "all":
+            causal_lm.freeze_below_top(causal_lm.trunk_of(self.model), settings.train_blocks)
+        self.model.to(device)
+
+    def count(self, examples: list[Example]) -> int:
+        return len(examples)
+
+    def terms(self, examples: list[Example]) -> dict[str, Tensor]:
+        chosen, rejected = self._scores(examples).view(-1, 2).T
+        centring = self._settings.center_coef * (chosen + rejected).square()
+        loss = bradley_terry_loss(chosen, rejected) + centring
+        return {"loss": loss, **_pair_metrics(chosen, rejected)}
+
+    @torch.no_grad()
+    def finish(self, examples: list[Example]) -> None:
+        """Shift the scores so that their mean on the training rows is 0."""
+        sample = examples[:: -(-len(examples) // _CENTRING_PAIRS)]
+        head, size = self._head, self._settings.micro_batch_size
+
+        def mean_score() -> Tensor:
+            parts = (sample[i : i + size] for i in range(0, len(sample), size))
+            return torch.cat([self._scores(part) for part in parts]).mean()
+
+        if head.bias is not None:
+            head.bias -= mean_score()
+            return
+        # A decoder's head has no bias. The mean is linear in its weights, so move those the
+        # shortest way to where it is 0.
+        self.model.requires_grad_(False)
+        with torch.enable_grad():
+            head.weight.requires_grad_()
+            mean = mean_score()
+            [slope] = torch.autograd.grad(mean, head.weight)
+        head.weight -= mean * slope / slope.square().sum()
+
+    def export(self, folder: str | os.PathLike) -> None:
+        with quiet_transformers():
+            self.model.save_pretrained(folder)
+            self._tokenizer.save_pretrained(folder)
+
+    def _scores(self, examples: list[Example]) -> Tensor:
+        sequences = [tokens for pair in examples for tokens in pair]
+        ids = _padded([tokens.ids for tokens in sequences], self._tokenizer.pad_token_id)
+        mask = _padded([tokens.learned for tokens in sequences], 0).long()
+        inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
+        return self.model(**inputs).logits[:, 0]
+
+
+def _pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    accuracy = ((chosen - rejected).sign() + 1) / 2  # a tie counts half
+    return {"accuracy": accuracy, "chosen_score": chosen, "rejected_score": rejected}
+
+
+def _padded(rows: list[np.ndarray], value: int) -> Tensor:
+    return pad_sequence([torch.from_numpy(row) for row in rows], True, value)
