@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
-from transformers.activations import NewGELUActivation
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ppo_gym.agents import lora
@@ -49,14 +48,6 @@ def trunk_of(model: Any) -> nn.Module:
     if model.base_model is not model:
         return model.base_model
     return next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
-
-
-def fuse_activations(model: nn.Module) -> None:
-    """GPT-2 spells out its GELU in eight operations. Torch has the same function in one."""
-    for module in model.modules():
-        for name, child in module.named_children():
-            if isinstance(child, NewGELUActivation):
-                setattr(module, name, nn.GELU(approximate="tanh"))
 
 
 def blocks_of(trunk: nn.Module) -> nn.ModuleList:
@@ -106,7 +97,7 @@ def head_of(model: Any) -> Callable[[Tensor], Tensor]:
         name: _NoTrunk(module) if module is trunk_of(model) else module
         for name, module in model._modules.items()
     }
-    return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits[0]
+    return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits.squeeze(0)
 
 
 class _NoTrunk:

@@ -22,9 +22,10 @@ from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
 from ppo_gym.agents.value_head import check_critic_model, new_critic
 from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.fast_layers import speed_up
 from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
 
-_MOST_LOGITS = 2**24  # held at once in the update: 64 MB
+_MOST_LOGITS = 2**25  # held at once in the update: 128 MB
 
 
 class LanguageAgent(nn.Module):
@@ -60,19 +61,21 @@ class LanguageAgent(nn.Module):
         rank = self.settings.lora_rank or lora.rank_of(model)
         self.settings = replace(self.settings, lora_rank=rank)
         self.defaults = self.settings.ppo_defaults()
-        causal_lm.fuse_activations(model.float())
+        model.float()
         self.model = (
             lora.train_adapter(model, rank, self.settings.lora_alpha, seed) if rank else model
         )
         self.eval()
         if self.settings.train_blocks != "all":
             causal_lm.freeze_below_top(self._lm, self.settings.train_blocks)
+        speed_up(self.model)
         with quiet_transformers():
             width = self_check.hidden_size(self._lm)
             self._decoder = Decoder if self_check.cache_works(self._lm) else PlainDecoder
         if self._decoder is PlainDecoder:
             message = f"{type(self._lm).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=2)
+        self._actions = len(self.tokenizer)
         self._embedded = len(self._lm.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.critic = new_critic(self._trunk, width, self.settings, seed)
@@ -84,7 +87,7 @@ class LanguageAgent(nn.Module):
         env_ids: np.ndarray,
         cache: dict[str, Any],
         deterministic: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         sequences = unpadded(obs)
         self._check_length(max(map(len, sequences)))
         if (largest := max(tokens.max() for tokens in sequences)) >= self._embedded:
@@ -98,17 +101,19 @@ class LanguageAgent(nn.Module):
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden)
         tokens = sample_categorical(log_probs, deterministic)
-        return tokens, pick(log_probs, tokens)
+        if self.critic is None or self.critic.trunk is not None:
+            return tokens, pick(log_probs, tokens)
+        return tokens, pick(log_probs, tokens), self.critic(hidden.float())
 
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self._hidden(self._trunk, batch)
-        log_prob, entropy = self._score(hidden, actions)
+        log_prob, entropy = self._score(hidden, actions, with_entropy=True)
         if self.critic is None or self.critic.trunk is not None:
             return log_prob, entropy, self.value(batch)
         return log_prob, entropy, self.critic(hidden)
 
     def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
-        return self._score(self._hidden(self._trunk, batch), actions)[0]
+        return self._score(self._hidden(self._trunk, batch), actions, with_entropy=False)[0]
 
     def value(self, batch: TokenBatch) -> Tensor:
         if self.critic is None:
@@ -204,23 +209,25 @@ class LanguageAgent(nn.Module):
     def _log_probs(self, hidden: Tensor) -> Tensor:
         """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""
         logits = causal_lm.head_of(self._lm)(hidden.float())
-        logits = logits[:, : len(self.tokenizer)]  # a head can be wider than its tokenizer
+        if logits.shape[1] > self._actions:  # a head can be wider than its tokenizer
+            logits = logits[:, : self._actions]
         temperature = self.settings.temperature
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
-    def _score(self, hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def _score(self, hidden: Tensor, actions: Tensor, with_entropy: bool) -> list[Tensor]:
         """Log-prob and entropy. Many logits are taken in chunks, and made again in backward."""
 
-        def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        def score(hidden: Tensor, actions: Tensor) -> list[Tensor]:
             log_probs = self._log_probs(hidden)
-            return pick(log_probs, actions), categorical_entropy(log_probs)
+            entropy = [categorical_entropy(log_probs)] if with_entropy else []
+            return [pick(log_probs, actions), *entropy]
 
-        rows = max(1, _MOST_LOGITS // len(self.tokenizer))
+        rows = max(1, _MOST_LOGITS // self._actions)
         if len(hidden) <= rows:
             return score(hidden, actions)
         chunks = zip(hidden.split(rows), actions.split(rows), strict=True)
         scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
-        return torch.cat([s[0] for s in scores]), torch.cat([s[1] for s in scores])
+        return [torch.cat(parts) for parts in zip(*scores, strict=True)]
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"

@@ -33,7 +33,7 @@ def sampler_gap(agent: "LanguageAgent", device: torch.device, steps: int = 16) -
         for _ in range(steps):
             mask = torch.arange(ids.shape[1], device=device) < lengths[:, None]
             obs = {"input_ids": ids, "attention_mask": mask}
-            action, log_prob = agent.act(obs, rows, cache, False)
+            action, log_prob, *_ = agent.act(obs, rows, cache, False)
             store.add(obs, rows)
             actions.append(action)
             sampled.append(log_prob)

@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from ppo_gym.agents import causal_lm, lora
 from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.errors import InputError
+from ppo_gym.fast_layers import speed_up
 from ppo_gym.pretrained import load_config, load_model, load_tokenizer
 
 
@@ -54,13 +55,13 @@ def _from_reward_model(settings: LanguageSettings, seed: int) -> Critic:
     model = load_model(AutoModelForSequenceClassification, name, "critic model")
     if not isinstance(getattr(model, "score", None), nn.Linear):  # as every decoder calls its head
         raise _unfit(name)
-    causal_lm.fuse_activations(model)
     trunk = causal_lm.trunk_of(model)
     if settings.lora_rank:
         trunk = lora.with_new_adapter(trunk, settings.lora_rank, settings.lora_alpha, seed)
         trunk = trunk.get_base_model()
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(trunk, settings.train_blocks)
+    speed_up(trunk)
     return Critic(model.score, trunk, squash=False)
 
 

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.fast_layers import speed_up
 from ppo_gym.pretrained import load_config, load_model, load_tokenizer, portable_name
 
 _BATCH_TOKENS = 2048
@@ -65,6 +66,7 @@ class ClassifierReward:
         model = _loaded.get(key)
         if model is None:
             model = load_model(AutoModelForSequenceClassification, self._source, "reward model")
+            speed_up(model.requires_grad_(False))
             _loaded[key] = model.to(self._device)
         return model
 

@@ -33,7 +33,7 @@ class Policy:
     def predict(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one raw observation, ready for `env.step`."""
         obs = as_batch(observation, device_of(self.agent))
-        actions, _ = self.agent.act(obs, np.zeros(1, int), self._cache, deterministic)
+        actions, *_ = self.agent.act(obs, np.zeros(1, int), self._cache, deterministic)
         return within_bounds(actions.cpu().numpy(), self._action_space)[0]
 
 

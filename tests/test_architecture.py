@@ -24,9 +24,10 @@ def imports_of(folder):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("ppo_gym/algorithm", (*TEXT, *TOP, "ppo_gym.pretrained")),
+        ("ppo_gym/algorithm", (*TEXT, *TOP, "ppo_gym.pretrained", "ppo_gym.supervised")),
         ("ppo_gym/runs", (*TEXT, *TOP, "ppo_gym.pretrained")),
         ("envs", ("ppo_gym.algorithm", "ppo_gym.agents", "ppo_gym.runs", *TOP)),
+        ("ppo_gym/supervised", TOP),
         ("agents", ("ppo_gym.envs", "ppo_gym.runs", *TOP)),
     ],
 )

@@ -1,10 +1,10 @@
 """Judges an exported model with plain transformers, and none of ppo-gym's code.
 
-    python experiments/benchmarks/judge_sentiment.py EXPORTED_FOLDER PROMPTS.jsonl
+    python experiments/benchmarks/judge_sentiment.py EXPORTED_FOLDER PROMPTS [STARTING_MODEL]
 
-Samples 16 tokens at temperature 1 after each line's "prompt". Prints the classifier's score, the KL
-per reply to the starting model, and how varied and fluent the replies are. For the figures before
-training, name distilbert/distilgpt2 in place of the folder.
+Samples 16 tokens at temperature 1 after each line of a .txt, or each "prompt" of a .jsonl. Prints
+the classifier's score, the KL per reply to the starting model (by default distilgpt2), and how
+varied and fluent the replies are. For the figures before training, judge the starting model.
 """
 
 import json
@@ -43,12 +43,14 @@ def sample(model, start, tokenizer, prompts):
     return list(zip(replies, kl.tolist(), at_start.tolist(), real.sum(1).tolist(), strict=True))
 
 
-def main(folder, prompts_file):
-    prompts = [json.loads(line)["prompt"] for line in Path(prompts_file).read_text().splitlines()]
+def main(folder, prompts_file, start_name=START):
+    prompts = Path(prompts_file).read_text().splitlines()
+    if prompts_file.endswith(".jsonl"):
+        prompts = [json.loads(line)["prompt"] for line in prompts]
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    start = AutoModelForCausalLM.from_pretrained(START)
-    model = start if folder == START else AutoModelForCausalLM.from_pretrained(folder)
+    start = AutoModelForCausalLM.from_pretrained(start_name)
+    model = start if folder == start_name else AutoModelForCausalLM.from_pretrained(folder)
     torch.manual_seed(0)
     batches = (prompts[i : i + 64] for i in range(0, len(prompts), 64))
     rows = [row for batch in batches for row in sample(model, start, tokenizer, batch)]
@@ -70,6 +72,6 @@ def main(folder, prompts_file):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     main(*sys.argv[1:])

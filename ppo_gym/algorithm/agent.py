@@ -32,11 +32,12 @@ class Agent(Protocol):
 
     def act(
         self, obs: Any, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """An action for each row, and its log-prob under exactly the distribution sampled from.
 
         `env_ids` says which env each row is from. `cache` is the agent's to use, and is empty at
-        the start of each rollout.
+        the start of each rollout. An agent that has the values at hand may give them third, which
+        saves a pass over the rollout.
         """
 
     def evaluate(self, batch: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:

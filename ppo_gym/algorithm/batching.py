@@ -21,7 +21,9 @@ def micro_batches(steps: np.ndarray, units: np.ndarray, size: int | None) -> lis
     positions = np.arange(len(steps))
     if size is None:
         return [positions]
-    return _split(positions, renumber(units[steps]) // size)
+    _, unit, lengths = np.unique(units[steps], return_inverse=True, return_counts=True)
+    rank = lengths.argsort(kind="stable").argsort()  # like with like, so that little is padding
+    return _split(positions, rank[unit] // size)
 
 
 def renumber(labels: np.ndarray) -> np.ndarray:

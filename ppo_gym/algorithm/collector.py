@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
+from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.batching import renumber
@@ -98,15 +99,15 @@ class Collector:
             live, actions = stepper.live, _NO_ACTIONS
             if len(env_ids := live.nonzero()[0]):
                 obs = to_tensors(stepper.obs, env_ids, tape.device)
-                chosen, log_probs = agent.act(obs, env_ids, cache, deterministic)
-                tape.add_choice(obs, env_ids, chosen, log_probs)
-                actions = chosen.cpu().numpy()
+                choice = agent.act(obs, env_ids, cache, deterministic)
+                tape.add_choice(obs, env_ids, choice)
+                actions = choice[0].cpu().numpy()
             tape.add_outcome(live, stepper.step(actions))
             if whole_episodes and not (stepper.live.any() or stepper.waiting.any()):
                 break
         tape.stop(stepper.obs, truncate=whole_episodes)
         if not whole_episodes:
-            self.action_log.add_rollout(tape.actions().cpu().numpy())
+            self.action_log.add_rollout(tape.actions.cpu().numpy())
         return self._experience(tape)
 
     def _experience(self, tape: Tape) -> Experience:
@@ -127,8 +128,12 @@ class Collector:
         else:
             labels = tape.store.units()
             units = rows if labels is None else labels[rows]
-        log_probs = torch.zeros(live.shape)
-        log_probs[torch.from_numpy(valid)] = tape.log_probs()[rows]
+
+        def laid_out(by_row: Tensor) -> Tensor:
+            zeros = torch.zeros(valid.shape)
+            return zeros.masked_scatter(torch.from_numpy(valid), by_row.float().cpu()[rows])
+
+        log_probs = laid_out(tape.log_probs)
         if not log_probs.isfinite().all():
             t, env = np.argwhere(~log_probs.isfinite().numpy())[0]
             raise InputError(
@@ -139,9 +144,10 @@ class Collector:
             valid=torch.from_numpy(valid),
             rewards=torch.from_numpy(rewards).float(),
             log_probs=log_probs,
+            known_values=None if tape.values is None else laid_out(tape.values),
             ends=torch.from_numpy(ends),
             episode=torch.from_numpy(episode),
-            actions=tape.actions()[rows],
+            actions=tape.actions[rows],
             store=tape.store,
             rows=rows,
             units=renumber(units),

@@ -32,6 +32,7 @@ class Experience:
     valid: Tensor  # [steps, envs]
     rewards: Tensor  # [steps, envs]
     log_probs: Tensor  # [steps, envs]
+    known_values: Tensor | None  # [steps, envs], if the agent gave them while it acted
     ends: Tensor  # [steps, envs]
     episode: Tensor  # [steps, envs]
     actions: Tensor  # [valid steps, ...]
@@ -59,7 +60,9 @@ class Experience:
         """V(s_t) and V(s_t+1), each `[steps, envs]`. Without a critic they are 0."""
         if agent is None or agent.critic is None:
             return torch.zeros(self.valid.shape), torch.zeros(self.valid.shape)
-        values = self.per_step(lambda batch, _: agent.value(batch))
+        values = self.known_values
+        if values is None:
+            values = self.per_step(lambda batch, _: agent.value(batch))
         cut_rows = np.arange(int(self.cut.sum()))
         after_cut = self._fill(
             self.cut, cut_rows, lambda rows: agent.value(self.cut_store.batch(rows))

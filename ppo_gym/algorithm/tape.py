@@ -23,20 +23,21 @@ class Tape:
     ends: np.ndarray  # [steps, envs]
     cut: np.ndarray  # [steps, envs]
     infos: list[dict[str, Any]]  # of each end
+    actions: Any  # [rows, ...]
+    log_probs: Any  # [rows]
+    values: Any  # [rows], or None if the agent gave none
 
     def __init__(self, agent: Agent, num_envs: int) -> None:
         self.device = device_of(agent)
         self.store, self.cut_store = new_store(agent), new_store(agent)
-        self._actions: list[Tensor] = []
-        self._log_probs: list[Tensor] = []
+        self._choices: list[tuple[Tensor, ...]] = []
         self._clock = np.zeros(num_envs, int)
         self._steps: list[tuple[np.ndarray, ...]] = []
         self._finals: dict[tuple[int, int], tuple[Any, dict[str, Any]]] = {}  # by (step, env)
 
-    def add_choice(self, obs: Any, env_ids: np.ndarray, actions: Tensor, log_probs: Tensor) -> None:
+    def add_choice(self, obs: Any, env_ids: np.ndarray, choice: tuple[Tensor, ...]) -> None:
         self.store.add(obs, env_ids)
-        self._actions.append(actions)
-        self._log_probs.append(log_probs)
+        self._choices.append(choice)
 
     def add_outcome(self, live: np.ndarray, step: Transition) -> None:
         for env, final in step.finals.items():
@@ -44,14 +45,10 @@ class Tape:
         self._steps.append((self._clock, live, step.rewards, step.terminated, step.truncated))
         self._clock = self._clock + ~step.waiting
 
-    def actions(self) -> Tensor:
-        return torch.cat(self._actions) if self._actions else torch.empty(0)
-
-    def log_probs(self) -> Tensor:
-        return torch.cat(self._log_probs).float().cpu() if self._log_probs else torch.empty(0)
-
     def stop(self, obs: Any, truncate: bool) -> None:
         """Cut the episodes that are still going, and keep the observation after every cut."""
+        choices = [torch.cat(parts) for parts in zip(*self._choices, strict=True)]
+        self.actions, self.log_probs, self.values = (*(choices or [torch.empty(0)] * 2), None)[:3]
         clock, live, *outcomes = map(np.stack, zip(*self._steps, strict=True))
         where = clock, np.arange(clock.shape[1])
         self.row = np.full(clock.shape, -1)

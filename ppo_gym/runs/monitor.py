@@ -162,7 +162,8 @@ class Monitor:
             )
             return
         training_then = best[2] if len(best) > 2 else self._first(_RETURN)
-        if best[0] - mean > 3 * math.hypot(error, best[1]) and training > training_then:
+        fall = best[0] - mean  # and a rise that is small beside it is noise
+        if fall > 3 * math.hypot(error, best[1]) and training - training_then > fall / 2:
             self._warn(
                 "held-out score",
                 f"The training score is rising while the held-out score falls, from {best[0]:.3g} "

@@ -72,7 +72,7 @@ def _columns(source: Any, layouts: Layouts, name: str) -> tuple[files.Columns, s
         try:
             columns = files.columns_from(source, key, name)
         except MissingColumnError as error:
-            columns = dict.fromkeys(error.found, ())
+            columns = dict.fromkeys(map(str, error.found), ())
         else:
             break
     return {str(k).strip().casefold(): v for k, v in columns.items()}, ", ".join(map(str, columns))

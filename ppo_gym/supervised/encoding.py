@@ -61,7 +61,7 @@ def for_judge(row: Row, tokenizer: Any, limit: int) -> Example:
     return [Tokens(np.array(ids), np.ones(len(ids), bool), cut) for ids, cut in encoded]
 
 
-def _plain(tokenizer: Any, prompt: Any, completion: str) -> Tokens:
+def _plain(tokenizer: Any, prompt: Any, completion: Any) -> Tokens:
     ids = _encode(tokenizer, prompt + completion)
     if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
         ids.append(tokenizer.eos_token_id)

@@ -35,7 +35,7 @@ class Loop:
     ) -> dict[str, float]:
         """To the end, from the session's checkpoint if it has one. Gives the held-out metrics."""
         settings, state = self._settings, session.restore()
-        curves = Curves(session.journal, state and state["steps"])
+        curves = Curves(session.journal, state["steps"] if state else None)
         if state:
             self.iteration, self.rows = state["iteration"], state["steps"]
         else:

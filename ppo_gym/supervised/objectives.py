@@ -14,6 +14,7 @@ from ppo_gym.agents import LanguageAgent, causal_lm
 from ppo_gym.agents.tokens import TokenBatch
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.algorithm.runtime import isolated
+from ppo_gym.fast_layers import speed_up
 from ppo_gym.pretrained import load_model, quiet_transformers
 from ppo_gym.supervised.encoding import Example, Tokens
 from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
@@ -98,10 +99,9 @@ class RewardModel:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
         self.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        causal_lm.fuse_activations(self.model)
         if settings.train_blocks != "all":
             causal_lm.freeze_below_top(causal_lm.trunk_of(self.model), settings.train_blocks)
-        self.model.to(device)
+        speed_up(self.model.to(device))
 
     def count(self, examples: list[Example]) -> int:
         return len(examples)
@@ -123,7 +123,7 @@ class RewardModel:
             return torch.cat([self._scores(part) for part in parts]).mean()
 
         if head.bias is not None:
-            head.bias -= mean_score()
+            head.bias.sub_(mean_score())
             return
         # A decoder's head has no bias. The mean is linear in its weights, so move those the
         # shortest way to where it is 0.
@@ -132,7 +132,7 @@ class RewardModel:
             head.weight.requires_grad_()
             mean = mean_score()
             [slope] = torch.autograd.grad(mean, head.weight)
-        head.weight -= mean * slope / slope.square().sum()
+        head.weight.sub_(mean * slope / slope.square().sum())
 
     def export(self, folder: str | os.PathLike) -> None:
         with quiet_transformers():

@@ -78,8 +78,8 @@ def test_padding_changes_no_log_prob_or_value():
     alone = agent.evaluate(*batch_of(agent, short))
     batched = agent.evaluate(*batch_of(agent, short, long))
     torch.testing.assert_close(alone, tuple(result[:2] for result in batched))
-    _, acting_alone = agent.act(observe(short), np.arange(1), {}, True)
-    _, acting_batched = agent.act(observe(short, long), np.arange(2), {}, True)
+    acting_alone = agent.act(observe(short), np.arange(1), {}, True)[1]
+    acting_batched = agent.act(observe(short, long), np.arange(2), {}, True)[1]
     torch.testing.assert_close(acting_alone, acting_batched[:1])
 
 
@@ -93,7 +93,7 @@ def test_a_value_does_not_see_its_own_action(critic):
 
 def test_ids_beyond_the_tokenizer_have_no_probability():
     agent = tiny_agent(config={"vocab_size": 64})
-    tokens, _ = agent.act(observe(*[[A]] * 200), np.arange(200), {}, False)
+    tokens = agent.act(observe(*[[A]] * 200), np.arange(200), {}, False)[0]
     log_prob, entropy, _ = agent.evaluate(*batch_of(agent, *[[A, token] for token in range(8)]))
     assert tokens.max() < 8
     assert log_prob.exp().sum().item() == pytest.approx(1)
@@ -145,7 +145,7 @@ def test_the_cache_never_changes_the_answer(second, monkeypatch):
     monkeypatch.setattr(decoding, "_PREFILL_TOKENS", 2)
     agent, cache = tiny_agent(), {}
     agent.act(observe([A, B], [C]), np.arange(2), cache, True)
-    _, cached = agent.act(observe(*second.values()), np.array(list(second)), cache, True)
+    cached = agent.act(observe(*second.values()), np.array(list(second)), cache, True)[1]
     plain = [plain_log_probs(agent.model, tokens)[-1].max() for tokens in second.values()]
     torch.testing.assert_close(cached, torch.stack(plain))
 

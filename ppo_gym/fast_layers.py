@@ -1,0 +1,73 @@
+"""Swaps layers of a transformers model for ones that compute the same, sooner."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+_NARROWEST = 256  # below this width a call costs more than it saves
+
+
+def speed_up(model: nn.Module) -> None:
+    """In place, once it is settled which weights are frozen. No name or value changes."""
+    module: Any
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):  # eight operations, which torch has as one
+                setattr(module, name, nn.GELU(approximate="tanh"))
+        if type(module) in _FASTER and onednn_pays() and min(module.weight.shape) >= _NARROWEST:
+            if isinstance(module, Conv1D) and not module.weight.requires_grad:
+                module.weight.data = module.weight.data.T.contiguous().T  # as oneDNN wants it
+            module.__class__ = _FASTER[type(module)]
+
+
+@cache
+def onednn_pays() -> bool:
+    """Torch multiplies fp32 matrices with Intel's MKL, which on AMD's processors takes up to 2.5
+    times as long as oneDNN, the other library that torch comes with."""
+    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if _suits(input, self.weight):
+            return _OneDNNLinear.apply(input, self.weight, self.bias)
+        return super().forward(input)
+
+
+class _Conv1D(Conv1D):
+    """GPT-2's linear layer, whose weight is stored the other way round."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if _suits(x, self.weight.T):
+            return _OneDNNLinear.apply(x, self.weight.T, self.bias)
+        return super().forward(x)
+
+
+_FASTER: dict[type, Any] = {nn.Linear: _Linear, Conv1D: _Conv1D}
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    is_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and is_fp32 and weight.is_contiguous() and x.numel() > 0
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = gradient.reshape(-1, len(weight))
+        return (
+            gradient @ weight if for_x else None,
+            rows.T @ x.reshape(len(rows), -1) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
