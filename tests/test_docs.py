@@ -6,9 +6,12 @@ import shlex
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
+import torch
+from transformers import AutoModel
 
-from helpers import chat_tokenizer, tiny_model
+from helpers import byte_tokenizer, chat_tokenizer, tiny_config, tiny_model
 from ppo_gym import PPO
 from ppo_gym.cli.main import main
 from ppo_gym.runs.description import describe_run
@@ -19,17 +22,27 @@ SNIPPET = re.compile(r"(?:^`(\S+)`\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.D
 
 
 def run_snippets(page):
+    """Gives the names that its Python defined."""
+    names = {"__name__": "snippet"}
     for name, language, code in SNIPPET.findall((ROOT / page).read_text()):
         if name:
             Path(name).write_text(code)
         elif language == "python":
-            exec(code, {"__name__": "snippet"})
+            exec(code, names)
         else:
             assert language == "sh"
             for line in code.replace("\\\n", " ").splitlines():
                 program, *args = shlex.split(line)
                 assert program == "ppo-gym"
                 main(args)
+    return names
+
+
+def stand_in(name, make=tiny_model, **config):
+    """A folder with a model's name is found before the hub is asked."""
+    tokenizer = byte_tokenizer(pad_token="<end>")
+    make(vocab_size=len(tokenizer), **config).save_pretrained(name)
+    tokenizer.save_pretrained(name)
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +58,60 @@ def test_train_on_your_own_task(capsys):
     assert capsys.readouterr().out.count("Trained for") == 3
     assert Path("capitals-model/model.safetensors").exists()
     assert Path("capitals-adapter/adapter_model.safetensors").exists()
+
+
+def test_control():
+    run_snippets("docs/control.md")
+    assert Path("mars.gif").read_bytes().startswith(b"GIF")
+
+
+def test_each_extension_learns():
+    names = run_snippets("docs/extending.md")
+    for result in (names[name] for name in ("own_network", "own_loss", "own_estimator")):
+        assert result.after.mean_return > 2 * result.before.mean_return
+
+
+def test_runs(capsys):
+    run_snippets("docs/runs.md")
+    assert len(Path("rates.csv").read_text().splitlines()) == 3
+    assert "Resuming from" in capsys.readouterr().out
+
+
+def test_reading_a_run(capsys):
+    stand_in("distilbert/distilgpt2")
+    run_snippets("docs/reading-a-run.md")
+    assert {"token", "reward", "kl", "value", "advantage"} <= set(capsys.readouterr().out.split())
+
+
+def test_the_pipeline(capsys):
+    stand_in("distilbert/distilgpt2")
+    stand_in(
+        "distilbert/distilbert-base-uncased",
+        lambda **config: AutoModel.from_config(tiny_config("bert", **config)),
+    )
+    run_snippets("docs/pipeline.md")
+    assert capsys.readouterr().out.count("Trained ") == 5
+
+
+def test_clipping_by_hand_prints_the_worked_example(capsys):
+    runpy.run_path(str(ROOT / "experiments/clipping_by_hand.py"))
+    printed = capsys.readouterr().out
+    assert "  clipped: 0.394, 0.361, 0.245" in printed
+    assert "unclipped: 0.112, 0.203, 0.685" in printed
+
+
+def test_trpo_moves_the_policy_as_far_as_its_trust_region_allows():
+    names = runpy.run_path(str(ROOT / "experiments/why_clip.py"))
+    envs = gym.make_vec("CartPole-v1", 16)
+    agent = names["Remembering"](envs.single_observation_space, envs.single_action_space)
+    report = next(
+        PPO(envs, agent, names["config"], policy_loss=names["METHODS"]["TRPO"][0]).iterate()
+    )
+    assert report.metrics["losses/approx_kl"] < 1e-9  # the loop left the policy alone
+    steps = [torch.cat(parts) for parts in zip(*agent.seen, strict=True)]
+    before = agent.evaluate(*steps)[0]
+    names["trpo_step"](agent, report.rollout)
+    assert 0.005 < names["kl"](agent.evaluate(*steps)[0] - before).mean() <= 0.01
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
