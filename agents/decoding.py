@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ppo_gym.agents.tokens import extends
+from ppo_gym.algorithm.observations import on
 
 _PREFILL_TOKENS = 4096  # per forward pass, over all rows
 
@@ -15,8 +16,8 @@ _PREFILL_TOKENS = 4096  # per forward pass, over all rows
 class Decoder:
     """Gives the trunk's output at the last token of each row, feeding only what is new."""
 
-    def __init__(self, trunk: nn.Module) -> None:
-        self._trunk = trunk
+    def __init__(self, trunk: nn.Module, in_chunks: bool = True) -> None:
+        self._trunk, self._in_chunks = trunk, in_chunks
         self._device = next(trunk.parameters()).device
         self._seen: dict[int, np.ndarray] = {}  # by env, in the order of the cache's rows
         self._mask = torch.empty(0)  # [rows, cached length], padded on the left
@@ -48,14 +49,15 @@ class Decoder:
     def _keep_rows(self, env_ids: list[int]) -> None:
         if env_ids != list(self._seen):
             row_of = {env: row for row, env in enumerate(self._seen)}
-            rows = torch.tensor([row_of[env] for env in env_ids], device=self._device)
+            rows = on(self._device, np.array([row_of[env] for env in env_ids]))
             self._cache.reorder_cache(rows)
             self._mask = self._mask[rows]
 
     def _feed(self, ids: Tensor) -> Tensor:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)
         end = self._mask.shape[1] - ids.shape[1]
-        for chunk in ids.split(max(1, _PREFILL_TOKENS // len(ids)), dim=1):
+        width = max(1, _PREFILL_TOKENS // len(ids)) if self._in_chunks else ids.shape[1]
+        for chunk in ids.split(width, dim=1):
             start, end = end, end + chunk.shape[1]
             output = self._trunk(
                 input_ids=chunk,
@@ -71,7 +73,7 @@ class Decoder:
 class PlainDecoder:
     """`Decoder` without a cache, for the models whose cache does not work like the others'."""
 
-    def __init__(self, trunk: nn.Module) -> None:
+    def __init__(self, trunk: nn.Module, in_chunks: bool = False) -> None:
         self._trunk = trunk
 
     def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
@@ -89,4 +91,4 @@ def _pad_left(sequences: list[np.ndarray], device: torch.device) -> tuple[Tensor
     ids, mask = np.zeros((2, len(sequences), max(map(len, sequences))), np.int64)
     for row, tokens in enumerate(sequences):
         ids[row, -len(tokens) :], mask[row, -len(tokens) :] = tokens, 1
-    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device)
+    return on(device, ids), on(device, mask)

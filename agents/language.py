@@ -1,5 +1,6 @@
 """The agent for text: a causal language model whose actions are tokens, and a value head."""
 
+import copy
 import hashlib
 import os
 import warnings
@@ -35,6 +36,14 @@ class LanguageAgent(nn.Module):
     `tokenizer` defaults to the one beside the model. It works on any env whose observation has
     `input_ids` and `attention_mask` and whose actions are that tokenizer's ids.
     """
+
+    observes_on_cpu = True  # it compares token ids there, and sends the device only the new ones
+    is_sharded = False
+    memory_advice = (
+        "Or set --gradient-checkpointing, --lora-rank or --train-blocks, lower --max-new-tokens "
+        "or --max-prompt-tokens, move the reward model with --reward-device, or --shard under "
+        "torchrun."
+    )
 
     def __init__(
         self, model: Any, tokenizer: Any = None, *, seed: int = 1, **settings: Any
@@ -79,6 +88,7 @@ class LanguageAgent(nn.Module):
         self._embedded = len(self._lm.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.critic = new_critic(self._trunk, width, self.settings, seed)
+        self.frozen_fingerprint = self._fingerprint_frozen()
         self.eval()
 
     def act(
@@ -96,7 +106,8 @@ class LanguageAgent(nn.Module):
                 "tokens. Call model.resize_token_embeddings() after adding tokens."
             )
         if "decoder" not in cache:
-            cache["decoder"] = self._decoder(self._trunk)
+            # Sharded ranks must all run the trunk equally often.
+            cache["decoder"] = self._decoder(self._trunk, in_chunks=not self.is_sharded)
         with self._autocast():
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden)
@@ -124,7 +135,15 @@ class LanguageAgent(nn.Module):
         return {"token": [self.tokenizer.decode([token]) for token in actions]}
 
     def new_store(self) -> TokenStore:
-        return TokenStore()
+        return TokenStore(self.model.device)
+
+    def blocks_to_shard(self) -> list[nn.Module]:
+        trunks = [self._trunk]
+        if self.critic is not None and self.critic.trunk is not None:
+            # FSDP2 cannot share a frozen weight between two blocks.
+            self.critic.trunk = copy.deepcopy(self.critic.trunk)
+            trunks.append(self.critic.trunk)
+        return [block for trunk in trunks for block in causal_lm.blocks_of(trunk)]
 
     @property
     def precision(self) -> str:
@@ -166,10 +185,10 @@ class LanguageAgent(nn.Module):
                 **vars(self.settings),
             },
             "precision": self.precision,
-            "frozen_weights": self.fingerprint_frozen(),
+            "frozen_weights": self.frozen_fingerprint,
         }
 
-    def fingerprint_frozen(self) -> str:
+    def _fingerprint_frozen(self) -> str:
         """A checkpoint leaves frozen weights out. A sample of them shows if they have changed."""
         digest = hashlib.sha256()
         for weight in self.parameters():
@@ -181,6 +200,10 @@ class LanguageAgent(nn.Module):
     def export(self, folder: str | os.PathLike, adapter: bool = False) -> None:
         """Write the policy and its tokenizer as a plain transformers folder, with any LoRA
         adapter merged in. With `adapter`, write that alone, for peft to load."""
+        if self.is_sharded:
+            raise InputError(
+                "This agent is sharded. Export its run: ppo-gym export RUN_DIR OUT_DIR"
+            )
         has_adapter = self.settings.lora_rank is not None
         if adapter and not has_adapter:
             raise InputError("This model was trained without LoRA, so it has no adapter to export.")

@@ -25,27 +25,25 @@ def has_fast_bf16(device: torch.device) -> bool:
 @torch.no_grad()
 def sampler_gap(agent: "LanguageAgent", device: torch.device, steps: int = 16) -> float:
     """Mean |log-prob while sampling - log-prob in the update| over a short trial rollout."""
-    ids, lengths = _trial_prompts(agent.tokenizer.encode(_TRIAL_TEXT) or [0], steps, device)
+    ids, lengths = _trial_prompts(agent.tokenizer.encode(_TRIAL_TEXT) or [0], steps)
     rows = np.arange(len(ids))
     store, actions, sampled = agent.new_store(), [], []
     cache: dict[str, Any] = {}
     with isolated(0, device):
         for _ in range(steps):
-            mask = torch.arange(ids.shape[1], device=device) < lengths[:, None]
+            mask = torch.arange(ids.shape[1]) < lengths[:, None]
             obs = {"input_ids": ids, "attention_mask": mask}
             action, log_prob, *_ = agent.act(obs, rows, cache, False)
             store.add(obs, rows)
             actions.append(action)
             sampled.append(log_prob)
-            ids[rows, lengths] = action
+            ids[rows, lengths] = action.cpu()
             lengths = lengths + 1
     scored = agent.log_prob(store.batch(np.arange(steps * len(rows))), torch.cat(actions))
     return float((scored - torch.cat(sampled)).abs().mean())
 
 
-def _trial_prompts(
-    tokens: Sequence[int], room: int, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _trial_prompts(tokens: Sequence[int], room: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Four prompts of unequal length, so that the trial meets padding too."""
-    ids = torch.tensor([*np.resize(tokens, 12), *[0] * room], device=device).repeat(4, 1)
-    return ids, torch.tensor([3, 6, 9, 12], device=device)
+    ids = torch.tensor([*np.resize(tokens, 12), *[0] * room]).repeat(4, 1)
+    return ids, torch.tensor([3, 6, 9, 12])

@@ -33,6 +33,7 @@ class QuickActor:
             agent.features.is_plain
             and isinstance(agent.distribution, Categorical | Gaussian)
             and next(agent.parameters()).is_cpu
+            and not getattr(agent, "is_sharded", False)  # its weights come and go
         )
 
     @np.errstate(all="ignore")  # as in torch. The collector reports what is not finite.

@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from ppo_gym.algorithm.observations import on
 from ppo_gym.errors import InputError
 
 
@@ -23,15 +24,14 @@ class TokenBatch:
 class TokenStore:
     """Consecutive observations of one env that extend one another become one sequence."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._sequences: list[np.ndarray] = []
         self._growing: dict[int, int] = {}  # each env's newest sequence
         self._sequence: list[int] = []  # by row
         self._position: list[int] = []  # by row
-        self._device = torch.device("cpu")
+        self._device = device
 
     def add(self, obs: Mapping[str, Tensor], env_ids: np.ndarray) -> None:
-        self._device = obs["input_ids"].device
         for env, tokens in zip(env_ids.tolist(), unpadded(obs), strict=True):
             index = self._growing.get(env)
             if index is not None and extends(tokens, self._sequences[index]):
@@ -50,7 +50,7 @@ class TokenStore:
             tokens = self._sequences[index][: len(padded)]
             padded[: len(tokens)] = tokens
         arrays = (input_ids, sequence, position)
-        return TokenBatch(*(torch.from_numpy(array).to(self._device) for array in arrays))
+        return TokenBatch(*(on(self._device, array) for array in arrays))
 
     def units(self) -> np.ndarray:
         return np.array(self._sequence, int)

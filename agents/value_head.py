@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import AutoModelForSequenceClassification
 
 from ppo_gym.agents import causal_lm, lora
@@ -11,21 +12,26 @@ from ppo_gym.errors import InputError
 from ppo_gym.fast_layers import speed_up
 from ppo_gym.pretrained import load_config, load_model, load_tokenizer
 
+# Adam moves a weight by about the learning rate. At a language model's, the bias would need
+# thousands of steps to reach the mean return, and the other weights would be spent on that.
+_BIAS_GAIN = 50
+
 
 class Critic(nn.Module):
     """Gives values from the output of its `trunk` or, where that is None, of the policy's."""
 
-    def __init__(self, head: nn.Linear, trunk: nn.Module | None, squash: bool) -> None:
+    def __init__(self, head: nn.Linear, trunk: nn.Module | None, is_new: bool) -> None:
         super().__init__()
-        self.head, self.trunk, self._squash = head, trunk, squash
+        self.head, self.trunk, self._is_new = head, trunk, is_new
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self._squash:
-            # Trunks differ in scale, and a few of GPT-2's features are a thousand times the rest.
-            # Squashed around their median size, all of them learn at one learning rate.
-            typical = hidden.detach().abs().median(-1, keepdim=True).values
-            hidden = (hidden / (2 * typical + 1e-6)).tanh()
-        return self.head(hidden).squeeze(-1)
+        if not self._is_new:
+            return self.head(hidden).squeeze(-1)
+        # Trunks differ in scale, and a few of GPT-2's features are a thousand times the rest.
+        # Squashed around their median size, all of them learn at one learning rate.
+        typical = hidden.detach().abs().median(-1, keepdim=True).values
+        features = (hidden / (2 * typical + 1e-6)).tanh()
+        return linear(features, self.head.weight, _BIAS_GAIN * self.head.bias).squeeze(-1)
 
 
 def new_critic(
@@ -39,7 +45,7 @@ def new_critic(
     head = nn.utils.skip_init(nn.Linear, width, 1, device=next(trunk.parameters()).device)
     nn.init.zeros_(head.weight), nn.init.zeros_(head.bias)
     own = causal_lm.copy_trainable(trunk) if settings.critic == "separate" else None
-    return Critic(head, own, squash=True)
+    return Critic(head, own, is_new=True)
 
 
 def check_critic_model(name: str, tokenizer: Any) -> None:
@@ -62,7 +68,7 @@ def _from_reward_model(settings: LanguageSettings, seed: int) -> Critic:
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(trunk, settings.train_blocks)
     speed_up(trunk)
-    return Critic(model.score, trunk, squash=False)
+    return Critic(model.score, trunk, is_new=False)
 
 
 def _unfit(name: str) -> InputError:

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from ppo_gym.devices import check_device
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.fast_layers import speed_up
 from ppo_gym.pretrained import load_config, load_model, load_tokenizer, portable_name
@@ -30,6 +31,8 @@ class ClassifierReward:
         self.__name__ = os.path.basename(os.path.normpath(model))
         self._source = portable_name(model)
         self._device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if device is not None:
+            check_device(device)
         self._config = config = load_config(model, "reward model")
         kinds = config.architectures or ["ForSequenceClassification"]
         if not any(kind.endswith("ForSequenceClassification") for kind in kinds):

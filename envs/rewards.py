@@ -42,11 +42,12 @@ class Rewards:
     """One reward, a list of them, or a dict of them by name."""
 
     def __init__(self, sources: Any, settings: TextSettings) -> None:
+        function_of = partial(_function_of, device=settings.reward_device)
         if isinstance(sources, Mapping):
-            self.functions = {str(name): _function_of(source) for name, source in sources.items()}
+            self.functions = {str(name): function_of(source) for name, source in sources.items()}
         else:
             listed = sources if isinstance(sources, list | tuple) else [sources]
-            self.functions = _by_name(map(_function_of, listed))
+            self.functions = _by_name(map(function_of, listed))
         weights = settings.reward_weights or (1.0,) * len(self.functions)
         if len(weights) != len(self.functions):
             raise InputError(
@@ -132,14 +133,14 @@ def as_number(value: Any) -> float | None:
     return float(value) if is_finite else None
 
 
-def _function_of(source: Any) -> Callable[..., Any]:
+def _function_of(source: Any, device: str | None) -> Callable[..., Any]:
     if user_code.names_code(source):
         return user_code.import_named(source)
     if isinstance(source, str | os.PathLike):
         model, _, label = str(source).partition("#")
         if model.endswith(".py"):
             raise InputError(f"Name the reward function in {model} too, as in {model}:score")
-        return ClassifierReward(model, label or None)
+        return ClassifierReward(model, label or None, device)
     if not callable(source) or hasattr(source, "save_pretrained"):
         raise InputError(
             "A reward must be a function, file.py:function, or the name or folder of a "

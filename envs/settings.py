@@ -39,6 +39,8 @@ class TextSettings(Settings):
     reward_workers: int = setting(1, at_least=1)
     """Share the replies among this many calls of a reward function, side by side. For a
     function that waits on a server or a subprocess."""
+    reward_device: str | None = None
+    """The torch device of reward models. None takes this process's CUDA device, or the CPU."""
 
     max_turns: int = setting(4, at_least=1)
     """In a dialogue: the most replies in an episode."""

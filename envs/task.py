@@ -222,7 +222,11 @@ def _check_all_apply(given: set[str], has_reward: bool, is_dialogue: bool) -> No
     for applies, needs, names in [
         (is_dialogue, "a dialogue", {"max_turns", "max_episode_tokens", "dialogue_workers"}),
         (not is_dialogue, "prompts", {"eval_prompts", "prompt_column"}),
-        (has_reward, "a reward", {"reward_weights", "clip_reward", "reward_workers"}),
+        (
+            has_reward,
+            "a reward",
+            {"reward_weights", "clip_reward", "reward_workers", "reward_device"},
+        ),
     ]:
         if not applies and given & names:
             raise InputError(f"{spelled(min(given & names))} needs {needs}. Leave it out.")

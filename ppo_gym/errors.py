@@ -5,6 +5,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the way out, and needs no traceback."""
 
 
+class RankError(ConnectionError):
+    """Another of the processes that train together has stopped."""
+
+
 class InputWarning(UserWarning):
     """Input that was usable only after a change, such as a prompt that had to be cut."""
 

@@ -8,10 +8,10 @@ import torch
 from gymnasium import Space
 
 from ppo_gym import agents
-from ppo_gym.algorithm.agent import Agent, device_of, trained_tensors
+from ppo_gym.algorithm.agent import Agent, observation_device, trained_tensors
 from ppo_gym.algorithm.observations import as_batch
-from ppo_gym.algorithm.runtime import choose_device
 from ppo_gym.algorithm.stepping import within_bounds
+from ppo_gym.devices import choose_device
 from ppo_gym.errors import InputError
 from ppo_gym.runs.checkpoints import WEIGHTS
 from ppo_gym.runs.folder import RunFolder
@@ -32,7 +32,7 @@ class Policy:
     @torch.no_grad()
     def predict(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one raw observation, ready for `env.step`."""
-        obs = as_batch(observation, device_of(self.agent))
+        obs = as_batch(observation, observation_device(self.agent))
         actions, *_ = self.agent.act(obs, np.zeros(1, int), self._cache, deterministic)
         return within_bounds(actions.cpu().numpy(), self._action_space)[0]
 
@@ -69,7 +69,7 @@ def rebuild_agent(folder: RunFolder, in_a_script: str) -> Any:
             f"The agent of {folder.path} ({recorded['class']}) was built in a script. {in_a_script}"
         )
     agent = agents.LanguageAgent(**settings)
-    if agent.fingerprint_frozen() != recorded["frozen_weights"]:
+    if agent.frozen_fingerprint != recorded["frozen_weights"]:
         raise InputError(
             f'"{settings["model"]}" has changed since {folder.path} was trained on top of it. Put '
             'the original back, or point "model" in config.json to it.'

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_gym.algorithm import ranks, sharding
 from ppo_gym.errors import InputError
 
 
@@ -23,6 +24,9 @@ class Agent(Protocol):
     - `update_statistics(batch)`: called with a rollout's observations after its update.
     - `describe()`: a JSON-ready dict for the run's `config.json`.
     - `describe_actions(actions)`: more columns for `report.inspect()`, as a dict of lists.
+    - `observes_on_cpu`: if true, `act` and the store get observations on the CPU.
+    - `blocks_to_shard()`: the modules that `shard` gathers one at a time. It sets `is_sharded`.
+    - `memory_advice`: what to say, besides PPO's own settings, when memory runs out.
     """
 
     @property
@@ -48,6 +52,8 @@ class Agent(Protocol):
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
 
+    def buffers(self) -> Iterator[Tensor]: ...
+
 
 class Store(Protocol):
     """The observations of one rollout. Rows are numbered in the order that they were added."""
@@ -62,7 +68,7 @@ class Store(Protocol):
         """A label per row; rows with one label share a minibatch. None if any split will do."""
 
 
-def prepare(agent: Agent, device: torch.device, needs_critic: bool) -> None:
+def prepare(agent: Agent, device: torch.device, needs_critic: bool, shard: bool) -> None:
     missing = [name for name in ("act", "evaluate", "value", "critic") if not hasattr(agent, name)]
     if not isinstance(agent, nn.Module) or missing:
         raise InputError(
@@ -75,11 +81,21 @@ def prepare(agent: Agent, device: torch.device, needs_critic: bool) -> None:
             "Build it with one, or set advantage (--advantage) to grpo or rloo."
         )
     # Dropout would make the same action's probability differ between sampling and the update.
-    agent.to(device).eval()
+    agent.eval()
+    if not getattr(agent, "is_sharded", False):
+        shard = shard and ranks.size() > 1
+        agent.to("cpu" if shard else device)  # whole, it may not fit on the device
+        ranks.copy_from_first([*agent.parameters(), *agent.buffers()])
+        if shard:
+            sharding.shard(agent, device)
 
 
 def device_of(agent: Agent) -> torch.device:
     return next(agent.parameters()).device
+
+
+def observation_device(agent: Agent) -> torch.device:
+    return torch.device("cpu") if getattr(agent, "observes_on_cpu", False) else device_of(agent)
 
 
 def critic_weights(agent: Agent) -> list[nn.Parameter]:

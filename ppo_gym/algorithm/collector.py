@@ -8,18 +8,20 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.batching import renumber
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import Episode, EpisodeTotals, Experience
-from ppo_gym.algorithm.observations import to_tensors
+from ppo_gym.algorithm.observations import take, to_tensors
 from ppo_gym.algorithm.replay import ActionLog
 from ppo_gym.algorithm.runtime import derive_seed
+from ppo_gym.algorithm.sharding import in_step
 from ppo_gym.algorithm.stepping import Stepper
 from ppo_gym.algorithm.tape import Tape
 from ppo_gym.errors import InputError, InputWarning
 
-_NO_ACTIONS = np.empty(0)
+_NO_ACTIONS, _FIRST_ENV = np.empty(0), np.zeros(1, int)
 _MOST_EMPTY_ROLLOUTS = 10
 
 
@@ -30,7 +32,7 @@ class Collector:
         self._config = config
         self._scores = EpisodeTotals(envs.num_envs)
         self._lengths = EpisodeTotals(envs.num_envs)
-        self._rollouts = 0
+        self._starts = 0  # of episodes or groups so far, on all ranks
         self.action_log = ActionLog(self._stepper, config.num_steps or 0)
         if envs.num_envs % config.group_size:
             raise InputError(
@@ -47,10 +49,10 @@ class Collector:
             expected = round(iteration / progress) if iteration else 1
             envs.unwrapped.set_progress(iteration, config.num_iterations or expected)
         for _ in range(_MOST_EMPTY_ROLLOUTS):
-            starts_so_far = self._rollouts * (envs.num_envs // config.group_size)
-            experience = self.collect(derive_seed(config.seed) + starts_so_far)
-            self._rollouts += 1
-            if experience.valid.any():
+            own = envs.num_envs // config.group_size
+            experience = self.collect(derive_seed(config.seed) + self._starts + ranks.rank() * own)
+            self._starts += ranks.size() * own
+            if all(ranks.gathered(bool(experience.valid.any()))):
                 return experience
         raise InputError(
             f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from. Check "
@@ -59,26 +61,34 @@ class Collector:
 
     def state(self) -> dict[str, Any]:
         return {
-            "rollouts": self._rollouts,
+            "starts": self._starts,
             "scores": self._scores.running.tolist(),
             "lengths": self._lengths.running.tolist(),
             "action_log": self.action_log.state,
         }
 
-    def restore(self, state: dict[str, Any], actions: bytes) -> bool:
-        """Whether the episodes that were under way go on. If not, fresh ones start."""
-        self._rollouts = state["rollouts"]
-        same = self._config.num_steps is None or self.action_log.replay(
-            state["action_log"], actions
+    def restore(self, state: dict[str, Any], actions: bytes | None) -> bool:
+        """Whether the episodes that were under way go on. If not, fresh ones start.
+
+        `actions` is None if the state is from another number of ranks.
+        """
+        self._starts = state["starts"]
+        same = self._config.num_steps is None or (
+            actions is not None and self.action_log.replay(state["action_log"], actions)
         )
         self._scores.running = same * np.array(state["scores"])
         self._lengths.running = same * np.array(state["lengths"])
         if not same:
             self._stepper.obs = None
+            cause = (
+                "The number of ranks has changed."
+                if actions is None
+                else "Playing the run's actions again did not bring the envs back to where they "
+                "were: they are not deterministic, or have changed."
+            )
             warnings.warn(
-                "Playing the run's actions again did not bring the envs back to where they were: "
-                "they are not deterministic, or have changed. Training carries on from fresh "
-                "episodes, so it will differ from an unbroken run.",
+                f"{cause} Training carries on from fresh episodes, so it will differ from an "
+                "unbroken run.",
                 InputWarning,
                 stacklevel=1,
             )
@@ -95,16 +105,19 @@ class Collector:
         stepper.seconds = 0.0
         tape = Tape(agent, stepper.envs.num_envs)
         cache: dict[str, Any] = {}
-        for _ in range(config.num_steps or config.episode_step_limit):
-            live, actions = stepper.live, _NO_ACTIONS
-            if len(env_ids := live.nonzero()[0]):
-                obs = to_tensors(stepper.obs, env_ids, tape.device)
-                choice = agent.act(obs, env_ids, cache, deterministic)
-                tape.add_choice(obs, env_ids, choice)
-                actions = choice[0].cpu().numpy()
-            tape.add_outcome(live, stepper.step(actions))
-            if whole_episodes and not (stepper.live.any() or stepper.waiting.any()):
-                break
+        first = to_tensors(stepper.obs, _FIRST_ENV, tape.device)
+        with in_step(agent, lambda: agent.act(first, _FIRST_ENV, {}, True)) as announce_pass:
+            for _ in range(config.num_steps or config.episode_step_limit):
+                live, actions = stepper.live, _NO_ACTIONS
+                if len(env_ids := live.nonzero()[0]):
+                    obs = to_tensors(stepper.obs, env_ids, tape.device)
+                    announce_pass()
+                    choice = agent.act(obs, env_ids, cache, deterministic)
+                    tape.add_choice(obs, env_ids, choice)
+                    actions = choice[0].cpu().numpy()  # the step's one wait for the device
+                tape.add_outcome(live, stepper.step(actions))
+                if whole_episodes and not (stepper.live.any() or stepper.waiting.any()):
+                    break
         tape.stop(stepper.obs, truncate=whole_episodes)
         if not whole_episodes:
             self.action_log.add_rollout(tape.actions.cpu().numpy())
@@ -141,13 +154,15 @@ class Collector:
                 "that the env's observations are finite, and lower the learning rate."
             )
         return Experience(
+            agent=self._agent,
             valid=torch.from_numpy(valid),
             rewards=torch.from_numpy(rewards).float(),
             log_probs=log_probs,
             known_values=None if tape.values is None else laid_out(tape.values),
             ends=torch.from_numpy(ends),
             episode=torch.from_numpy(episode),
-            actions=tape.actions[rows],
+            actions=take(tape.actions, rows),
+            any_action=tape.actions[:1],
             store=tape.store,
             rows=rows,
             units=renumber(units),

@@ -106,6 +106,8 @@ class PPOConfig(Settings):
     (--seed 1 2 3) make a run each."""
     device: str = "auto"
     """A torch device. auto takes CUDA, then MPS, then the CPU."""
+    shard: bool = False
+    """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
     run_dir: str | Path | None = None
     """Where the run is written. None picks a new folder under runs/."""
     quiet: bool = False

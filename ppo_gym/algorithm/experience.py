@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent, Store
 from ppo_gym.algorithm.batching import micro_batches
+from ppo_gym.algorithm.observations import take
+from ppo_gym.algorithm.sharding import in_step
 
 _MOST_STEPS_AT_ONCE = 4096  # in a pass without gradients, where no micro-batch size is set
 
@@ -29,6 +31,7 @@ class Episode:
 class Experience:
     """Steps are numbered in the order of `tensor[valid]`: by time, then by env."""
 
+    agent: Agent
     valid: Tensor  # [steps, envs]
     rewards: Tensor  # [steps, envs]
     log_probs: Tensor  # [steps, envs]
@@ -36,6 +39,7 @@ class Experience:
     ends: Tensor  # [steps, envs]
     episode: Tensor  # [steps, envs]
     actions: Tensor  # [valid steps, ...]
+    any_action: Tensor  # [1, ...]
     store: Store
     rows: np.ndarray  # [valid steps]: each step's row in `store`
     units: np.ndarray  # [valid steps]: steps with the same number are never separated
@@ -52,31 +56,39 @@ class Experience:
     def per_step(self, function: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """`function(batch, actions)` at every valid step and 0 elsewhere, `[steps, envs]`."""
         return self._fill(
-            self.valid, self.units, lambda steps: function(self.batch(steps), self.actions[steps])
+            self.valid, self.units, function, lambda x: (self.batch(x), take(self.actions, x))
         )
 
     @torch.no_grad()
-    def values(self, agent: Agent | None) -> tuple[Tensor, Tensor]:
+    def values(self, use_critic: bool) -> tuple[Tensor, Tensor]:
         """V(s_t) and V(s_t+1), each `[steps, envs]`. Without a critic they are 0."""
-        if agent is None or agent.critic is None:
+        agent = self.agent
+        if not use_critic or agent.critic is None:
             return torch.zeros(self.valid.shape), torch.zeros(self.valid.shape)
-        values = self.known_values
-        if values is None:
-            values = self.per_step(lambda batch, _: agent.value(batch))
+
+        def value(batch: Any, _: Any) -> Tensor:
+            return agent.value(batch)
+
+        values = self.per_step(value) if self.known_values is None else self.known_values
         cut_rows = np.arange(int(self.cut.sum()))
-        after_cut = self._fill(
-            self.cut, cut_rows, lambda rows: agent.value(self.cut_store.batch(rows))
-        )
+        after_cut = self._fill(self.cut, cut_rows, value, lambda x: (self.cut_store.batch(x), None))
         return values, values.roll(-1, 0).where(~(self.ends | self.cut), after_cut)
 
     def _fill(
-        self, mask: Tensor, units: np.ndarray, compute: Callable[[np.ndarray], Tensor]
+        self,
+        mask: Tensor,
+        units: np.ndarray,
+        function: Callable[[Any, Any], Tensor],
+        arguments: Callable[[np.ndarray], tuple[Any, Any]],
     ) -> Tensor:
-        flat = torch.zeros(len(units))
-        if len(units):
-            size = self.micro_batch_size or _MOST_STEPS_AT_ONCE
-            for part in micro_batches(np.arange(len(units)), units, size):
-                flat[part] = compute(part).float().cpu()
+        def dummy_pass() -> Tensor:  # a rank may have no valid step at all
+            return function(self.store.batch(np.zeros(1, int)), self.any_action)
+
+        flat, size = torch.zeros(len(units)), self.micro_batch_size or _MOST_STEPS_AT_ONCE
+        with in_step(self.agent, dummy_pass) as announce_pass:
+            for part in micro_batches(np.arange(len(units)), units, size) if len(units) else ():
+                announce_pass()
+                flat[part] = function(*arguments(part)).float().cpu()
         return torch.zeros(mask.shape).masked_scatter(mask, flat)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import EpisodeTotals, Experience
 
@@ -18,9 +19,9 @@ class KLControl:
         metrics = {"objective/kl_coef": self.coef}
         ends = experience.ends.numpy()
         kls = self.totals.add((experience.log_probs - reference).numpy(), ends)
-        if experience.episodes:
-            kl = float(kls[experience.valid.numpy()[ends]].mean())
-            score = float(np.mean([episode.score for episode in experience.episodes]))
+        if scores := ranks.chained([episode.score for episode in experience.episodes]):
+            kl = float(np.mean(ranks.chained(kls[experience.valid.numpy()[ends]].tolist())))
+            score = float(np.mean(scores))
             metrics["objective/kl"] = kl
             metrics["objective/scores"] = score
             metrics["objective/non_score_reward"] = -self.coef * kl

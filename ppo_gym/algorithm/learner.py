@@ -3,20 +3,23 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.advantages import normalize
 from ppo_gym.algorithm.agent import Agent, critic_weights, device_of
 from ppo_gym.algorithm.batching import micro_batches, minibatches
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import Experience
 from ppo_gym.algorithm.losses import PolicyBatch, PolicyLoss, kl_loss, step_weights, value_loss
-from ppo_gym.algorithm.observations import take
+from ppo_gym.algorithm.observations import on, take
 from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.algorithm.sharding import in_step
 from ppo_gym.algorithm.update_log import UpdateLog
 from ppo_gym.errors import InputError, InputWarning
 
@@ -35,7 +38,7 @@ class Targets:
     episode: Tensor
 
     def select(self, steps: np.ndarray) -> "Targets":
-        index = torch.from_numpy(steps).to(self.advantage.device)
+        index = on(self.advantage.device, steps)
         chosen: dict[str, Any] = {
             name: None if tensor is None else tensor.index_select(0, index)
             for name, tensor in vars(self).items()
@@ -64,22 +67,24 @@ class Learner:
         config, units = self._config, experience.units
         self._kl_coef = kl_coef if config.kl_in == "loss" else 0.0
         trained = critic_weights(self._agent) if critic_only else None
+        all_steps, all_units = np.array(ranks.gathered((len(units), units.max() + 1))).T
+        count = min(config.num_minibatches, all_units.min())
 
         # A minibatch of whole episodes may hold just one, and normalising within an episode
         # would erase how good it was. So those are normalised over the rollout.
-        single_steps = config.num_steps is not None and units.max() + 1 == len(units)
-        if config.norm_adv and not single_steps and units.max() > 0:
-            targets = replace(targets, advantage=normalize(targets.advantage))
+        single_steps = config.num_steps is not None and all_units.sum() == all_steps.sum()
+        if config.norm_adv and not single_steps and all_units.sum() > 1:
+            targets = replace(targets, advantage=ranks.jointly(normalize, targets.advantage))
 
         log = UpdateLog(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.forget_gradients()  # a script may have left some
         for _ in range(config.update_epochs):
-            for steps in minibatches(units, config.num_minibatches, rng):
+            for steps in minibatches(units, count, rng):
                 minibatch = targets.select(steps)
                 if config.norm_adv and single_steps:
-                    minibatch.advantage = normalize(minibatch.advantage)
-                self._backward(experience, steps, minibatch, trained, log)
-                norm = self.optimizer.step(learning_rate)
+                    minibatch.advantage = ranks.jointly(normalize, minibatch.advantage)
+                self._backward(experience, steps, minibatch, log)
+                norm = self.optimizer.step(learning_rate, only=trained)
                 log.keep_minibatch(norm) if math.isfinite(norm) else log.skip_minibatch()
             if config.target_kl is not None and log.last_approx_kl() > config.target_kl:
                 break
@@ -87,21 +92,26 @@ class Learner:
         return log.means()
 
     def _backward(
-        self,
-        experience: Experience,
-        steps: np.ndarray,
-        minibatch: Targets,
-        trained: list[torch.nn.Parameter] | None,
-        log: UpdateLog,
+        self, experience: Experience, steps: np.ndarray, minibatch: Targets, log: UpdateLog
     ) -> None:
-        """The gradient of the minibatch's mean loss, added up over its micro-batches."""
-        weights = step_weights(minibatch.episode, self._config.loss_reduction)
+        """This rank's share of the gradient of the minibatch's mean loss, over micro-batches."""
+        reduction = partial(step_weights, reduction=self._config.loss_reduction)
+        weights = ranks.jointly(reduction, minibatch.episode)
         parts = micro_batches(steps, experience.units, self._config.micro_batch_size)
-        for part in parts:
-            whole = len(parts) == 1
-            targets = minibatch if whole else minibatch.select(part)
-            losses = self._losses(experience, steps[part], targets, log)
-            losses.backward(weights if whole else take(weights, part), inputs=trained)
+
+        def dummy_pass() -> None:
+            first, unlogged = np.zeros(1, int), UpdateLog(0, 0)
+            (
+                0 * self._losses(experience, steps[first], minibatch.select(first), unlogged)
+            ).backward()
+
+        with in_step(self._agent, dummy_pass) as announce_pass:
+            for part in parts:
+                announce_pass()
+                whole = len(parts) == 1
+                targets = minibatch if whole else minibatch.select(part)
+                losses = self._losses(experience, steps[part], targets, log)
+                losses.backward(weights if whole else take(weights, part))
 
     def _losses(
         self, experience: Experience, steps: np.ndarray, targets: Targets, log: UpdateLog
@@ -162,7 +172,7 @@ class Learner:
             advantage=flat(advantages.float()),
             old_value=flat(values),
             returns=None if returns is None else flat(returns.float()),
-            episode=flat(experience.episode),
+            episode=flat(experience.episode * ranks.size() + ranks.rank()),  # distinct on all ranks
         )
 
 

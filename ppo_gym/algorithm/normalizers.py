@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_gym.algorithm import ranks
+
 LARGEST = 10.0  # in standard deviations
 EPSILON = 1e-8
 
@@ -27,7 +29,8 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:
-        """Merge in `[rows, *shape]`, as Chan et al. (1979) do. Non-finite rows are left out."""
+        """Merge in the finite ones of all ranks' `[rows, *shape]`, as Chan et al. (1979) do."""
+        rows = ranks.concatenated(rows)
         rows = rows[rows.reshape(len(rows), self.mean.numel()).isfinite().all(1)]
         if len(rows):
             self.count += len(rows)

@@ -19,9 +19,15 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees)
 
 
+def on(device: torch.device, array: np.ndarray) -> torch.Tensor:
+    """The array as a tensor there. CUDA stages the copy, so nothing waits for the device."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def take(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     """`tensor[rows]`, several times quicker for a small tensor."""
-    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device))
+    return tensor.index_select(0, on(tensor.device, rows))
 
 
 def to_tensors(obs: Any, rows: np.ndarray, device: torch.device) -> Any:
@@ -31,7 +37,7 @@ def to_tensors(obs: Any, rows: np.ndarray, device: torch.device) -> Any:
         array = array[rows]
         if array.dtype.kind == "f":
             array = array.astype(np.float32, copy=False)
-        return torch.from_numpy(array).to(device)
+        return on(device, array)
 
     return map_leaves(convert, obs)
 

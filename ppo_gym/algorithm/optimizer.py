@@ -1,11 +1,14 @@
 """One Adam step with a clipped gradient, or none if the gradient is not finite."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from ppo_gym.algorithm import ranks
+from ppo_gym.algorithm.sharding import is_split, local
 from ppo_gym.errors import InputError
 
 
@@ -25,25 +28,28 @@ class Optimizer:
         }
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> float:
-        """Use up the weights' gradients, and give their norm before clipping."""
-        used = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+    def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
+        """Use up the gradients, summed over the ranks, of all weights or `only` some. Gives their
+        norm before clipping."""
+        chosen = set(map(id, self.weights.values() if only is None else only))
+        own = [name for name, w in self.weights.items() if w.grad is not None and id(w) in chosen]
+        used = list(dict.fromkeys(ranks.chained(own)))  # a rank's steps may not reach every weight
+        gradients = [_gradient(self.weights[name]) for name in used]
         self.forget_gradients()
-        gradients = list(used.values())
-        norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
+        norm = _sum_over_ranks(gradients, is_split(self.weights[used[0]]))
         if math.isfinite(norm):
             self.steps += 1
-            means, squares, counts = map(list, zip(*map(self._moments.get, used), strict=True))
+            means, squares, counts = ([local(self._moments[x][i]) for x in used] for i in range(3))
             excess = max(1.0, (norm + 1e-6) / self._max_grad_norm)
             adam(
-                [self.weights[name] for name in used],
+                [local(self.weights[name]) for name in used],
                 gradients,
                 means,
                 squares,
                 [],
                 counts,
                 fused=True,
-                grad_scale=torch.tensor(excess, device=gradients[0].device),
+                grad_scale=gradients[0].new_full((), excess),
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,
@@ -65,3 +71,17 @@ class Optimizer:
             for name, moments in self._moments.items()
             for kind, tensor in zip(("mean", "square", "count"), moments, strict=True)
         }
+
+
+def _gradient(weight: Tensor) -> Tensor:
+    return local(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+
+
+def _sum_over_ranks(gradients: list[Tensor], are_split: bool) -> float:
+    """In place. Gives the norm of the sum, which is the update's one wait for the device."""
+    if are_split:
+        torch._foreach_mul_(gradients, ranks.size())  # FSDP2 has left the mean
+    else:
+        ranks.add_up(gradients)
+    norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
+    return math.hypot(*ranks.gathered(norm)) if are_split else norm

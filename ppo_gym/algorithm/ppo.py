@@ -1,6 +1,7 @@
 """Proximal policy optimisation: the one training loop."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout
 from ppo_gym.algorithm.agent import Agent, prepare
 from ppo_gym.algorithm.collector import Collector
@@ -19,9 +21,11 @@ from ppo_gym.algorithm.losses import PolicyLoss, clipped_loss
 from ppo_gym.algorithm.normalizers import RewardScaler
 from ppo_gym.algorithm.reference import Reference, shape_rewards
 from ppo_gym.algorithm.report import Report, Steps, Stopwatch, critic_metrics, episode_metrics
-from ppo_gym.algorithm.runtime import choose_device, derive_seed, isolated
+from ppo_gym.algorithm.runtime import derive_seed, isolated
+from ppo_gym.devices import choose_device, explaining_memory
 from ppo_gym.errors import InputError
 from ppo_gym.runs.training import Result, train
+from ppo_gym.settings import spelled
 
 
 class PPO:
@@ -48,12 +52,13 @@ class PPO:
         self.envs, self.eval_envs, self.agent = envs, eval_envs, agent
         self.policy_loss, self.advantage = policy_loss, advantage or ESTIMATORS[config.advantage]
         self._device = choose_device(config.device)
-        prepare(
-            agent, self._device, self.advantage is ESTIMATORS["gae"] or config.critic_warmup > 0
-        )
-        self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
-        self.collector = Collector(envs, agent, config)
-        self.learner = Learner(agent, config, policy_loss)
+        ranks.join(self._device)
+        needs_critic = self.advantage is ESTIMATORS["gae"] or config.critic_warmup > 0
+        with self._explaining_memory():
+            prepare(agent, self._device, needs_critic, config.shard)
+            self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
+            self.collector = Collector(envs, agent, config)
+            self.learner = Learner(agent, config, policy_loss)
         self.iteration = self.steps = 0
         self._kl = KLControl(config, envs.num_envs)
         self._reward_scaler = RewardScaler(envs.num_envs, config.gamma)
@@ -69,8 +74,8 @@ class PPO:
     def iterate(self) -> Iterator[Report]:
         """Train until the budget is spent, pausing after each iteration. Writes nothing."""
         while self.progress < 1:
-            seed = derive_seed(self.config.seed, self.iteration, 1)
-            with isolated(seed, self._device, self.config.num_threads):
+            seed = derive_seed(self.config.seed, self.iteration, 1 + ranks.rank())
+            with isolated(seed, self._device, self.config.num_threads), self._explaining_memory():
                 report = self._iteration(np.random.default_rng(seed))
             yield report
 
@@ -78,7 +83,8 @@ class PPO:
         """Play the held-out episodes. This changes nothing about training."""
         if self.eval_envs is None:
             raise InputError("There is nothing to evaluate on: pass eval_envs to PPO.")
-        return evaluate(self.eval_envs, self.agent, self.config, self.reference)
+        with self._explaining_memory():
+            return evaluate(self.eval_envs, self.agent, self.config, self.reference)
 
     def _iteration(self, rng: np.random.Generator) -> Report:
         config, watch = self.config, Stopwatch()
@@ -95,7 +101,7 @@ class PPO:
             rewards = self._reward_scaler(rewards, experience.ends, experience.valid)
         watch.lap("reference")
 
-        values, next_values = experience.values(self.agent if config.uses_critic else None)
+        values, next_values = experience.values(config.uses_critic)
         rollout = Rollout(
             rewards=rewards,
             values=values,
@@ -116,11 +122,11 @@ class PPO:
         )
         if hasattr(self.agent, "update_statistics") and not warming_up:
             self.agent.update_statistics(experience.store.batch(experience.rows))
+            ranks.copy_from_first(self.agent.buffers())
         watch.lap("update")
 
         if reference is not None:
             metrics |= self._kl.track(experience, reference, adapt=not warming_up)
-        metrics |= episode_metrics(experience.episodes)
         metrics |= critic_metrics(targets.old_value, targets.returns)
         metrics |= {"charts/learning_rate": learning_rate, "time/envs": experience.env_seconds}
         return self._report(metrics, watch, rollout, Steps(experience, targets, self.agent))
@@ -129,18 +135,26 @@ class PPO:
         self, metrics: dict[str, float], watch: Stopwatch, rollout: Rollout, steps: Steps
     ) -> Report:
         self.iteration += 1
-        self.steps += int(rollout.valid.sum())
+        self.steps += sum(ranks.gathered(int(rollout.valid.sum())))
+        episodes = ranks.chained(steps.episodes)
         self._seconds += sum(watch.laps.values())
         speed = {"charts/SPS": self.steps / self._seconds, "time/total": self._seconds}
         return Report(
             iteration=self.iteration,
             steps=self.steps,
             progress=self.progress,
-            metrics=metrics | watch.laps | speed,
+            metrics=metrics | episode_metrics(episodes) | watch.laps | speed,
             episodes=steps.episodes,
             rollout=rollout,
+            all_episodes=episodes,
             _steps=steps,
         )
+
+    def _explaining_memory(self) -> AbstractContextManager[None]:
+        advice = (
+            f"Lower {spelled('micro_batch_size')}, {spelled('num_envs')} or {spelled('num_steps')}."
+        )
+        return explaining_memory(f"{advice} {getattr(self.agent, 'memory_advice', '')}".strip())
 
     @property
     def kl_coef(self) -> float:
@@ -155,25 +169,24 @@ class PPO:
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint, as JSON: all that goes on between iterations but weights and Adam."""
-        return {
-            "iteration": self.iteration,
-            "steps": self.steps,
-            "seconds": self._seconds,
-            "kl_coef": self._kl.coef,
+        own = {
             "episode_kls": self._kl.totals.running.tolist(),
             "reward_scaler": {k: v.tolist() for k, v in self._reward_scaler.state_dict().items()},
             "collector": self.collector.state(),
         }
+        counters = {"iteration": self.iteration, "steps": self.steps, "seconds": self._seconds}
+        return counters | {"kl_coef": self._kl.coef, "ranks": ranks.gathered(own)}
 
     def restore(self, state: dict[str, Any], actions: bytes) -> None:
-        self.iteration, self.steps, self._seconds = (
-            state[name] for name in ("iteration", "steps", "seconds")
+        self.iteration, self.steps, self._seconds, self._kl.coef = (
+            state[name] for name in ("iteration", "steps", "seconds", "kl_coef")
         )
-        self._kl.coef = state["kl_coef"]
-        scaler = {name: torch.tensor(value) for name, value in state["reward_scaler"].items()}
+        as_many = len(state["ranks"]) == ranks.size()
+        own = state["ranks"][ranks.rank() if as_many else 0]
+        scaler = {name: torch.tensor(value) for name, value in own["reward_scaler"].items()}
         self._reward_scaler.load_state_dict(scaler)
-        if self.collector.restore(state["collector"], actions):
-            self._kl.totals.running = np.array(state["episode_kls"])
+        if self.collector.restore(own["collector"], actions if as_many else None):
+            self._kl.totals.running = np.array(own["episode_kls"])
         else:
             self._kl.totals.running[:] = 0
             self._reward_scaler.discounted.zero_()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent, critic_weights, trained_tensors
 from ppo_gym.algorithm.experience import Experience
+from ppo_gym.algorithm.sharding import is_split, local
 
 
 class Reference:
@@ -31,16 +32,23 @@ class Reference:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        live = trained_tensors(self._agent)
-        current = {name: live[name].data for name in self.tensors}
+        self._swap()
         try:
-            for name, snapshot in self.tensors.items():
-                live[name].data = snapshot
             with torch.no_grad():
                 yield
         finally:
-            for name, data in current.items():
-                live[name].data = data
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        live = trained_tensors(self._agent)
+        for name, kept in self.tensors.items():
+            if is_split(kept):  # FSDP2 reads from memory that it noted at the start
+                ours, theirs = local(kept), local(live[name])
+                spare = ours.clone()
+                ours.copy_(theirs), theirs.copy_(spare)
+            else:
+                live[name].data, kept.data = kept.data, live[name].data
 
 
 def shape_rewards(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.advantages import Rollout
 from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.experience import Episode, Experience
@@ -23,13 +24,14 @@ class Steps:
     def __init__(self, experience: Experience, targets: Targets, agent: Agent) -> None:
         self.episodes = experience.episodes
         self._numbers = experience.episode[experience.ends & experience.valid]
+        self._episode = experience.episode[experience.valid]
         self._rewards = experience.rewards[experience.valid]
         self._actions, self._targets = experience.actions, targets
         self._describe: Any = getattr(agent, "describe_actions", lambda actions: {})
 
     def trace(self, index: int) -> Trace:
         targets = self._targets
-        own = (targets.episode.cpu() == self._numbers[index]).nonzero().flatten()
+        own = (self._episode == self._numbers[index]).nonzero().flatten()
         reference = targets.reference_log_prob
         tensors = {
             "reward": self._rewards,
@@ -55,8 +57,9 @@ class Report:
     metrics: dict[str, float]
     """By TensorBoard tag. Those about episodes are absent if none ended."""
     episodes: list[Episode]
-    """The episodes that ended in this rollout."""
+    """The episodes that ended in this rollout, on this rank. `metrics` are of all ranks."""
     rollout: Rollout
+    all_episodes: list[Episode] = field(repr=False)
     _steps: Steps = field(repr=False)
 
     def inspect(self, episode: int = 0) -> Trace:
@@ -93,7 +96,10 @@ def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
 
 def critic_metrics(values: Tensor, returns: Tensor | None) -> dict[str, float]:
     """Explained variance, 1 - Var(R - V) / Var(R), where returns vary at all."""
-    if returns is None or not returns.var(correction=0) > 0:
+    if returns is None:
+        return {}
+    values, returns = ranks.concatenated(values), ranks.concatenated(returns)
+    if not returns.var(correction=0) > 0:
         return {}
     unexplained = (returns - values).var(correction=0) / returns.var(correction=0)
     return {"losses/explained_variance": 1 - float(unexplained)}

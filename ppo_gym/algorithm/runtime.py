@@ -1,25 +1,10 @@
-"""Torch's process-wide state: the device, the random numbers and the threads."""
+"""Torch's process-wide state: the random numbers and the threads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-
-from ppo_gym.errors import InputError, brief
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
-        return torch.device("cuda" if has_cuda else "mps" if has_mps else "cpu")
-    try:
-        torch.ones(1, device=name).item()
-    except Exception as error:  # each backend has its own way to refuse
-        raise InputError(
-            f'The device "{name}" cannot be used ({brief(error)}). Use auto, cpu, cuda or mps.'
-        ) from error
-    return torch.device(name)
 
 
 def derive_seed(*numbers: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm.agent import Agent, observation_device
 from ppo_gym.algorithm.observations import as_batch, new_store, to_tensors
 from ppo_gym.algorithm.stepping import Transition
 from ppo_gym.errors import InputWarning
@@ -28,7 +28,7 @@ class Tape:
     values: Any  # [rows], or None if the agent gave none
 
     def __init__(self, agent: Agent, num_envs: int) -> None:
-        self.device = device_of(agent)
+        self.device = observation_device(agent)
         self.store, self.cut_store = new_store(agent), new_store(agent)
         self._choices: list[tuple[Tensor, ...]] = []
         self._clock = np.zeros(num_envs, int)

@@ -5,6 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from ppo_gym.algorithm import ranks
+
 
 class UpdateLog:
     def __init__(self, clip_low: float, clip_high: float) -> None:
@@ -30,22 +32,26 @@ class UpdateLog:
         self._pending = []
 
     def last_approx_kl(self) -> float:
-        return float(_approx_kl(torch.cat(self._log_ratios[-1]))) if self._log_ratios else 0.0
+        return float(_approx_kl(_joined(self._log_ratios[-1]))) if self._log_ratios else 0.0
 
     def means(self) -> dict[str, float]:
-        log_ratio = torch.cat([part for parts in self._log_ratios for part in parts])
+        log_ratio = _joined([part for parts in self._log_ratios for part in parts])
         change, (low, high) = log_ratio.expm1(), self._clip_range
         means: dict[str, Tensor | float] = {
-            **{name: torch.cat(parts).float().mean() for name, parts in self._kept.items()},
+            **{name: _joined(parts).float().mean() for name, parts in self._kept.items()},
             "old_approx_kl": -log_ratio.mean(),
             "approx_kl": _approx_kl(log_ratio),
             "clipfrac": ((change < -low) | (change > high)).float().mean(),
             # Before the first step, sampling and training run the same weights and should agree.
-            "sampler_gap": torch.cat(self._log_ratios[0]).abs().mean(),
+            "sampler_gap": _joined(self._log_ratios[0]).abs().mean(),
             "gradient_norm": sum(self.norms) / len(self.norms),
             "skipped_minibatches": self.skipped,
         }
         return {f"losses/{name}": float(mean) for name, mean in means.items()}
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return ranks.concatenated(torch.cat(parts))
 
 
 def _approx_kl(log_ratio: Tensor) -> Tensor:

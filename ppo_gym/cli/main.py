@@ -1,5 +1,6 @@
 """Picks the command, and turns bad input into one message and an exit code."""
 
+import os
 import signal
 import sys
 import warnings
@@ -7,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import ppo_gym
-from ppo_gym.errors import InputError, InputWarning, TrainingWarning
+from ppo_gym.errors import InputError, InputWarning, RankError, TrainingWarning
 
 _COMMANDS = {  # and the module of each
     "train": "train",
@@ -46,12 +47,16 @@ def main(argv: list[str] | None = None) -> None:
     try:
         if command not in _COMMANDS:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
+        if command not in ("train", "resume") and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError(f"ppo-gym {command} runs in one process. Start it without torchrun.")
         with warnings.catch_warnings():
             _show_our_warnings_plainly()
             module = import_module(f"ppo_gym.cli.{_COMMANDS[command]}")
             module.run(args, command) if _COMMANDS[command] == "stages" else module.run(args)
     except InputError as error:
         _exit(f"error: {error}", error, 2)
+    except RankError as error:
+        _exit(f"error: {error}", error, 1)
     except BrokenPipeError:  # as in `ppo-gym train --help | head`
         sys.exit(1)
     except OSError as error:

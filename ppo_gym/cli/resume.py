@@ -1,5 +1,6 @@
 """`ppo-gym resume`: continues a run from its last whole checkpoint, or extends it."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,8 @@ class Resume(Settings):
     """Lower it if the run ran out of memory."""
     device: str | None = None
     """A torch device."""
+    shard: bool | None = None
+    """Under torchrun: whether to split the weights over the ranks."""
     trust_code: bool = False
     """Import the Python code that the run names."""
 
@@ -49,8 +52,9 @@ def run(args: list[str]) -> None:
     from ppo_gym.runs.folder import RunFolder
 
     folder = RunFolder.open(command.run_dir)
-    folder.lock()  # only to refuse before a large model loads
-    folder.close()
+    if os.environ.get("RANK", "0") == "0":
+        folder.lock()  # only to refuse before a large model loads
+        folder.close()
     changes = {k: v for k, v in vars(command).items() if v is not None and k != "trust_code"}
     is_ppo = "ppo" in folder.config
     for name in changes.keys() & ({"epochs"} if is_ppo else set(BUDGETS)):
@@ -66,7 +70,7 @@ def _resume_stage(folder: "RunFolder", changes: dict[str, Any]) -> None:
     from ppo_gym.supervised.commands import run_stage
     from ppo_gym.supervised.settings import SETTINGS
 
-    del changes["run_dir"]
+    changes = {name: x for name, x in changes.items() if name not in ("run_dir", "shard")}
     with folder.reading():
         name, model = (folder.config["stage"][key] for key in ("name", "model"))
         data, eval_data = (folder.config["data"][key] for key in ("data", "eval_data"))

@@ -202,7 +202,7 @@ def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
         kwargs["stop_strings"] = [stop.replace("\\n", "\n") for stop in kwargs["stop_strings"]]
 
     from ppo_gym.agents.causal_lm import check_causal, tokenizer_beside
-    from ppo_gym.algorithm.runtime import choose_device
+    from ppo_gym.devices import choose_device
 
     choose_device(config.device)
     check_causal(model, settings.get("train_blocks", "all"))

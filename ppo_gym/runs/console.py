@@ -32,7 +32,7 @@ class ProgressBar:
     def show(self, report: Report) -> None:
         # Episodes are listed as they ended: a large rollout's last few are its longest.
         self._scores.extend(
-            [report.metrics.get("charts/episodic_return", 0)] * len(report.episodes)
+            [report.metrics.get("charts/episodic_return", 0)] * len(report.all_episodes)
         )
         if "objective/kl" in report.metrics:
             self._kl = f", KL {report.metrics['objective/kl']:.2f}"

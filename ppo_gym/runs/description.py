@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium.vector import VectorEnv
 
 import ppo_gym
+from ppo_gym.algorithm import ranks
 from ppo_gym.runs.spaces import space_to_json
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def describe_run(ppo: "PPO") -> dict[str, Any]:
     agent = ppo.agent
     description = {
         "ppo": vars(ppo.config),
+        "ranks": ranks.size(),
         "policy_loss": ppo.policy_loss,
         "advantage": ppo.advantage,
         "env": _describe_envs(ppo.envs),

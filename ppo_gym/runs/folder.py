@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import Checkpoints
@@ -38,7 +39,22 @@ class RunFolder:
     def claim(
         cls, run_dir: str | Path | None, description: dict[str, Any], resume: bool
     ) -> "RunFolder":
-        """To write, for this process alone until `close`. None picks a new folder under `runs/`."""
+        """To write, for rank 0 alone until `close`. None picks a new folder under `runs/`."""
+        claimed = []
+
+        def claim() -> tuple[Path, dict[str, Any], bool]:
+            claimed.append(folder := cls._claim(run_dir, description, resume))
+            return folder.path, folder.config, folder.is_new
+
+        path, config, is_new = ranks.on_first(claim)
+        folder = claimed[0] if claimed else cls(path, config)
+        folder.is_new = is_new
+        return folder
+
+    @classmethod
+    def _claim(
+        cls, run_dir: str | Path | None, description: dict[str, Any], resume: bool
+    ) -> "RunFolder":
         if resume and run_dir is None:
             raise InputError("Resuming needs the run's folder: set run_dir.")
         try:

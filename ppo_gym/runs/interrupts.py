@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ppo_gym.algorithm import ranks
+
 
 class Interrupts:
     """Both signals become a `KeyboardInterrupt`: at once if that is safe or if it is the second,
@@ -13,7 +15,7 @@ class Interrupts:
 
     def __init__(self, is_safe: Callable[[], bool]) -> None:
         self._is_safe = is_safe
-        self._pending = False
+        self._pending = self.stopped_together = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Interrupts":
@@ -29,13 +31,15 @@ class Interrupts:
             signal.signal(number, handler)
 
     def check(self) -> None:
-        if self._pending:
+        """If one rank has had a signal, all stop here."""
+        if any(ranks.gathered(self._pending)):
+            self.stopped_together = True
             raise KeyboardInterrupt
 
     def _handle(self, number: int, _: object) -> None:
         impatient = self._pending and number == signal.SIGINT
         self._pending = True
-        if impatient or self._is_safe():
+        if impatient or (ranks.size() == 1 and self._is_safe()):
             raise KeyboardInterrupt
         if number == signal.SIGINT and sys.stderr.isatty():
             print("\nStopping after this update. Ctrl-C again to lose it.", file=sys.stderr)

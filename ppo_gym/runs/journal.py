@@ -4,16 +4,21 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.runs.paths import JOURNAL_FILES
 
 
 class Journal:
+    """Every rank reads, and rank 0 alone writes."""
+
     def __init__(self, run_dir: Path) -> None:
-        self._run_dir = run_dir
+        self._run_dir, self._writes = run_dir, ranks.rank() == 0
         self._open: dict[str, BinaryIO] = {}
         self.sizes: dict[str, int] = {}
 
     def append(self, name: str, data: bytes) -> None:
+        if not self._writes:
+            return
         if name not in self._open:
             self._open[name] = (self._run_dir / name).open("ab")
         self._open[name].write(data)
@@ -21,7 +26,8 @@ class Journal:
         self.sizes[name] = self.sizes.get(name, 0) + len(data)
 
     def read(self, name: str) -> bytes:
-        return (self._run_dir / name).read_bytes() if name in self.sizes else b""
+        path = self._run_dir / name
+        return path.read_bytes() if path.exists() else b""
 
     def rewind(self, sizes: dict[str, int]) -> None:
         """Drop what was written after a checkpoint: training is about to write it again."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.evaluation import Evaluation
 from ppo_gym.algorithm.experience import Episode
@@ -198,7 +199,8 @@ class Monitor:
         if topic not in self.memory.warned:
             self.memory.warned.append(topic)
             self._news.append(message)
-            warnings.warn(message, TrainingWarning, stacklevel=1)
+            if ranks.rank() == 0:
+                warnings.warn(message, TrainingWarning, stacklevel=1)
 
     def _take_news(self) -> list[str]:
         news, self._news = self._news, []

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ppo_gym.errors import InputError
 
-ACTIONS, ADVANTAGES, EPISODES, LOCK = "actions.bin", "advantages.html", "episodes.jsonl", ".lock"
+ACTIONS = "actions.{rank}.bin"
+ADVANTAGES, EPISODES, LOCK = "advantages.html", "episodes.jsonl", ".lock"
 STAGE_RUN = "run"  # inside a model's folder, whose own config.json is transformers'
 EVENTS = "events.out.tfevents.*"
-JOURNAL_FILES = (EVENTS, ACTIONS, EPISODES)
+JOURNAL_FILES = (EVENTS, ACTIONS.format(rank="*"), EPISODES)
 RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, *JOURNAL_FILES)
 
 

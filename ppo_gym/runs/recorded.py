@@ -14,6 +14,7 @@ _INCIDENTAL = {
     *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable"),
     *("run_dir", "out", "quiet", "device", "num_threads", "micro_batch_size"),
     *("eval_every", "checkpoint_every", "keep_checkpoints", "agent.precision"),
+    *("shard", "ranks", "env.settings.reward_device", "env.kwargs.reward_device"),
 }
 _SECTION = re.compile(r"^(ppo|settings|env|agent)\.(settings\.|kwargs\.)?")
 _BUDGETS = {"total_timesteps", "num_iterations", "epochs"}

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Protocol
 
+from torch import Tensor
+
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.agent import trained_tensors
 from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.algorithm.sharding import assembled
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.interrupts import Interrupts
@@ -43,15 +47,15 @@ class Session:
 
     def restore(self) -> dict[str, Any] | None:
         """Load the last whole checkpoint, if there is one, and give the trainer's state."""
-        checkpoint, state = self.folder.checkpoints.to_resume(), None
+        checkpoint, state = ranks.on_first(self.folder.checkpoints.to_resume), None
         if checkpoint is not None:
             checkpoint.load(WEIGHTS, trained_tensors(self._model))
             checkpoint.load(OPTIMIZER, self._optimizer.tensors())
             self._marked = state = checkpoint.state()
             self._saved_iteration = checkpoint.iteration
-            if not self._options.quiet:
+            if not self._options.quiet and ranks.rank() == 0:
                 print(f"Resuming from {checkpoint.path} ({state['steps']:,} steps).", flush=True)
-        self.journal.rewind(state["files"] if state else {})
+        ranks.on_first(lambda: self.journal.rewind(state["files"] if state else {}))
         return state
 
     def mark(self, state: dict[str, Any], eval_score: float | None = None) -> None:
@@ -64,6 +68,7 @@ class Session:
         """Given the share of the budget that was spent before and after the last iteration."""
         every = self._options.checkpoint_every
         overdue = every is None and time.monotonic() - self._saved_at > _LONGEST_UNSAVED
+        overdue = any(ranks.gathered(overdue))
         evaluated = self._marked["eval_score"] is not None
         if overdue or evaluated or is_due(self._marked["iteration"], every, before, after, parts):
             self._save()
@@ -71,7 +76,8 @@ class Session:
 
     def rescue(self, error: BaseException) -> None:
         """Save what can be saved, and say on the error how to go on."""
-        if self._can_save():
+        # Saving takes every rank, and after an error some may be gone.
+        if self._can_save() and (ranks.size() == 1 or self.interrupts.stopped_together):
             with suppress(OSError):
                 self._save()
         if self._saved_iteration:
@@ -90,12 +96,17 @@ class Session:
     def _save(self) -> None:
         if self._marked["iteration"] > self._saved_iteration:
             self._saving = True
-            self.journal.sync()
-            weights, checkpoints = trained_tensors(self._model), self.folder.checkpoints
-            checkpoints.save(weights, self._optimizer.tensors(), self._marked)
+            tensors = [
+                assembled(x) for x in (trained_tensors(self._model), self._optimizer.tensors())
+            ]
+            ranks.on_first(lambda: self._write(*tensors))
             self._saved_iteration, self._saved_at = self._marked["iteration"], time.monotonic()
-            checkpoints.prune(self._options.keep_checkpoints)
+            ranks.on_first(lambda: self.folder.checkpoints.prune(self._options.keep_checkpoints))
             self._saving = False
+
+    def _write(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
+        self.journal.sync()
+        self.folder.checkpoints.save(weights, optimizer, self._marked)
 
 
 @contextmanager
@@ -114,7 +125,7 @@ def open_session(
                     f"Make room for {folder.path}.",
                     *getattr(error, "__notes__", ()),
                 ]
-            if folder.is_new and not session.has_trained:
+            if folder.is_new and not session.has_trained and ranks.rank() == 0:
                 session.journal.close()
                 folder.discard()  # nothing was learned, and the corrected command needs the name
             raise

@@ -4,13 +4,14 @@ import time
 import warnings
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.evaluation import Evaluation
 from ppo_gym.algorithm.experience import Episode
 from ppo_gym.algorithm.report import Report
+from ppo_gym.algorithm.sharding import assembled
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import replies, storage, trace
 from ppo_gym.runs.console import ProgressBar, summary
@@ -50,7 +51,7 @@ def train(ppo: "PPO", resume: bool) -> Result:
     if ppo.iteration <= config.critic_warmup:
         message = "The budget ran out during critic_warmup, so the policy has not changed."
         warnings.warn(message, InputWarning, stacklevel=1)
-    if not config.quiet:
+    if not config.quiet and ranks.rank() == 0:
         took = f" in {time.perf_counter() - started:.0f} s" if folder.is_new else " in all"
         print(
             f"Trained for {ppo.steps:,} steps ({ppo.iteration} iterations){took}. "
@@ -67,6 +68,7 @@ class _Run:
     def __init__(self, ppo: "PPO", session: Session) -> None:
         self._ppo, self._session = ppo, session
         self._evaluates = ppo.eval_envs is not None and ppo.config.eval_episodes > 0
+        self._actions: list[bytes] = []  # of the iteration under way
         self.before: Evaluation | None = None
         self.after: Evaluation | None = None
         state, folder = session.restore(), session.folder
@@ -77,17 +79,17 @@ class _Run:
         if state:
             if ppo.reference is not None:
                 storage.read_tensors(ppo.reference.tensors, folder.reference)
-            ppo.restore(state["ppo"], session.journal.read(ACTIONS))
+            ppo.restore(state["ppo"], session.journal.read(ACTIONS.format(rank=ranks.rank())))
             self.before = state["before"] and _evaluation_from_json(state["before"])
         else:
             self._begin()
         self._before_as_json = self.before and _evaluation_to_json(self.before)
 
     def to_the_end(self) -> None:
-        ppo, session = self._ppo, self._session
-        ppo.collector.action_log.write = partial(session.journal.append, ACTIONS)
+        ppo = self._ppo
+        ppo.collector.action_log.write = self._actions.append
         try:
-            with closing(ProgressBar(ppo.config.quiet, ppo.progress)) as bar:
+            with closing(ProgressBar(ppo.config.quiet or ranks.rank() > 0, ppo.progress)) as bar:
                 spent = ppo.progress
                 for report in ppo.iterate():
                     bar.show(report)
@@ -105,15 +107,20 @@ class _Run:
         self._curves.add_settings(short_settings(folder.config))
         self.before = self._evaluate() if self._evaluates else None
         if ppo.reference is not None:
-            storage.write_tensors(ppo.reference.tensors, folder.reference)
+            tensors = assembled(ppo.reference.tensors)
+            ranks.on_first(lambda: storage.write_tensors(tensors, folder.reference))
 
     def _after_iteration(self, report: Report, spent_before: float) -> None:
         metrics, progress = dict(report.metrics), report.progress
-        if texts := replies.with_replies(report.episodes):
+        for rank, actions in enumerate(ranks.gathered(b"".join(self._actions))):
+            if actions:
+                self._session.journal.append(ACTIONS.format(rank=rank), actions)
+        self._actions.clear()
+        if texts := replies.with_replies(report.all_episodes):
             metrics |= replies.reply_metrics(texts)
             self._add_replies(texts, "train")
         self._curves.add_numbers(metrics, report.steps)
-        self._add_warnings(self.monitor.after_iteration(metrics, report.episodes, progress))
+        self._add_warnings(self.monitor.after_iteration(metrics, report.all_episodes, progress))
         self._mark()
         every = self._ppo.config.eval_every
         if self._evaluates and is_due(
@@ -121,7 +128,7 @@ class _Run:
         ):
             self.after = self._evaluate()
             self._mark(self.after.mean_return)
-        if texts and progress >= 1:
+        if texts and progress >= 1 and ranks.rank() == 0:
             traces = [report.inspect(i) for i in range(len(report.episodes))[:_TRACES]]
             storage.write_bytes(trace.page(traces), self._session.folder.path / ADVANTAGES)
         self._session.save_if_due(spent_before, progress)

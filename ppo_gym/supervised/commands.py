@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ppo_gym.agents import causal_lm, lora
-from ppo_gym.algorithm.runtime import choose_device
-from ppo_gym.errors import InputWarning
+from ppo_gym.devices import choose_device, explaining_memory
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.pretrained import context_beside, load_config, load_tokenizer, portable_name
 from ppo_gym.runs.description import with_provenance
 from ppo_gym.runs.folder import RunFolder
@@ -24,6 +24,8 @@ from ppo_gym.supervised.objectives import DPO, SFT, Objective, RewardModel
 from ppo_gym.supervised.settings import SETTINGS
 
 Location = str | os.PathLike
+
+_MEMORY_ADVICE = "Lower --micro-batch-size or --max-tokens, or train less with --train-blocks."
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def run_stage(
 ) -> Result:
     started, model, out = time.perf_counter(), portable_name(model), user_path(out)
     settings: Any = SETTINGS[stage].of(options)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(f"{stage} runs in one process. Start it without torchrun.")
     device = choose_device(settings.device)
     if not (resume and (out / STAGE_RUN).is_dir()):
         check_empty(out)
@@ -88,7 +92,8 @@ def run_stage(
     }
     folder = RunFolder.claim(out / STAGE_RUN, with_provenance(description), resume)
     with open_session(folder, objective.model, loop.optimizer, settings) as session:
-        metrics = loop.train(session, training, held_out)
+        with explaining_memory(_MEMORY_ADVICE):
+            metrics = loop.train(session, training, held_out)
         with tempfile.TemporaryDirectory(dir=folder.path) as partial:
             objective.export(Path(partial))
             for file in Path(partial).iterdir():

@@ -154,7 +154,7 @@ def test_the_entropy_bonus_raises_entropy():
 def test_the_learning_rate_anneals_over_the_budget(anneal, rates):
     ppo = make_ppo(vector(Countdown(9)), num_iterations=4, anneal_lr=anneal, learning_rate=1e-3)
     used, step = [], ppo.learner.optimizer.step
-    ppo.learner.optimizer.step = lambda rate: used.append(1000 * rate) or step(rate)
+    ppo.learner.optimizer.step = lambda rate, only: used.append(1000 * rate) or step(rate)
     list(ppo.iterate())
     assert used[::16] == pytest.approx(rates)
 

@@ -1,0 +1,133 @@
+"""What the ranks run. It works in one process too, which gives the results to compare with."""
+
+import json
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import torch
+
+from helpers import B, make_ppo, mlp_for, share_of_a, text_envs, tiny_agent, weights_of
+from ppo_gym.algorithm import ranks, sharding
+
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
+PROMPTS = [
+    a + b * n
+    for a, b, n in zip("abcdefgabcdefgca", "gfedcbacdefgabba", [0, 1, 4, 9] * 4, strict=True)
+]
+SAME_DATA = {  # the agent's settings and PPO's
+    "plain": ({}, {}),
+    "by-episode": ({"critic": "separate", "train_blocks": 1}, {"loss_reduction": "episode"}),
+    "lora": (
+        {"lora_rank": 2, "gradient_checkpointing": True},
+        {"adaptive_kl": 0.01, "norm_reward": True},
+    ),
+    "warm-up": ({"critic": "separate"}, {"critic_warmup": 1}),
+    "by-steps": ({"kind": "llama"}, {"num_steps": 5, "kl_in": "loss"}),
+}
+
+
+def all_but_one(prompts, completions):
+    """One episode is left out, so that the ranks have unequal numbers of micro-batches."""
+    scores = share_of_a(completions)
+    return [
+        None if x == PROMPTS[3] else len(x) / 5 + y for x, y in zip(prompts, scores, strict=True)
+    ]
+
+
+def same_data(name, shard, iterations):
+    """Greedy replies depend on the prompt alone, so any number of ranks plays the same episodes."""
+    agent_settings, settings = SAME_DATA[name]
+    agent = tiny_agent(**agent_settings)
+    act = agent.act
+    agent.act = lambda obs, env_ids, cache, _: act(obs, env_ids, cache, True)
+    envs = text_envs(16 // SIZE, prompts=PROMPTS, reward=all_but_one, end_tokens=[B, 4, 5])
+    ppo = make_ppo(
+        envs,
+        agent,
+        shard=shard,
+        num_iterations=iterations,
+        num_minibatches=1,
+        micro_batch_size=1,
+        max_grad_norm=1e9 if iterations == 1 else 0.1,
+        learning_rate=1e-3,
+        anneal_lr=False,
+        **settings,
+    )
+    *_, report = ppo.iterate()
+    moments = sharding.assembled(ppo.learner.optimizer.tensors())
+    return {
+        "gradient": {name: 10 * x for name, x in moments.items() if name.endswith(".mean")},
+        "weights": sharding.assembled(ppo.learner.optimizer.weights),
+        "metrics": {k: v for k, v in report.metrics.items() if "time" not in k and "SPS" not in k},
+        "steps": ranks.gathered(int(report.rollout.valid.sum())),
+        "lengths": [episode.length for episode in report.episodes],
+    }
+
+
+def gradients():
+    results = {
+        (name, shard): same_data(name, shard, 1 if name != "warm-up" else 2)
+        for name in SAME_DATA
+        for shard in (False, True)
+    }
+    results |= {("three", shard): same_data("lora", shard, 3) for shard in (False, True)}
+    if ranks.rank() == 0:
+        torch.save(results, f"gradients{SIZE}.pt")
+
+
+def cartpole(shard, **settings):
+    envs = gym.make_vec("CartPole-v1", 8)
+    agent = mlp_for(envs, seed=int(os.environ.get("RANK", 0)), norm_obs=True)  # PPO must align them
+    usual = {"num_steps": 32, "norm_reward": True, "learning_rate": 3e-3, "target_kl": 0.02}
+    usual |= {"eval_envs": gym.make_vec("CartPole-v1", 3), "eval_episodes": 7, "anneal_lr": False}
+    return make_ppo(envs, agent, shard=shard, **usual | settings)
+
+
+def text(shard, **settings):
+    envs = text_envs(prompts=PROMPTS, eval_prompts=4)
+    usual = {"learning_rate": 1e-2, "eval_episodes": 20, "anneal_lr": False}
+    return make_ppo(envs, tiny_agent(), shard=shard, eval_envs=envs.held_out(), **usual | settings)
+
+
+def learning():
+    results = {}
+    for make in (cartpole, text):
+        for shard in (False, True):
+            name = f"{make.__name__}-{shard}"
+            ppo = make(shard, num_iterations=8, run_dir=name)
+            result = ppo.train()
+            make(shard, num_iterations=6, run_dir=f"{name}-resumed").train()
+            make(shard, num_iterations=8, run_dir=f"{name}-resumed").train(resume=True)
+            optimizer = ppo.learner.optimizer
+            held = [*optimizer.weights.values(), *optimizer.tensors().values()]
+            results[name] = {
+                "returns": [result.before.mean_return, result.after.mean_return],
+                "episodes": len(result.after.episodes),
+                "share": sum(sharding.local(x).numel() for x in held)
+                / sum(x.numel() for x in held),
+                "sums": ranks.gathered(0 if shard else float(weights_of(ppo.agent).sum())),
+            }
+    if ranks.rank() == 0:
+        Path("learning.json").write_text(json.dumps(results))
+
+
+def stop(how):
+    """Rank 1 gets a signal in the fourth iteration."""
+    ppo = cartpole(shard=True, num_iterations=6, checkpoint_every=2, eval_every=9, run_dir="run")
+
+    def step(actions, step=ppo.envs.step):
+        if ppo.iteration == 3 and ranks.rank() == 1:
+            os.kill(os.getpid(), how)
+        return step(actions)
+
+    ppo.envs.step = step
+    ppo.train()
+
+
+if __name__ == "__main__":
+    stops = {"kill": partial(stop, signal.SIGKILL), "terminate": partial(stop, signal.SIGTERM)}
+    ({"gradients": gradients, "learning": learning} | stops)[sys.argv[1]]()

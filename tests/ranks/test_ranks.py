@@ -1,0 +1,112 @@
+"""Two real processes, over gloo on this machine's loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ppo_gym.cli.main import main
+
+HERE = Path(__file__).parent
+SCENARIOS = str(HERE / "scenarios.py")
+ENV = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def torchrun(*args, cwd=None):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), *args]
+    done = subprocess.run(command, env=ENV, cwd=cwd, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def unsupervised(scenario):
+    """As on two hosts, where no torchrun stops one rank when the other dies."""
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command, pipes = (
+        [sys.executable, SCENARIOS, scenario],
+        {"stderr": subprocess.PIPE, "text": True},
+    )
+    both = [subprocess.Popen(command, env=ENV | world | {"RANK": x}, **pipes) for x in "01"]
+    try:
+        return [(process.communicate(timeout=120)[1], process.returncode) for process in both]
+    finally:
+        for process in both:
+            process.kill()
+
+
+def checkpoints(run_dir):
+    return sorted(Path(run_dir).glob("checkpoints/0*"))
+
+
+@pytest.fixture(scope="module")
+def gradients(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gradients")
+    subprocess.run([sys.executable, SCENARIOS, "gradients"], env=ENV, cwd=folder, check=True)
+    torchrun(SCENARIOS, "gradients", cwd=folder)
+    return [torch.load(folder / f"gradients{size}.pt") for size in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learning")
+    torchrun(SCENARIOS, "learning", cwd=folder)
+    return folder, json.loads((folder / "learning.json").read_text())
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("name", ["plain", "by-episode", "lora", "warm-up", "by-steps", "three"])
+def test_two_ranks_give_the_gradient_of_one_process(gradients, name, shard):
+    one, two = (results[name, shard] for results in gradients)
+    assert len(set(one["lengths"])) > 1
+    assert two["steps"][0] != two["steps"][1]
+    assert max(x.abs().max() for x in one["gradient"].values()) > 1e-3
+    torch.testing.assert_close(two["gradient"], one["gradient"], atol=1e-5, rtol=0)
+    torch.testing.assert_close(two["weights"], one["weights"], atol=1e-4, rtol=0)
+    assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-4)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize(("task", "episodes"), [("cartpole", 7), ("text", 20)])
+def test_two_ranks_learn_and_resume_exactly(learned, task, episodes, shard):
+    folder, name = learned[0], f"{task}-{shard}"
+    result = learned[1][name]
+    assert result["returns"][1] > 2 * result["returns"][0]
+    assert result["episodes"] == episodes
+    assert result["sums"][0] == result["sums"][1]
+    assert result["share"] == pytest.approx(0.5 if shard else 1, abs=0.02)
+    unbroken, resumed = (checkpoints(folder / x)[-1] for x in (name, f"{name}-resumed"))
+    for file in ("agent.safetensors", "optimizer.safetensors"):
+        assert (resumed / file).read_bytes() == (unbroken / file).read_bytes()
+    assert len(list((folder / name).glob("events*"))) == 1
+
+
+def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
+    (_, survivor), (_, killed) = unsupervised("kill")
+    assert (survivor, killed) == (1, -9)
+    assert checkpoints("run")[-1].name.endswith("02")
+    main(["resume", "run"])
+    assert "number of ranks has changed" in capsys.readouterr().err
+    printed = torchrun("-m", "ppo_gym", "resume", "run", "--num-iterations", "7")
+    assert printed.count("(7 iterations)") == 1
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all():
+    for errors, code in unsupervised("terminate"):
+        assert code != 0
+        assert "saved up to iteration 4" in errors
+    assert checkpoints("run")[-1].name.endswith("04")

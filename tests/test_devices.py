@@ -1,0 +1,120 @@
+"""Devices other than the CPU. The CUDA tests skip where there is none."""
+
+import warnings
+
+import gymnasium as gym
+import pytest
+import torch
+
+import ppo_gym
+from helpers import Countdown, KnownValues, make_ppo, text_envs, tiny_agent, vector
+from ppo_gym import InputError
+from ppo_gym.devices import choose_device
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "local_rank", "expected"),
+    [
+        (True, True, None, "cuda"),
+        (False, True, None, "mps"),
+        (False, False, None, "cpu"),
+        (True, False, "1", "cuda:1"),
+        (False, True, "1", "cpu"),
+    ],
+)
+def test_auto_takes_cuda_then_mps_then_the_cpu(cuda, mps, local_rank, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.setattr("ppo_gym.devices.check_device", lambda name: None)
+    if local_rank:
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+    assert choose_device("auto") == torch.device(expected)
+
+
+def test_running_out_of_memory_names_the_settings_that_lower_it():
+    class Greedy(KnownValues):
+        def evaluate(self, batch, actions):
+            return torch.empty(2**60, dtype=torch.uint8)
+
+    with pytest.raises(InputError, match=r"Out of memory.*--micro-batch-size"):
+        make_ppo(vector(Countdown(3)), Greedy(), num_steps=4).train()
+
+
+def test_a_language_agent_adds_its_own_advice(monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    agent = tiny_agent()
+    monkeypatch.setattr(agent, "act", run_out)
+    with pytest.raises(InputError, match=r"2.00 GiB.*--lora-rank.*--shard"):
+        next(make_ppo(text_envs(), agent).iterate())
+
+
+def test_a_reward_device_that_cannot_be_used_is_refused_at_once(save_classifier):
+    with pytest.raises(InputError, match='"cuda:99" cannot be used'):
+        text_envs(reward=save_classifier(), reward_device="cuda:99")
+
+
+@needs_cuda
+def test_cartpole_learns_on_cuda_and_loads_on_the_cpu():
+    envs, eval_envs = (gym.make_vec("CartPole-v1", 16) for _ in range(2))
+    settings = {"num_iterations": 10, "learning_rate": 3e-3, "norm_reward": True, "kl_coef": 1e-3}
+    result = make_ppo(envs, eval_envs=eval_envs, device="cuda", **settings).train()
+    assert result.after.mean_return > 2 * result.before.mean_return
+    assert ppo_gym.load(result.run_dir).predict(envs.reset()[0][0]) in (0, 1)
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "settings", [{}, {"critic": "separate"}, {"lora_rank": 2}, {"precision": "bf16"}], ids=str
+)
+def test_text_learns_and_resumes_on_cuda(settings):
+    for iterations in (5, 10):
+        envs = text_envs(16, eval_prompts=2)
+        usual = {"learning_rate": 1e-2, "anneal_lr": False, "device": "cuda", "run_dir": "run"}
+        ppo = make_ppo(
+            envs,
+            tiny_agent(**settings),
+            eval_envs=envs.held_out(),
+            num_iterations=iterations,
+            **usual,
+        )
+        result = ppo.train(resume=True)
+    assert result.after.mean_return > result.before.mean_return + 0.1
+
+
+@needs_cuda
+@pytest.mark.parametrize("reward_device", ["cpu", "cuda"])
+def test_the_reward_model_has_a_device_of_its_own(reward_device, save_classifier):
+    envs = text_envs(reward=save_classifier(), reward_device=reward_device)
+    [report] = make_ppo(envs, tiny_agent(), device="cuda").iterate()
+    assert report.metrics["losses/sampler_gap"] < 1e-3
+    [reward] = envs._task.rewards.functions.values()
+    assert reward._model.device.type == reward_device
+
+
+@needs_cuda
+@pytest.mark.parametrize("task", ["control", "text"])
+def test_one_more_step_waits_for_the_device_once_more(task):
+    def waits(steps):
+        if task == "text":
+            envs, agent = (
+                text_envs(prompts=["ab"], max_new_tokens=steps, end_tokens=[]),
+                tiny_agent(),
+            )
+            ppo = make_ppo(envs, agent, device="cuda")
+        else:
+            ppo = make_ppo(vector(Countdown(100)), num_steps=steps, device="cuda")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                next(ppo.iterate())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum(
+            "synchroniz" in str(x.message) and "transformers" not in x.filename for x in caught
+        )
+
+    assert 0 < waits(16) - waits(8) <= 8
