@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -24,13 +25,14 @@ class Curves:
         if resumed_at is not None:  # a TensorBoard that is open has already read what was cut off
             self._write(step=resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def add_settings(self, settings: Mapping[str, Any]) -> None:
+    def add_settings(self, settings: Mapping[str, Any], run_dir: Path) -> None:
         """For the HParams tab."""
         plain = {
             name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for name, value in settings.items()
         }
-        self._write(summary=hparams_pb({k: _encodable(v) for k, v in plain.items()}))
+        plain = {name: _encodable(value) for name, value in plain.items()}
+        self._write(summary=hparams_pb(plain, trial_id=_encodable(str(run_dir))))
 
     def add_numbers(self, numbers: Mapping[str, float], step: int) -> None:
         values = [Summary.Value(tag=_encodable(k), simple_value=v) for k, v in numbers.items()]

@@ -104,7 +104,7 @@ class _Run:
         ppo, folder = self._ppo, self._session.folder
         if ppo.iteration:
             raise InputError(f"{folder.path} has no checkpoint for this PPO. Make a new one.")
-        self._curves.add_settings(short_settings(folder.config))
+        self._curves.add_settings(short_settings(folder.config), folder.path)
         self.before = self._evaluate() if self._evaluates else None
         if ppo.reference is not None:
             tensors = assembled(ppo.reference.tensors)

@@ -39,7 +39,7 @@ class Loop:
         if state:
             self.iteration, self.rows = state["iteration"], state["steps"]
         else:
-            curves.add_settings(short_settings(session.folder.config))
+            curves.add_settings(short_settings(session.folder.config), session.folder.path)
         total = settings.epochs * math.ceil(len(training) / settings.batch_size)
         with closing(ProgressBar(settings.quiet, min(1.0, self.iteration / total))) as bar:
             for batch in self._batches(training):
