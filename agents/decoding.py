@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicLayer
 
-from ppo_gym.agents.tokens import extends
+from ppo_gym.agents.tokens import TokenBatch, extends
 from ppo_gym.algorithm.observations import on
 
 _PREFILL_TOKENS = 4096  # per forward pass, over all rows
+_SPARE_TOKENS = 32
 
 
 class Decoder:
@@ -29,13 +32,27 @@ class Decoder:
             self._keep_rows(env_ids)
             ids, mask = _pad_left([tokens[-growth:] for tokens in sequences], self._device)
             self._mask = torch.cat([self._mask, mask], dim=1)
+            hidden = self._feed(ids)
         else:
             # Rows that grew unequally would need padding inside the cache, which a sliding
             # attention window would count as tokens.
-            self._cache = None
-            ids, self._mask = _pad_left(sequences, self._device)
+            hidden = self._prefill(sequences)
         self._seen = dict(zip(env_ids, sequences, strict=True))
-        return self._feed(ids)
+        return hidden
+
+    def _prefill(self, sequences: list[np.ndarray]) -> Tensor:
+        """Equal rows, such as a group's, are computed once."""
+        distinct = {tokens.tobytes(): tokens for tokens in sequences}
+        self._cache = None
+        ids, self._mask = _pad_left(list(distinct.values()), self._device)
+        hidden = self._feed(ids)
+        for layer in getattr(self._cache, "layers", ()):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                layer.__class__ = _RoomyLayer
+        if len(distinct) == len(sequences):
+            return hidden
+        row_of = {key: row for row, key in enumerate(distinct)}
+        return hidden[self._select([row_of[tokens.tobytes()] for tokens in sequences])]
 
     def _common_growth(self, sequences: list[np.ndarray], env_ids: list[int]) -> int:
         """The number of tokens by which every row extends the cache, or 0."""
@@ -49,9 +66,13 @@ class Decoder:
     def _keep_rows(self, env_ids: list[int]) -> None:
         if env_ids != list(self._seen):
             row_of = {env: row for row, env in enumerate(self._seen)}
-            rows = on(self._device, np.array([row_of[env] for env in env_ids]))
-            self._cache.reorder_cache(rows)
-            self._mask = self._mask[rows]
+            self._select([row_of[env] for env in env_ids])
+
+    def _select(self, rows: list[int]) -> Tensor:
+        index = on(self._device, np.array(rows))
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        return index
 
     def _feed(self, ids: Tensor) -> Tensor:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)
@@ -70,6 +91,29 @@ class Decoder:
         return output.last_hidden_state[:, -1]
 
 
+class _RoomyLayer(DynamicLayer):
+    """Writes new keys and values into spare room, where its parent copies all for each token."""
+
+    _room: Any = None  # for keys and for values, each [rows, heads, tokens, width]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        if self._room is None or end > self._room[0].shape[-2]:
+            kept: Any = (self.keys, self.values)
+            self._room = [pad(x, (0, 0, 0, end - start + _SPARE_TOKENS)) for x in kept]
+        for room, new in zip(self._room, (key_states, value_states), strict=True):
+            room[:, :, start:end] = new
+        self.keys, self.values = (room[:, :, :end] for room in self._room)
+        return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        length = self.get_seq_length()
+        rooms: Any = self._room or (self.keys, self.values)
+        self._room = [room.index_select(0, beam_idx) for room in rooms]
+        self.keys, self.values = (room[:, :, :length] for room in self._room)
+
+
 class PlainDecoder:
     """`Decoder` without a cache, for the models whose cache does not work like the others'."""
 
@@ -85,6 +129,25 @@ class PlainDecoder:
 def plain_pass(trunk: nn.Module, ids: Tensor) -> Tensor:
     """`[rows, length, hidden]`. No token attends to padding on its right, so none is masked."""
     return trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
+
+
+def pass_sharing_start(trunk: nn.Module, batch: TokenBatch) -> Tensor:
+    """`plain_pass` from `batch.shared` on. The tokens before, such as a system prompt, are the same
+    in every row and are computed once. Gradients flow back through the cache."""
+    ids, shared = batch.input_ids, batch.shared
+    mask = torch.ones_like(ids)
+    cache = trunk(
+        input_ids=ids[:1, :shared], attention_mask=mask[:1, :shared], use_cache=True
+    ).cache
+    cache.reorder_cache(ids.new_zeros(len(ids)))
+    positions = mask.cumsum(1)[:, shared:] - 1
+    return trunk(
+        input_ids=ids[:, shared:],
+        attention_mask=mask,
+        position_ids=positions,
+        cache=cache,
+        use_cache=True,
+    )[0]
 
 
 def _pad_left(sequences: list[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:

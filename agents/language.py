@@ -16,17 +16,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ppo_gym.agents import causal_lm, lora, self_check
-from ppo_gym.agents.decoding import Decoder, PlainDecoder, plain_pass
-from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categorical
+from ppo_gym.agents.decoding import Decoder, PlainDecoder, pass_sharing_start, plain_pass
+from ppo_gym.agents.distributions import pick, sample_categorical
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
 from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
 from ppo_gym.agents.value_head import check_critic_model, new_critic
+from ppo_gym.agents.wide_softmax import score_logits
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.fast_layers import speed_up
+from ppo_gym.fast_layers import lay_out_for_decoding, speed_up
 from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
 
 _MOST_LOGITS = 2**25  # held at once in the update: 128 MB
+_WORTH_SHARING = 64  # tokens saved, against the cost of a second pass
 
 
 class LanguageAgent(nn.Module):
@@ -78,9 +80,13 @@ class LanguageAgent(nn.Module):
         if self.settings.train_blocks != "all":
             causal_lm.freeze_below_top(self._lm, self.settings.train_blocks)
         speed_up(self.model)
+        lay_out_for_decoding(self.model)
+        if rank:
+            lora.fuse_layers(self.model)
         with quiet_transformers():
             width = self_check.hidden_size(self._lm)
             self._decoder = Decoder if self_check.cache_works(self._lm) else PlainDecoder
+            self._can_share = self._decoder is Decoder and self_check.sharing_works(self._lm)
         if self._decoder is PlainDecoder:
             message = f"{type(self._lm).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=2)
@@ -110,7 +116,7 @@ class LanguageAgent(nn.Module):
             cache["decoder"] = self._decoder(self._trunk, in_chunks=not self.is_sharded)
         with self._autocast():
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
-        log_probs = self._log_probs(hidden)
+        log_probs = self._logits(hidden).log_softmax(-1)
         tokens = sample_categorical(log_probs, deterministic)
         if self.critic is None or self.critic.trunk is not None:
             return tokens, pick(log_probs, tokens)
@@ -193,7 +199,8 @@ class LanguageAgent(nn.Module):
         digest = hashlib.sha256()
         for weight in self.parameters():
             if not weight.requires_grad:
-                sample = weight.flatten()[:: weight.numel() // 61 + 1]
+                places = torch.arange(0, weight.numel(), weight.numel() // 61 + 1)
+                sample = weight.take(places.to(weight.device))
                 digest.update(sample.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -225,25 +232,27 @@ class LanguageAgent(nn.Module):
         """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
         self._check_length(batch.input_ids.shape[1])
         recompute = self.settings.gradient_checkpointing and torch.is_grad_enabled()
+        can_share = self._can_share and not (recompute or self.is_sharded)
         with self._autocast(), causal_lm.recomputing(trunk) if recompute else nullcontext():
-            hidden = plain_pass(trunk, batch.input_ids)
-        return hidden[batch.sequence, batch.position].float()
+            if can_share and batch.shared * (len(batch.input_ids) - 1) >= _WORTH_SHARING:
+                hidden, first = pass_sharing_start(trunk, batch), batch.shared
+            else:
+                hidden, first = plain_pass(trunk, batch.input_ids), 0
+        return hidden[batch.sequence, batch.position - first].float()
 
-    def _log_probs(self, hidden: Tensor) -> Tensor:
+    def _logits(self, hidden: Tensor) -> Tensor:
         """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""
         logits = causal_lm.head_of(self._lm)(hidden.float())
         if logits.shape[1] > self._actions:  # a head can be wider than its tokenizer
             logits = logits[:, : self._actions]
         temperature = self.settings.temperature
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        return logits if temperature == 1 else logits / temperature
 
     def _score(self, hidden: Tensor, actions: Tensor, with_entropy: bool) -> list[Tensor]:
         """Log-prob and entropy. Many logits are taken in chunks, and made again in backward."""
 
         def score(hidden: Tensor, actions: Tensor) -> list[Tensor]:
-            log_probs = self._log_probs(hidden)
-            entropy = [categorical_entropy(log_probs)] if with_entropy else []
-            return [pick(log_probs, actions), *entropy]
+            return score_logits(self._logits(hidden), actions, with_entropy)
 
         rows = max(1, _MOST_LOGITS // self._actions)
         if len(hidden) <= rows:

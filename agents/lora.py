@@ -5,10 +5,12 @@ import json
 import os
 import warnings
 from pathlib import Path
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers.utils import find_adapter_config_file
 
 from ppo_gym.errors import InputError, brief
@@ -80,3 +82,22 @@ def with_new_adapter(model: Any, rank: int, alpha: float | None, seed: int, **co
 def merged(model: Any) -> Any:
     """A plain model with the adapter added in. Merging works in place, hence the copy."""
     return copy.deepcopy(model).merge_and_unload()
+
+
+def fuse_layers(model: nn.Module) -> None:
+    """Has each plain LoRA layer add its term in place, where peft makes three tensors of the
+    output's size. On a small model that is most of an adapter's cost."""
+    layer: Any
+    for layer in model.modules():
+        is_lora = type(layer) is peft().tuners.lora.Linear and len(layer.lora_A) == 1
+        if is_lora and not layer.lora_variant and not any(layer.lora_bias.values()):
+            layer.forward = MethodType(_fused_forward, layer)
+
+
+def _fused_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if self.training or self.disable_adapters or self.merged or args or kwargs:
+        return type(self).forward(self, x, *args, **kwargs)
+    [(name, down)], rows = self.lora_A.items(), x.reshape(-1, x.shape[-1])
+    output, up = self.base_layer(rows), self.lora_B[name].weight
+    output.addmm_(linear(rows, down.weight), up.T.to(output.dtype), alpha=self.scaling[name])
+    return output.view(*x.shape[:-1], -1)

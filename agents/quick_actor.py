@@ -13,6 +13,8 @@ from ppo_gym.algorithm.normalizers import EPSILON, LARGEST
 if TYPE_CHECKING:
     from ppo_gym.agents.mlp import MLPAgent
 
+_DRAWS_AHEAD = 32  # steps
+
 
 class QuickActor:
     """Works on views of the agent's weights, and draws the same random numbers as the agent."""
@@ -24,6 +26,7 @@ class QuickActor:
         moments = agent.features.normalizer
         self._moments = None if moments is None else (_view(moments.mean), _view(moments.variance))
         self._distribution = agent.distribution
+        self._log_uniform = np.empty(0)
         if isinstance(agent.distribution, Gaussian):
             self._log_std = _view(agent.distribution.log_std)
 
@@ -44,9 +47,9 @@ class QuickActor:
             mean, variance = self._moments
             x = np.maximum(np.minimum((x - mean) / np.sqrt(variance + EPSILON), LARGEST), -LARGEST)
         for weight, bias in self._hidden:
-            x = x @ weight + bias
+            x = x.dot(weight) + bias
             x = np.tanh(x) if self._is_tanh else np.maximum(x, 0)
-        outputs = x @ self._last[0] + self._last[1]
+        outputs = x.dot(self._last[0]) + self._last[1]
         if isinstance(self._distribution, Gaussian):
             actions, log_probs = self._gaussian(outputs, deterministic)
             actions = actions.reshape(-1, *self._distribution.shape)
@@ -56,15 +59,19 @@ class QuickActor:
         return torch.from_numpy(actions), torch.from_numpy(log_probs)
 
     def _categorical(self, logits: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
-        logits -= logits.max(1, keepdims=True)
-        cumulative = np.exp(logits).cumsum(1)
+        cumulative = np.logaddexp.accumulate(logits, 1)
         total = cumulative[:, -1]
         if deterministic:
             index = logits.argmax(1)
         else:
-            drawn = torch.rand(len(logits)).numpy() * total
-            index = (cumulative[:, :-1] <= drawn[:, None]).sum(1)
-        return index, logits[np.arange(len(index)), index] - np.log(total)
+            if len(self._log_uniform) < len(logits):
+                self._log_uniform = torch.rand(_DRAWS_AHEAD * len(logits)).log().numpy()
+            drawn, self._log_uniform = (
+                self._log_uniform[: len(logits)],
+                self._log_uniform[len(logits) :],
+            )
+            index = (cumulative >= (drawn + total)[:, None]).argmax(1)
+        return index, logits[np.arange(len(index)), index] - total
 
     def _gaussian(self, means: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
         noise = np.zeros_like(means) if deterministic else torch.randn(means.shape).numpy()

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ppo_gym.agents.causal_lm import head_of, trunk_of
-from ppo_gym.agents.decoding import Decoder, plain_pass
+from ppo_gym.agents.decoding import Decoder, pass_sharing_start, plain_pass
+from ppo_gym.agents.tokens import TokenBatch
 from ppo_gym.errors import InputError, brief
 
 _TOKENS = np.array([3, 1, 4, 1, 5, 2])
@@ -50,6 +52,20 @@ def cache_works(model: Any) -> bool:
     except Exception:
         return False
     return True
+
+
+@torch.no_grad()
+def sharing_works(model: Any) -> bool:
+    """Whether a start that rows share can go through the cache. Only plain attention layers will
+    do: a recurrent state is overwritten in place, which loses its gradient."""
+    trunk, ids = trunk_of(model), torch.tensor(np.stack([_TOKENS] * 2), device=model.device)
+    try:
+        layers = trunk(input_ids=ids[:, :1], use_cache=True).cache.layers
+        shared = pass_sharing_start(trunk, TokenBatch(ids, ids, ids, shared=2))
+    except Exception:
+        return False
+    is_plain = all(type(x) in (DynamicLayer, DynamicSlidingWindowLayer) for x in layers)
+    return is_plain and _agree(shared, plain_pass(trunk, ids)[:, 2:])
 
 
 def _agree(ours: Tensor, own: Tensor) -> bool:

@@ -19,6 +19,7 @@ class TokenBatch:
     input_ids: Tensor  # [sequences, length], padded on the right
     sequence: Tensor  # [steps]
     position: Tensor  # [steps]
+    shared: int = 0  # first tokens that all sequences have in common, and at which no step stands
 
 
 class TokenStore:
@@ -50,7 +51,9 @@ class TokenStore:
             tokens = self._sequences[index][: len(padded)]
             padded[: len(tokens)] = tokens
         arrays = (input_ids, sequence, position)
-        return TokenBatch(*(on(self._device, array) for array in arrays))
+        shared = (input_ids == input_ids[0]).all(0)[: position.min()].cumprod().sum()
+        sequences, steps, places = (on(self._device, array) for array in arrays)
+        return TokenBatch(sequences, steps, places, int(shared))
 
     def units(self) -> np.ndarray:
         return np.array(self._sequence, int)

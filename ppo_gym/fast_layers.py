@@ -18,10 +18,22 @@ def speed_up(model: nn.Module) -> None:
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):  # eight operations, which torch has as one
                 setattr(module, name, nn.GELU(approximate="tanh"))
+        if type(module) is nn.Embedding and not module.scale_grad_by_freq:
+            module.sparse = True  # or each backward pass fills and adds a whole table of zeros
         if type(module) in _FASTER and onednn_pays() and min(module.weight.shape) >= _NARROWEST:
             if isinstance(module, Conv1D) and not module.weight.requires_grad:
                 module.weight.data = module.weight.data.T.contiguous().T  # as oneDNN wants it
             module.__class__ = _FASTER[type(module)]
+
+
+def lay_out_for_decoding(model: nn.Module) -> None:
+    """Stores frozen linear weights transposed: for a few rows, MKL is up to twice as fast so."""
+    embeddings = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
+    module: Any
+    for module in model.modules():
+        is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
+        if is_frozen and id(module.weight) not in embeddings:
+            module.weight.data = module.weight.data.T.contiguous().T
 
 
 @cache

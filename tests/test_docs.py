@@ -60,6 +60,11 @@ def test_train_on_your_own_task(capsys):
     assert Path("capitals-adapter/adapter_model.safetensors").exists()
 
 
+def test_coming_from(capsys):
+    run_snippets("docs/coming-from.md")
+    assert "2,048 steps" in capsys.readouterr().out
+
+
 def test_control():
     run_snippets("docs/control.md")
     assert Path("mars.gif").read_bytes().startswith(b"GIF")
@@ -114,7 +119,9 @@ def test_trpo_moves_the_policy_as_far_as_its_trust_region_allows():
     assert 0.005 < names["kl"](agent.evaluate(*steps)[0] - before).mean() <= 0.01
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])
+@pytest.mark.parametrize(
+    "page", ["README.md", "CONTRIBUTING.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.sharding import is_split, local
@@ -26,6 +25,9 @@ class Optimizer:
             name: (torch.zeros_like(w), torch.zeros_like(w), torch.zeros((), device=w.device))
             for name, w in self.weights.items()
         }
+        self._own = {
+            name: (w, *map(local, self._moments[name])) for name, w in self.weights.items()
+        }
 
     @torch.no_grad()
     def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
@@ -39,23 +41,23 @@ class Optimizer:
         norm = _sum_over_ranks(gradients, is_split(self.weights[used[0]]))
         if math.isfinite(norm):
             self.steps += 1
-            means, squares, counts = ([local(self._moments[x][i]) for x in used] for i in range(3))
-            excess = max(1.0, (norm + 1e-6) / self._max_grad_norm)
-            adam(
-                [local(self.weights[name]) for name in used],
+            weights, means, squares, counts = zip(*(self._own[name] for name in used), strict=True)
+            excess = (norm + 1e-6) / self._max_grad_norm
+            torch._foreach_add_(counts, 1)
+            torch._fused_adam_(
+                [local(weight) for weight in weights],
                 gradients,
                 means,
                 squares,
                 [],
                 counts,
-                fused=True,
-                grad_scale=gradients[0].new_full((), excess),
-                amsgrad=False,
+                grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,
+                lr=learning_rate,
                 beta1=0.9,
                 beta2=0.999,
-                lr=learning_rate,
-                weight_decay=0.0,
                 eps=self._epsilon,
+                weight_decay=0.0,
+                amsgrad=False,
                 maximize=False,
             )
         return norm
@@ -74,7 +76,8 @@ class Optimizer:
 
 
 def _gradient(weight: Tensor) -> Tensor:
-    return local(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    gradient = local(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def _sum_over_ranks(gradients: list[Tensor], are_split: bool) -> float:

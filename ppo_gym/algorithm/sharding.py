@@ -21,6 +21,9 @@ def shard(agent: Any, device: torch.device) -> None:
     blocks = list(getattr(agent, "blocks_to_shard", list)())
     for weight in agent.parameters():
         weight.data = weight.data.contiguous()
+    for module in agent.modules():
+        if isinstance(module, nn.Embedding):
+            module.sparse = False  # FSDP2 takes dense gradients only
     mesh, root = init_device_mesh(device.type, (ranks.size(),)), _Root(agent)
     for module in (*blocks, root):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
@@ -62,7 +65,7 @@ def in_step(agent: Any, dummy_pass: Callable[[], object]) -> Iterator[Callable[[
 
 
 def is_split(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
+    return type(tensor).__name__ == "DTensor"  # importing the class would take a second
 
 
 def local(tensor: Any) -> Tensor:

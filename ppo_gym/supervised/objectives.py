@@ -63,7 +63,8 @@ class SFT:
         """Each learned token as an action, taken at the position before it."""
         ids = _padded([tokens.ids for tokens in sequences], 0).to(self._device)
         learned = _padded([tokens.learned for tokens in sequences], 0)[:, 1:].to(self._device)
-        return TokenBatch(ids[:, :-1], *learned.nonzero(as_tuple=True)), ids[:, 1:][learned]
+        sequence, position = learned.nonzero(as_tuple=True)
+        return TokenBatch(ids[:, :-1], sequence, position), ids[:, 1:][learned]
 
 
 class DPO(SFT):

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from helpers import A, B, C, collect, text_envs, tiny_agent, tiny_model
 from ppo_gym import fast_layers
+from ppo_gym.agents import decoding, language, lora, wide_softmax
 
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
 
@@ -29,15 +31,22 @@ def test_fast_layers_give_the_plain_logits_and_gradients(kind):
     for model in (plain, fast):
         logits = model(IDS).logits
         logits.square().mean().backward()
-        results.append([logits, *(w.grad for w in model.parameters() if w.requires_grad)])
+        results.append(
+            [logits, *(w.grad.to_dense() for w in model.parameters() if w.requires_grad)]
+        )
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.usefixtures("_on_any_cpu")
-def test_a_model_with_fast_layers_exports_as_a_plain_one():
-    tiny_agent(train_blocks=1).export("model")
-    exported = AutoModelForCausalLM.from_pretrained("model")
-    torch.testing.assert_close(exported(IDS).logits, tiny_model().eval()(IDS).logits)
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_model_with_fast_layers_is_and_exports_the_plain_one(kind, onednn, request, monkeypatch):
+    monkeypatch.setattr(fast_layers, "onednn_pays", lambda: False)
+    if onednn:
+        request.getfixturevalue("_on_any_cpu")
+    agent, expected = tiny_agent(kind, train_blocks=1), tiny_model(kind).eval()(IDS).logits
+    agent.export("model")
+    for model in (agent.model, AutoModelForCausalLM.from_pretrained("model")):
+        torch.testing.assert_close(model(IDS).logits, expected)
 
 
 def test_the_values_given_while_acting_are_the_critic_s():
@@ -46,3 +55,62 @@ def test_the_values_given_while_acting_are_the_critic_s():
     assert experience.known_values.any()
     recomputed = experience.per_step(lambda batch, _: agent.value(batch))
     torch.testing.assert_close(experience.known_values, recomputed)
+
+
+@pytest.mark.parametrize("weights", [(1, 0), (0, 1), (0.7, -0.3)])
+def test_the_wide_softmax_has_the_plain_values_and_gradients(weights, monkeypatch):
+    monkeypatch.setattr(wide_softmax, "_IN_CACHE", 20)
+    torch.manual_seed(0)
+    logits, actions = torch.randn(5, 9, requires_grad=True), torch.tensor([0, 8, 3, 3, 1])
+    plain = torch.distributions.Categorical(logits=logits)
+    results = []
+    for scores in (
+        wide_softmax.score_logits(logits, actions, with_entropy=True),
+        [plain.log_prob(actions), plain.entropy()],
+    ):
+        loss = sum(w * x @ torch.arange(5.0) for w, x in zip(weights, scores, strict=True) if w)
+        results.append([*scores, *torch.autograd.grad(loss, logits)])
+    torch.testing.assert_close(*results)
+
+
+def scores_and_gradients(agent, experience):
+    steps = np.arange(len(experience.rows))
+    scores = agent.evaluate(experience.batch(steps), experience.actions)
+    weights = [weight for weight in agent.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(sum(x.mean() for x in scores), weights)
+    return [*scores, *(gradient.to_dense() for gradient in gradients)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("gpt2", {}), ("llama", {}), ("gemma2", {"sliding_window": 3})]
+)
+def test_a_shared_start_changes_no_score_or_gradient(kind, config, monkeypatch):
+    agent = tiny_agent(kind, config, critic="separate")
+    experience = collect(text_envs(prompts=["abcdeab", "abcdef", "abcdeggg"]), agent)
+    assert agent._can_share
+    assert experience.batch(np.arange(len(experience.rows))).shared == 5
+    results = []
+    for threshold in (1, 10**9):
+        monkeypatch.setattr(language, "_WORTH_SHARING", threshold)
+        results.append(scores_and_gradients(agent, experience))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_fused_lora_layers_are_peft_s(kind, monkeypatch):
+    fused = tiny_agent(kind, lora_rank=2, lora_alpha=3)
+    monkeypatch.setattr(lora, "fuse_layers", lambda model: None)
+    plain = tiny_agent(kind, lora_rank=2, lora_alpha=3)
+    for weight in fused.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.2)
+    plain.load_state_dict(fused.state_dict())
+    experience = collect(text_envs(), plain)
+    torch.testing.assert_close(*(scores_and_gradients(x, experience) for x in (fused, plain)))
+
+
+def test_the_cache_grows_past_its_spare_room_and_shares_equal_prompts(monkeypatch):
+    monkeypatch.setattr(decoding, "_SPARE_TOKENS", 2)
+    agent = tiny_agent("llama")
+    experience = collect(text_envs(max_new_tokens=12), agent, group_size=4)
+    torch.testing.assert_close(experience.log_probs, experience.per_step(agent.log_prob))

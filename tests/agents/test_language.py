@@ -5,6 +5,7 @@ import torch
 
 from helpers import (
     END,
+    PROMPTS,
     A,
     B,
     C,
@@ -121,7 +122,7 @@ def test_acting_feeds_one_token_per_live_row_and_the_update_one_pass_per_sequenc
     experience = collect(text_envs(), agent)
     live = experience.valid.sum(1).tolist()
     assert live[-1] < 8
-    assert trunk == [(8, 10)] + [(rows, 1) for rows in live[1:]]
+    assert trunk == [(len(PROMPTS), 10)] + [(rows, 1) for rows in live[1:]]
     trunk.clear(), head.clear()
     agent.evaluate(experience.batch(np.arange(sum(live))), experience.actions)
     assert [shape[0] for shape in trunk] == [8]

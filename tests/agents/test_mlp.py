@@ -76,7 +76,9 @@ def test_acting_in_numpy_equals_acting_in_torch(space, settings, deterministic):
         torch.nn.init.normal_(weight, std=0.1)
     agent.update_statistics(torch.randn(9, 2, 2))
     results = []
-    for cache in (quick, {"quick": None}):
+    for cache in ({}, {"quick": None}):
         torch.manual_seed(0)
         results.append(agent.act(obs, np.arange(64), cache, deterministic))
     torch.testing.assert_close(*results)
+    actions, log_probs = agent.act(obs, np.arange(64), quick, deterministic)  # from before
+    torch.testing.assert_close(log_probs, agent.evaluate(obs, actions)[0])
