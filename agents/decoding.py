@@ -117,7 +117,7 @@ class _RoomyLayer(DynamicLayer):
 class PlainDecoder:
     """`Decoder` without a cache, for the models whose cache does not work like the others'."""
 
-    def __init__(self, trunk: nn.Module, in_chunks: bool = False) -> None:
+    def __init__(self, trunk: nn.Module) -> None:
         self._trunk = trunk
 
     def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:

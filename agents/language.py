@@ -17,14 +17,14 @@ from torch.utils.checkpoint import checkpoint
 
 from ppo_gym.agents import causal_lm, lora, self_check
 from ppo_gym.agents.decoding import Decoder, PlainDecoder, pass_sharing_start, plain_pass
-from ppo_gym.agents.distributions import pick, sample_categorical
+from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categorical
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
 from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
 from ppo_gym.agents.value_head import check_critic_model, new_critic
-from ppo_gym.agents.wide_softmax import score_logits
+from ppo_gym.devices import keep_freed_memory
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.fast_layers import lay_out_for_decoding, speed_up
+from ppo_gym.fast_layers import lay_out_for_decoding, sparse_embedding_gradient, speed_up
 from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
 
 _MOST_LOGITS = 2**25  # held at once in the update: 128 MB
@@ -85,15 +85,17 @@ class LanguageAgent(nn.Module):
             lora.fuse_layers(self.model)
         with quiet_transformers():
             width = self_check.hidden_size(self._lm)
-            self._decoder = Decoder if self_check.cache_works(self._lm) else PlainDecoder
-            self._can_share = self._decoder is Decoder and self_check.sharing_works(self._lm)
-        if self._decoder is PlainDecoder:
+            self._has_cache = self_check.cache_works(self._lm)
+        if not self._has_cache:
             message = f"{type(self._lm).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=2)
         self._actions = len(self.tokenizer)
         self._embedded = len(self._lm.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.critic = new_critic(self._trunk, width, self.settings, seed)
+        with quiet_transformers():
+            self._can_share = self._has_cache and all(map(self_check.sharing_works, self._trunks))
+        keep_freed_memory()
         self.frozen_fingerprint = self._fingerprint_frozen()
         self.eval()
 
@@ -113,10 +115,14 @@ class LanguageAgent(nn.Module):
             )
         if "decoder" not in cache:
             # Sharded ranks must all run the trunk equally often.
-            cache["decoder"] = self._decoder(self._trunk, in_chunks=not self.is_sharded)
+            cache["decoder"] = (
+                Decoder(self._trunk, in_chunks=not self.is_sharded)
+                if self._has_cache
+                else PlainDecoder(self._trunk)
+            )
         with self._autocast():
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
-        log_probs = self._logits(hidden).log_softmax(-1)
+        log_probs = self._log_probs(hidden)
         tokens = sample_categorical(log_probs, deterministic)
         if self.critic is None or self.critic.trunk is not None:
             return tokens, pick(log_probs, tokens)
@@ -144,12 +150,10 @@ class LanguageAgent(nn.Module):
         return TokenStore(self.model.device)
 
     def blocks_to_shard(self) -> list[nn.Module]:
-        trunks = [self._trunk]
         if self.critic is not None and self.critic.trunk is not None:
             # FSDP2 cannot share a frozen weight between two blocks.
             self.critic.trunk = copy.deepcopy(self.critic.trunk)
-            trunks.append(self.critic.trunk)
-        return [block for trunk in trunks for block in causal_lm.blocks_of(trunk)]
+        return [block for trunk in self._trunks for block in causal_lm.blocks_of(trunk)]
 
     @property
     def precision(self) -> str:
@@ -198,9 +202,9 @@ class LanguageAgent(nn.Module):
         """A checkpoint leaves frozen weights out. A sample of them shows if they have changed."""
         digest = hashlib.sha256()
         for weight in self.parameters():
-            if not weight.requires_grad:
-                places = torch.arange(0, weight.numel(), weight.numel() // 61 + 1)
-                sample = weight.take(places.to(weight.device))
+            if not weight.requires_grad and weight.ndim:
+                places = np.arange(0, weight.numel(), weight.numel() // 61 + 1)
+                sample = weight[np.unravel_index(places, weight.shape)]
                 digest.update(sample.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -228,31 +232,42 @@ class LanguageAgent(nn.Module):
     def _trunk(self) -> nn.Module:
         return causal_lm.trunk_of(self._lm)
 
+    @property
+    def _trunks(self) -> list[nn.Module]:
+        own = None if self.critic is None else self.critic.trunk
+        return [self._trunk] if own is None else [self._trunk, own]
+
     def _hidden(self, trunk: nn.Module, batch: TokenBatch) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
         self._check_length(batch.input_ids.shape[1])
         recompute = self.settings.gradient_checkpointing and torch.is_grad_enabled()
         can_share = self._can_share and not (recompute or self.is_sharded)
-        with self._autocast(), causal_lm.recomputing(trunk) if recompute else nullcontext():
+        with (
+            self._autocast(),
+            causal_lm.recomputing(trunk) if recompute else nullcontext(),
+            nullcontext() if self.is_sharded else sparse_embedding_gradient(trunk),
+        ):
             if can_share and batch.shared * (len(batch.input_ids) - 1) >= _WORTH_SHARING:
                 hidden, first = pass_sharing_start(trunk, batch), batch.shared
             else:
                 hidden, first = plain_pass(trunk, batch.input_ids), 0
         return hidden[batch.sequence, batch.position - first].float()
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _log_probs(self, hidden: Tensor) -> Tensor:
         """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""
         logits = causal_lm.head_of(self._lm)(hidden.float())
         if logits.shape[1] > self._actions:  # a head can be wider than its tokenizer
             logits = logits[:, : self._actions]
         temperature = self.settings.temperature
-        return logits if temperature == 1 else logits / temperature
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
     def _score(self, hidden: Tensor, actions: Tensor, with_entropy: bool) -> list[Tensor]:
         """Log-prob and entropy. Many logits are taken in chunks, and made again in backward."""
 
         def score(hidden: Tensor, actions: Tensor) -> list[Tensor]:
-            return score_logits(self._logits(hidden), actions, with_entropy)
+            log_probs = self._log_probs(hidden)
+            entropy = [categorical_entropy(log_probs)] if with_entropy else []
+            return [pick(log_probs, actions), *entropy]
 
         rows = max(1, _MOST_LOGITS // self._actions)
         if len(hidden) <= rows:

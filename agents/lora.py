@@ -95,9 +95,10 @@ def fuse_layers(model: nn.Module) -> None:
 
 
 def _fused_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if self.training or self.disable_adapters or self.merged or args or kwargs:
+    is_applied = list(self.lora_A) == self.active_adapters and not self.disable_adapters
+    if self.training or self.merged or args or kwargs or not is_applied:
         return type(self).forward(self, x, *args, **kwargs)
     [(name, down)], rows = self.lora_A.items(), x.reshape(-1, x.shape[-1])
     output, up = self.base_layer(rows), self.lora_B[name].weight
     output.addmm_(linear(rows, down.weight), up.T.to(output.dtype), alpha=self.scaling[name])
-    return output.view(*x.shape[:-1], -1)
+    return output.view(*x.shape[:-1], output.shape[1])

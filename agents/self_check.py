@@ -55,10 +55,13 @@ def cache_works(model: Any) -> bool:
 
 
 @torch.no_grad()
-def sharing_works(model: Any) -> bool:
+def sharing_works(trunk: Any) -> bool:
     """Whether a start that rows share can go through the cache. Only plain attention layers will
     do: a recurrent state is overwritten in place, which loses its gradient."""
-    trunk, ids = trunk_of(model), torch.tensor(np.stack([_TOKENS] * 2), device=model.device)
+    rope = str(getattr(trunk.config.get_text_config(), "rope_parameters", ""))
+    if "longrope" in rope or "dynamic" in rope:  # their frequencies depend on a pass's length
+        return False
+    ids = torch.tensor(np.stack([_TOKENS] * 2), device=trunk.device)
     try:
         layers = trunk(input_ids=ids[:, :1], use_cache=True).cache.layers
         shared = pass_sharing_start(trunk, TokenBatch(ids, ids, ids, shared=2))

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from ppo_gym.devices import check_device
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.fast_layers import speed_up
-from ppo_gym.pretrained import load_config, load_model, load_tokenizer, portable_name
+from ppo_gym.pretrained import fingerprint, load_config, load_model, load_tokenizer, portable_name
 
 _BATCH_TOKENS = 2048
 _loaded: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()  # one copy for all envs
@@ -45,6 +45,7 @@ class ClassifierReward:
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         self._context = min(self._tokenizer.model_max_length, context or 2**20)
         self._warned = False
+        self.fingerprint = fingerprint(model)
 
     def __call__(
         self, prompts: list[Any], completions: list[Any], conversations: list[Any] | None = None

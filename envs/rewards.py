@@ -59,6 +59,11 @@ class Rewards:
         self._settings = settings
         self._warned = False
 
+    def fingerprints(self) -> list[int]:
+        """Of the reward models that are folders."""
+        models = [x for x in self.functions.values() if isinstance(x, ClassifierReward)]
+        return [model.fingerprint for model in models if model.fingerprint is not None]
+
     def check_columns(self, names: Iterable[str]) -> None:
         """Refuse now what would fail at the first call, after the models have loaded."""
         names = list(names)

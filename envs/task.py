@@ -142,6 +142,7 @@ class TextTask:
             "chat_template": self._codec.chat,
             "tokenizer": portable_name(self.tokenizer.name_or_path),
             "rewards": list(self.rewards.functions) if self.rewards else [],
+            "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues and self._dialogues.name,
             "training_prompts": len(self._prompts or ()),
             "training_fingerprint": self._prompts and self._prompts.fingerprint(),

@@ -12,6 +12,7 @@ config = PPOConfig(
     num_iterations=32,
     num_steps=None,
     learning_rate=3.5e-4,
+    gae_lambda=1.0,
     kl_coef=0.007,
     eval_episodes=64,
     seed=1,

@@ -1,12 +1,16 @@
-"""Chooses a torch device, and says what to do when its memory runs out."""
+"""Chooses a torch device, and looks after its memory."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from ppo_gym.errors import InputError, brief
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_device(name: str) -> torch.device:
@@ -39,3 +43,12 @@ def explaining_memory(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(words in str(error) for words in said):
             raise InputError(f"Out of memory ({brief(error)[:120]}). {advice}") from error
         raise
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, as torch does on a GPU. Left alone it hands each back to the
+    kernel, which must then fault in and zero the pages of every new gradient."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not (is_tuned or torch.cuda.is_available()):
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,5 +1,7 @@
 """Swaps layers of a transformers model for ones that compute the same, sooner."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,8 +20,6 @@ def speed_up(model: nn.Module) -> None:
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):  # eight operations, which torch has as one
                 setattr(module, name, nn.GELU(approximate="tanh"))
-        if type(module) is nn.Embedding and not module.scale_grad_by_freq:
-            module.sparse = True  # or each backward pass fills and adds a whole table of zeros
         if type(module) in _FASTER and onednn_pays() and min(module.weight.shape) >= _NARROWEST:
             if isinstance(module, Conv1D) and not module.weight.requires_grad:
                 module.weight.data = module.weight.data.T.contiguous().T  # as oneDNN wants it
@@ -34,6 +34,20 @@ def lay_out_for_decoding(model: nn.Module) -> None:
         is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
         if is_frozen and id(module.weight) not in embeddings:
             module.weight.data = module.weight.data.T.contiguous().T
+
+
+@contextmanager
+def sparse_embedding_gradient(trunk: Any) -> Iterator[None]:
+    """Around a forward pass. Otherwise its backward pass fills and adds a whole table of zeros."""
+    table = trunk.get_input_embeddings()
+    if not (type(table) is nn.Embedding and table.weight.is_cpu and not table.sparse):
+        yield
+        return
+    table.sparse = True
+    try:
+        yield
+    finally:
+        table.sparse = False
 
 
 @cache

@@ -1,6 +1,7 @@
 """Loads from the Hugging Face hub or a folder, with errors that say what to do. Runs no code."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -76,6 +77,18 @@ def context_beside(tokenizer: Any) -> int:
     return context or tokenizer.model_max_length
 
 
+def fingerprint(name: str | os.PathLike) -> int | None:
+    """Of samples from all over a folder's weight files, to tell if they change. None on the hub."""
+    crc = None
+    for path in sorted(x for kind in ("safetensors", "bin") for x in Path(name).glob(f"*.{kind}")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for place in range(0, size, max(1024, size // 1024)):
+                file.seek(place)
+                crc = zlib.crc32(file.read(1024), crc or 0)
+    return crc
+
+
 def portable_name(name: str | os.PathLike) -> str:
     """A folder as an absolute path, so that it is found from anywhere; a hub name as it is."""
     return os.path.abspath(name) if name and os.path.exists(name) else str(name)
@@ -100,7 +113,9 @@ def _loading(name: str | os.PathLike, role: str) -> Iterator[None]:
         with quiet_transformers():
             yield
     except Exception as error:  # the hub, safetensors and each model raise their own kinds
-        if Path(name).is_dir():
+        if Path(name, "checkpoints").is_dir():
+            advice = "If that is a run, make a model of it first: ppo-gym export RUN_DIR OUT_DIR"
+        elif Path(name).is_dir():
             advice = "The folder must hold what save_pretrained() writes."
         else:
             advice = "Name a folder, or a model on huggingface.co that you can reach."

@@ -53,29 +53,30 @@ def grpo(rollout: Rollout) -> Tensor:
 
     R is the undiscounted sum of an episode's rewards, and the std is the unbiased one.
     """
-    centred, others, peers = _within_groups(rollout)
-    std = (peers @ centred.square() / others).sqrt()
+    centred, others = _within_groups(rollout)
+    std = (_group_sum(centred.square(), rollout) / others).sqrt()
     return (centred / (std + 1e-4)).float() * rollout.valid
 
 
 def rloo(rollout: Rollout) -> Tensor:
     """R - the mean R of the rest of the episode's group (Ahmadian et al., 2024), at every step."""
-    centred, others, _ = _within_groups(rollout)
+    centred, others = _within_groups(rollout)
     return (centred * (others + 1) / others).float() * rollout.valid
 
 
 ESTIMATORS: dict[str, AdvantageEstimator] = {"gae": gae, "grpo": grpo, "rloo": rloo}
 
 
-def _within_groups(rollout: Rollout) -> tuple[Tensor, Tensor, Tensor]:
-    """For each env: R - mean R, the number of others (at least 1), and who is in its group.
-
-    An episode with no valid step is in no group.
-    """
+def _within_groups(rollout: Rollout) -> tuple[Tensor, Tensor]:
+    """For each env: R - mean R, and the number of others in its group (at least 1)."""
     returns = rollout.rewards.where(rollout.valid, 0.0).sum(0).double()
-    peers = ((rollout.group[:, None] == rollout.group) & rollout.valid.any(0)).double()
-    sizes = peers.sum(1)
-    return returns - peers @ returns / sizes.clamp(min=1), (sizes - 1).clamp(min=1), peers
+    sizes = _group_sum(torch.ones_like(returns), rollout)
+    return returns - _group_sum(returns, rollout) / sizes.clamp(min=1), (sizes - 1).clamp(min=1)
+
+
+def _group_sum(by_env: Tensor, rollout: Rollout) -> Tensor:
+    """For each env, over its group. An episode with no valid step is in no group."""
+    return rollout.group.bincount(by_env * rollout.valid.any(0))[rollout.group]
 
 
 def normalize(advantages: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ class Collector:
                 f"{envs.num_envs} envs do not divide into groups of {config.group_size}. Make "
                 "num_envs a multiple of group_size."
             )
+        if len(counts := set(ranks.gathered(envs.num_envs))) > 1:
+            raise InputError(f"The ranks have {sorted(counts)} envs. Give each the same number.")
         if hasattr(agent, "check_spaces"):
             agent.check_spaces(envs.single_observation_space, envs.single_action_space)
 
@@ -54,9 +56,10 @@ class Collector:
             self._starts += ranks.size() * own
             if all(ranks.gathered(bool(experience.valid.any()))):
                 return experience
+        where = ", on at least one rank" if ranks.size() > 1 else ""
         raise InputError(
-            f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from. Check "
-            "that the reward gives numbers."
+            f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from{where}. "
+            "Check that the reward gives numbers."
         )
 
     def state(self) -> dict[str, Any]:
@@ -78,6 +81,9 @@ class Collector:
         )
         self._scores.running = same * np.array(state["scores"])
         self._lengths.running = same * np.array(state["lengths"])
+        if same and actions is None:
+            message = "The number of ranks has changed, and with it the episodes in an iteration."
+            warnings.warn(message, InputWarning, stacklevel=1)
         if not same:
             self._stepper.obs = None
             cause = (

@@ -80,7 +80,7 @@ class PPOConfig(Settings):
     kl_coef: float = fillable(0.0, at_least=0)
     """Beta: the penalty per nat of KL from the starting policy."""
     kl_in: Literal["reward", "loss"] = fillable("reward")
-    """Where that penalty goes. The GRPO paper has it in the loss."""
+    """Where that penalty goes. grpo defaults to the loss, as its paper does."""
     adaptive_kl: float | None = fillable(None, above=0)
     """Adjust kl_coef as training goes, aiming at this KL per episode."""
     log_kl: bool = fillable(False)
@@ -120,8 +120,10 @@ class PPOConfig(Settings):
     def filled(self, defaults: Mapping[str, Any]) -> "PPOConfig":
         """A copy in which `defaults` fill the settings that were left out."""
         given = self.given()
-        if given.get("advantage", defaults.get("advantage", "gae")) != "gae":
-            defaults = {**defaults, **_GROUP_DEFAULTS}
+        if (advantage := given.get("advantage", defaults.get("advantage", "gae"))) != "gae":
+            # In a group of like scores, grpo would scale a KL in the reward up to full size.
+            kl_in = "loss" if advantage == "grpo" else "reward"
+            defaults = {"kl_in": kl_in, **defaults, **_GROUP_DEFAULTS}
         if any(given.get(budget) for budget in BUDGETS):  # one budget replaces the other
             given = dict.fromkeys(BUDGETS) | given
         elif any(defaults.get(budget) for budget in BUDGETS):

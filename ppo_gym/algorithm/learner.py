@@ -67,6 +67,11 @@ class Learner:
         config, units = self._config, experience.units
         self._kl_coef = kl_coef if config.kl_in == "loss" else 0.0
         trained = critic_weights(self._agent) if critic_only else None
+        if critic_only and targets.returns is None:
+            raise InputError(
+                "critic_warmup trains the critic, and this advantage estimator gives no returns. "
+                "Give them too, or set critic_warmup to 0."
+            )
         all_steps, all_units = np.array(ranks.gathered((len(units), units.max() + 1))).T
         count = min(config.num_minibatches, all_units.min())
 

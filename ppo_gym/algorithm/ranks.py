@@ -25,7 +25,8 @@ def join(device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: _has_joined() and dist.destroy_process_group())
+        if device.type != "cuda":  # after an error, NCCL would wait here for the other ranks
+            atexit.register(lambda: _has_joined() and dist.destroy_process_group())
 
 
 def rank() -> int:

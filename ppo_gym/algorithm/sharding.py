@@ -1,5 +1,6 @@
 """Splits an agent's weights over the ranks with FSDP2, and keeps the ranks' passes in step."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -21,9 +22,6 @@ def shard(agent: Any, device: torch.device) -> None:
     blocks = list(getattr(agent, "blocks_to_shard", list)())
     for weight in agent.parameters():
         weight.data = weight.data.contiguous()
-    for module in agent.modules():
-        if isinstance(module, nn.Embedding):
-            module.sparse = False  # FSDP2 takes dense gradients only
     mesh, root = init_device_mesh(device.type, (ranks.size(),)), _Root(agent)
     for module in (*blocks, root):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
@@ -31,6 +29,8 @@ def shard(agent: Any, device: torch.device) -> None:
         if hasattr(agent, name):
             setattr(agent, name, partial(root.run, getattr(agent, name)))
     agent.is_sharded = True
+    # It fears that an output is changed in place, which PPO never does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
 
 
 class _Root(nn.Module):

@@ -37,8 +37,13 @@ class UpdateLog:
     def means(self) -> dict[str, float]:
         log_ratio = _joined([part for parts in self._log_ratios for part in parts])
         change, (low, high) = log_ratio.expm1(), self._clip_range
+        # A user's loss may give a metric on some ranks only.
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))
+        own = [(name, torch.cat(parts).float().cpu()) for name, parts in self._kept.items()]
+        for name, total, count in ranks.chained([(k, float(x.sum()), len(x)) for k, x in own]):
+            totals[name] += torch.tensor([total, count])
         means: dict[str, Tensor | float] = {
-            **{name: _joined(parts).float().mean() for name, parts in self._kept.items()},
+            **{name: total / count for name, (total, count) in totals.items()},
             "old_approx_kl": -log_ratio.mean(),
             "approx_kl": _approx_kl(log_ratio),
             "clipfrac": ((change < -low) | (change > high)).float().mean(),

@@ -1,6 +1,7 @@
 """`ppo-gym compare`: sets runs side by side, as a table, a CSV file and a plot."""
 
 import csv
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ import gymnasium as gym
 import tyro
 
 from ppo_gym.cli import flags
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs.paths import check_new_file
 from ppo_gym.settings import Settings
 
@@ -43,9 +44,15 @@ def run(args: list[str]) -> None:
     figure = plot_file and plots.new_figure()
     runs = read_runs(command.run_dirs)
     comparison = Comparison(runs)
-    threshold = command.threshold
+    threshold, env_ids = command.threshold, {str(run.settings.get("env_id")) for run in runs}
+    if unfinished := [str(run.path) for run in runs if not run.is_finished]:
+        message = f"Not finished, and counted as far as they got: {', '.join(unfinished)}"
+        warnings.warn(message, InputWarning, stacklevel=1)
+    if len(env_ids) > 1:
+        message = "These runs are of different envs, whose returns may not compare."
+        warnings.warn(message, InputWarning, stacklevel=1)
     if threshold is None:
-        threshold = _solved_at({str(run.settings.get("env_id")) for run in runs})
+        threshold = _solved_at(env_ids)
     if threshold is None:
         threshold = comparison.usual_threshold()
     rows = comparison.rows(threshold)

@@ -2,14 +2,15 @@
 
 import os
 import re
+import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym.envs.registration import TEXT_VECTOR_ENV
 from ppo_gym.envs.user_code import import_module, names_code
@@ -53,11 +54,36 @@ def make_envs(env_id: str, num_envs: int, kwargs: dict[str, Any]) -> VectorEnv:
     if is_text_env(spec):
         paths = [key for key in _PATHS if isinstance(kwargs.get(key), str) or key == "reward"]
         kwargs = {key: _absolute(value) if key in paths else value for key, value in kwargs.items()}
-    with _making(spec):
+    with _making(spec), _signals_for_workers(kwargs.get("vectorization_mode") == "async"):
         envs = gym.make_vec(spec, num_envs, **kwargs)
     if ":" in env_id and envs.spec:
         envs.spec.id = env_id  # the run must record the module, which a spec forgets
     return envs
+
+
+def close(envs: VectorEnv) -> None:
+    """Async envs may have been interrupted in mid-step, and their workers may be dead."""
+    if not isinstance(envs, AsyncVectorEnv):
+        return envs.close()
+    try:
+        envs.close(timeout=2)
+    except (ConnectionError, EOFError):
+        envs.closed = True
+        for process in envs.processes:
+            process.terminate()
+
+
+def try_a_step(env_id: str, kwargs: dict[str, Any]) -> None:
+    """Many envs first use an argument when they step."""
+    in_this_process = (
+        {"vectorization_mode": "sync"} if kwargs.get("vectorization_mode") == "async" else {}
+    )
+    with (
+        closing(make_envs(env_id, 1, kwargs | in_this_process)) as envs,
+        _making(find_spec(env_id)),
+    ):
+        envs.reset(seed=0)
+        envs.step(envs.action_space.sample())
 
 
 def make_renderer(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
@@ -96,6 +122,18 @@ def code_named(env_id: str, kwargs: dict[str, Any]) -> list[str]:
         if kwargs.get(key) != registered.get(key) and key in kwargs
     ]
     return [source.rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
+
+
+@contextmanager
+def _signals_for_workers(starts_workers: bool) -> Iterator[None]:
+    """They inherit these: a terminal sends Ctrl-C to them too, and they must live to be closed."""
+    theirs = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: signal.SIG_DFL}
+    ours = {x: signal.signal(x, handler) for x, handler in theirs.items() if starts_workers}
+    try:
+        yield
+    finally:
+        for number, handler in ours.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

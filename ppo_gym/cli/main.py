@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import ppo_gym
-from ppo_gym.errors import InputError, InputWarning, RankError, TrainingWarning
+from ppo_gym.errors import InputError, InputWarning, RankError, TrainingWarning, brief
 
 _COMMANDS = {  # and the module of each
     "train": "train",
@@ -57,8 +57,12 @@ def main(argv: list[str] | None = None) -> None:
         _exit(f"error: {error}", error, 2)
     except RankError as error:
         _exit(f"error: {error}", error, 1)
-    except BrokenPipeError:  # as in `ppo-gym train --help | head`
-        sys.exit(1)
+    except (ConnectionError, EOFError) as error:
+        if any(isinstance(cause, KeyboardInterrupt) for cause in _chain(error)):
+            _exit("interrupted.", error, 130)  # the signal reached async envs' workers too
+        if isinstance(error, BrokenPipeError) and not _notes(error):
+            sys.exit(1)  # as in `ppo-gym train --help | head`
+        _exit(f"error: a connection, as to an env's process, broke ({brief(error)}).", error, 1)
     except OSError as error:
         _exit(f"error: {error}.", error, 1)
     except KeyboardInterrupt as error:
@@ -68,8 +72,17 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _exit(message: str, error: BaseException, code: int) -> None:
-    print("ppo-gym:", message, *getattr(error, "__notes__", []), file=sys.stderr)
+    print("ppo-gym:", message, *_notes(error), file=sys.stderr)
     sys.exit(code)
+
+
+def _notes(error: BaseException) -> list[str]:
+    """How to go on. Closing the envs may have raised another error on top of the one that says."""
+    return [note for cause in _chain(error) for note in getattr(cause, "__notes__", ())]
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_chain(error.__context__)]
 
 
 def _show_our_warnings_plainly() -> None:

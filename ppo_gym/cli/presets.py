@@ -56,6 +56,7 @@ PRESETS = {
         config=PPOConfig(
             num_iterations=32,
             learning_rate=3.5e-4,
+            gae_lambda=1.0,
             kl_coef=0.007,
             eval_episodes=64,
         ),

@@ -33,4 +33,10 @@ def recorded_envs(folder: "RunFolder", trust_code: bool, in_a_script: str) -> Ve
             f"The prompts have changed since {folder.path} was trained, so other ones would be "
             "held out. Put the original file back."
         )
+    judges = env["settings"].get("reward_fingerprints")
+    if judges and judges != envs.describe()["reward_fingerprints"]:
+        raise InputError(
+            f"A reward model has changed since {folder.path} was trained, so scores would not "
+            "compare. Put the original back, or export the run and train that on the new reward."
+        )
     return envs

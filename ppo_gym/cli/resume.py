@@ -11,9 +11,10 @@ import tyro
 import ppo_gym
 from ppo_gym.algorithm.config import BUDGETS, PPOConfig
 from ppo_gym.cli import flags
-from ppo_gym.cli.environments import held_out_envs
+from ppo_gym.cli.environments import close, held_out_envs
 from ppo_gym.cli.rebuilding import recorded_envs
 from ppo_gym.errors import InputError
+from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Resume(Settings):
     """Continue a run from its last whole checkpoint. What is left out stays as the run had it."""
 
     run_dir: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN_DIR")]
-    """The folder that training printed."""
+    """The folder that training printed, or one with a run for each seed."""
     total_timesteps: int | None = setting(None, at_least=1)
     """A new budget, the steps so far included."""
     num_iterations: int | None = setting(None, at_least=1)
@@ -40,28 +41,35 @@ class Resume(Settings):
     """Lower it if the run ran out of memory."""
     device: str | None = None
     """A torch device."""
-    shard: bool | None = None
-    """Under torchrun: whether to split the weights over the ranks."""
+    shard: bool = False
+    """Under torchrun, split the weights over the ranks. Left out, it does as the run did."""
     trust_code: bool = False
     """Import the Python code that the run names."""
 
 
 def run(args: list[str]) -> None:
     command = flags.parse(Resume, "resume", args)
+    path = user_path(command.run_dir)
+    seeds = [] if (path / "config.json").exists() else sorted(path.glob("seed*/config.json"))
+    for run_dir in [file.parent for file in seeds] or [command.run_dir]:
+        changes = flags.typed(command, args) | {"run_dir": run_dir}
+        changes = {k: v for k, v in changes.items() if v is not None and k != "trust_code"}
+        _resume(changes, command.trust_code)
 
+
+def _resume(changes: dict[str, Any], trust_code: bool) -> None:
     from ppo_gym.runs.folder import RunFolder
 
-    folder = RunFolder.open(command.run_dir)
+    folder = RunFolder.open(changes["run_dir"])
     if os.environ.get("RANK", "0") == "0":
         folder.lock()  # only to refuse before a large model loads
         folder.close()
-    changes = {k: v for k, v in vars(command).items() if v is not None and k != "trust_code"}
     is_ppo = "ppo" in folder.config
     for name in changes.keys() & ({"epochs"} if is_ppo else set(BUDGETS)):
         own = "--total-timesteps or --num-iterations" if is_ppo else "--epochs"
         raise InputError(f"{flags.flag(name)} is no budget of {folder.path}. Use {own}.")
     if is_ppo:
-        _resume_ppo(folder, changes, command.trust_code)
+        _resume_ppo(folder, changes, trust_code)
     else:
         _resume_stage(folder, changes)
 
@@ -93,11 +101,11 @@ def _resume_ppo(folder: "RunFolder", changes: dict[str, Any], trust_code: bool) 
             config = PPOConfig(**folder.config["ppo"] | changes | {"quiet": False}).resolved({})
             _check_built_in(folder, config)
             envs = recorded_envs(folder, trust_code, _IN_A_SCRIPT)
-            opened.callback(envs.close)
+            opened.callback(close, envs)
             held_out = folder.config["eval_env"]
             eval_envs = held_out and held_out_envs(envs, config.eval_episodes, held_out["num_envs"])
             if eval_envs:
-                opened.callback(eval_envs.close)
+                opened.callback(close, eval_envs)
             agent = rebuild_agent(folder, _IN_A_SCRIPT)
         ppo_gym.PPO(envs, agent, config, eval_envs=eval_envs).train(resume=True)
 

@@ -17,7 +17,14 @@ from ppo_gym.agents.settings import LanguageSettings, MLPSettings
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli import flags, presets
 from ppo_gym.cli.env_flags import EnvFlags
-from ppo_gym.cli.environments import find_spec, held_out_envs, is_text_env, make_envs
+from ppo_gym.cli.environments import (
+    close,
+    find_spec,
+    held_out_envs,
+    is_text_env,
+    make_envs,
+    try_a_step,
+)
 from ppo_gym.envs.registration import TEXT_ENVS
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
@@ -108,11 +115,11 @@ def _train_one(train: Train, spec: EnvSpec, args: list[str]) -> None:
         command = _as_in_cleanrl(command)
     envs, agent = (_text_task if is_text_env(spec) else _control_task)(command, spec)
     with ExitStack() as opened:
-        opened.callback(envs.close)
+        opened.callback(close, envs)
         config = command.config
         eval_envs = held_out_envs(envs, config.resolved(agent.defaults).eval_episodes)
         if eval_envs is not None:
-            opened.callback(eval_envs.close)
+            opened.callback(close, eval_envs)
         ppo_gym.PPO(envs, agent, config, eval_envs=eval_envs).train()
 
 
@@ -172,6 +179,8 @@ def _control_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
     settings = _only(MLPSettings, command.preset.agent) | command.typed(train.mlp)
     config = command.config.resolved({})
     kwargs = train.env.kwargs(needs_own_seeds=config.group_size > 1)
+    if train.env.env_kwargs:
+        try_a_step(train.env_id, kwargs)
     envs = make_envs(train.env_id, command.num_envs(_CONTROL_ENVS), kwargs)
     both = envs.single_observation_space, envs.single_action_space
     settings |= {} if config.uses_critic else {"critic": "none"}

@@ -59,7 +59,8 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
     for name, evaluation in evaluations.items():
         mean, error = _number(evaluation.mean_return), _number(evaluation.standard_error)
         kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
-        lines.append(f"  {name:<8}{mean:>7} +/- {error}{kl}")
+        margin = f" +/- {error}" if len(episodes) > 1 else ""
+        lines.append(f"  {name:<8}{mean:>7}{margin}{kl}")
     return "\n".join(lines + _side_by_side(evaluations))
 
 

@@ -1,7 +1,6 @@
 """The run folder: JSON and safetensors, so that opening one runs no code. See docs/runs.md."""
 
 import itertools
-import json
 import re
 import shutil
 import time
@@ -18,6 +17,15 @@ from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import Checkpoints
 from ppo_gym.runs.paths import LOCK, RUN_FILES, STAGE_RUN, check_free, user_path
 from ppo_gym.runs.recorded import FORMAT_VERSION, changes_to_training, read_config
+
+_FINGERPRINTS = {
+    "fingerprint": "the rows of its data or eval_data have",
+    "model_fingerprint": "the model that it started from has",
+    "reward_fingerprints": "its reward model has",
+    "training_fingerprint": "its prompts have",
+    "held_out_fingerprint": "its held-out prompts have",
+    "frozen_weights": "the model that it started from has",
+}
 
 
 class RunFolder:
@@ -76,6 +84,11 @@ class RunFolder:
             ) from error
         return folder
 
+    def record_changes(self) -> None:
+        """Such as a new budget, once it is clear that a resumed run has training left to do."""
+        if not self.is_new:
+            ranks.on_first(lambda: storage.write_json(self.config, self.path / "config.json"))
+
     def lock(self) -> None:
         """The system lets go of the lock when the process dies, so none is ever stale."""
         try:
@@ -114,16 +127,20 @@ class RunFolder:
         self.is_new = not (resume and file.exists())
         if self.is_new:
             check_free(self.path)  # again: another run may have come and gone before the lock
+            storage.write_json(self.config, file)
         else:
             recorded = read_config(self.path)
             for name, (then, now) in changes_to_training(recorded, self.config).items():
+                if (what := _FINGERPRINTS.get(name.rpartition(".")[2])) is not None:
+                    raise InputError(
+                        f"Since {self.path} was trained, {what} changed. To resume, put the "
+                        "original back."
+                    )
                 raise InputError(
                     f"{self.path} was trained with {name} = {excerpt(then)}, and now it is "
                     f"{excerpt(now)}. To resume, put it back. Only the budget may change."
                 )
             self.config |= {name: recorded[name] for name in ("versions", "git_commit")}
-        if self.is_new or self.config != json.loads(file.read_bytes()):
-            storage.write_json(self.config, file)
 
 
 def _new_path(description: dict[str, Any]) -> Path:

@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from ppo_gym.algorithm.config import BUDGETS
 from ppo_gym.errors import InputError
 from ppo_gym.runs.paths import EVENTS, user_path
 from ppo_gym.runs.recorded import read_config, short_settings
@@ -39,19 +40,29 @@ class History:
     curves: dict[str, Curve]
     """By tag. `time/total` is the seconds of training so far."""
 
+    @property
+    def is_finished(self) -> bool:
+        clock, (steps, iterations) = self.curves["time/total"], map(self.settings.get, BUDGETS)
+        if self.settings.get("library") != "ppo-gym":  # theirs end with their last episode
+            return not steps or clock.steps[-1] >= 0.9 * steps
+        return clock.steps[-1] >= (steps or np.inf) or len(clock.steps) >= (iterations or np.inf)
+
 
 def read_runs(folders: Iterable[str | Path]) -> list[History]:
     """The runs in or below `folders` that have played an episode."""
-    runs: dict[Path, History] = {}
+    runs: dict[bytes, History] = {}
     for folder in map(user_path, folders):
         below = sorted({path.parent for path in folder.rglob(EVENTS)}) if folder.is_dir() else []
         played = [run for run in map(_read_run, below) if RETURN in run.curves]
         if not played:
             raise InputError(
-                f"{folder} holds no run with a finished episode. Name a run's folder, ours or "
-                "CleanRL's, or a folder of runs."
+                f"{folder} holds no PPO run with a finished episode. Name a run's folder, ours or "
+                "CleanRL's, or a folder of runs. The stages before PPO compare in TensorBoard."
             )
-        runs |= {run.path.resolve(): run for run in played}
+        for run in played:  # a copy of a run is not another seed: it has the same clock
+            runs.setdefault(
+                run.curves["time/total"].values.tobytes() + run.curves[RETURN].values.tobytes(), run
+            )
     return list(runs.values())
 
 

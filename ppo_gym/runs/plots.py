@@ -23,10 +23,13 @@ def new_figure() -> Any:
 
 def draw(comparison: Comparison, figure: Any, path: Path) -> None:
     with_kl = [g for g in comparison.groups if all(_KL in run.curves for run in g.runs)]
-    figure.set_size_inches(10 if with_kl else 6.5, 3.8 + 0.2 * len(comparison.groups))
+    figure.set_size_inches(10 if with_kl else 6.5, 3.8 + 0.35 * len(comparison.groups))
     panels = figure.subplots(1, 2 if with_kl else 1, squeeze=False)[0]
     for number, group in enumerate(comparison.groups):
-        colour, label = f"C{number}", textwrap.fill(f"{group.label} (n={len(group.runs)})", 90)
+        colour, label = (
+            f"C{number}",
+            textwrap.fill(f"n={len(group.runs)}: {group.label}", 80, max_lines=2),
+        )
         steps, mean, margin = _band(comparison, group, RETURN)
         # Matplotlib reads dollar signs as mathematics, and hides a label that starts with "_".
         panels[0].plot(steps, mean, color=colour, label=" " + label.replace("$", r"\$"))

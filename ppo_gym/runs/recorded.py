@@ -60,7 +60,7 @@ def short_settings(config: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings_of(config).items():
         if name in ("advantage", "policy_loss") and str(value).startswith("ppo_gym."):
             value = value.rpartition(".")[2]
-        if not re.search(r"_space\.|fingerprint|frozen_weights|^env\.kwargs\.vectorization", name):
+        if not re.search(r"_space\.|fingerprint|frozen_weights", name):
             own = "env_id" if name == "env.id" else _SECTION.sub("", name)
             if own != "seed" or name.startswith("ppo.") or "seed" not in short:
                 short[own if short.get(own, value) == value else name] = value

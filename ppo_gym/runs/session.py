@@ -54,7 +54,7 @@ class Session:
             self._marked = state = checkpoint.state()
             self._saved_iteration = checkpoint.iteration
             if not self._options.quiet and ranks.rank() == 0:
-                print(f"Resuming from {checkpoint.path} ({state['steps']:,} steps).", flush=True)
+                print(f"Resuming from {checkpoint.path}", flush=True)
         ranks.on_first(lambda: self.journal.rewind(state["files"] if state else {}))
         return state
 

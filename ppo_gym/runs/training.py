@@ -47,6 +47,8 @@ def train(ppo: "PPO", resume: bool) -> Result:
     with open_session(folder, ppo.agent, ppo.learner.optimizer, config) as session:
         run = _Run(ppo, session)
         was_finished = ppo.progress >= 1
+        if not was_finished:
+            folder.record_changes()
         run.to_the_end()
     if ppo.iteration <= config.critic_warmup:
         message = "The budget ran out during critic_warmup, so the policy has not changed."
@@ -58,7 +60,7 @@ def train(ppo: "PPO", resume: bool) -> Result:
             f"The run is in {folder.path}"
         )
         if was_finished:
-            print("Its budget was already spent. Raise --total-timesteps or --num-iterations.")
+            print("Its budget was already spent. To extend it, give a budget above those counts.")
         if run.after:
             print(summary(({"before": run.before} if run.before else {}) | {"after": run.after}))
     return Result(folder.path, run.before, run.after, run.monitor.memory.warned)

@@ -1,5 +1,6 @@
 """The three stages: each checks its input, trains, and writes a plain transformers folder."""
 
+import json
 import os
 import tempfile
 import time
@@ -12,7 +13,14 @@ from typing import Any
 from ppo_gym.agents import causal_lm, lora
 from ppo_gym.devices import choose_device, explaining_memory
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.pretrained import context_beside, load_config, load_tokenizer, portable_name
+from ppo_gym.pretrained import (
+    context_beside,
+    fingerprint,
+    load_config,
+    load_tokenizer,
+    portable_name,
+)
+from ppo_gym.runs import storage
 from ppo_gym.runs.description import with_provenance
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
@@ -82,7 +90,7 @@ def run_stage(
         objective = (DPO if stage == "dpo" else SFT)(model, settings, device)
     loop = Loop(objective, settings, settings.learning_rate or _usual_rate(stage, model, settings))
     description = {
-        "stage": {"name": stage, "model": model},
+        "stage": {"name": stage, "model": model, "model_fingerprint": fingerprint(model)},
         "settings": vars(settings),
         "data": {
             "data": _recorded(data),
@@ -94,19 +102,38 @@ def run_stage(
     with open_session(folder, objective.model, loop.optimizer, settings) as session:
         with explaining_memory(_MEMORY_ADVICE):
             metrics = loop.train(session, training, held_out)
-        with tempfile.TemporaryDirectory(dir=folder.path) as partial:
-            objective.export(Path(partial))
-            for file in Path(partial).iterdir():
-                file.replace(out / file.name)
+        _publish(objective, out, loop.iteration)
     if not settings.quiet:
         print(
-            f"Trained on {loop.rows:,} rows ({loop.iteration} steps) in "
+            f"Trained on {len(training):,} rows for {loop.iteration} steps in "
             f"{time.perf_counter() - started:.0f} s. The model is in {out}"
         )
         if metrics:
             shown = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in metrics.items())
             print(f"On {len(held_out):,} held-out rows: {shown}")
     return Result(out, metrics)
+
+
+def _publish(objective: Objective, out: Path, iteration: int) -> None:
+    """Write the model into `out`. An earlier one is set aside: other runs may be built on it."""
+    marker = out / STAGE_RUN / "exported.json"
+    earlier = json.loads(marker.read_bytes()) if marker.exists() else None
+    if earlier == iteration and (out / "config.json").exists():
+        return
+    with tempfile.TemporaryDirectory(dir=marker.parent) as partial:
+        objective.export(Path(partial))
+        names = [file.name for file in Path(partial).iterdir()]
+        aside = marker.with_name(f"model-at-step-{earlier}")
+        if earlier not in (None, iteration):
+            aside.mkdir(exist_ok=True)
+            for name in names:
+                if (out / name).exists() and not (aside / name).exists():
+                    (out / name).rename(aside / name)
+            message = f"{out} has a new model. The one that earlier runs used is in {aside}"
+            warnings.warn(message, InputWarning, stacklevel=1)
+        for name in names:
+            Path(partial, name).replace(out / name)
+    storage.write_json(iteration, marker)
 
 
 def _encoded(stage: str, model: str, both: Any, settings: Any) -> tuple[Any, list[list[Example]]]:

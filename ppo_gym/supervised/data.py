@@ -1,6 +1,7 @@
 """Reads demonstrations and preferences, in the column layouts that TRL's trainers read."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -12,7 +13,7 @@ import numpy as np
 from ppo_gym.envs import files
 from ppo_gym.envs.delimited_files import MissingColumnError
 from ppo_gym.envs.prompts import Prompt, check_prompt
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 
 DEMONSTRATIONS = (("prompt", "completion"), ("messages",), ("conversations",), ("text",))
 PREFERENCES = (("prompt", "chosen", "rejected"), ("chosen", "rejected"))
@@ -43,10 +44,17 @@ def read_rows(source: Any, layouts: Layouts) -> list[Row]:
         raise InputError(f"{name} is empty. Give at least one row.")
     if len(set(map(len, cells))) > 1:
         raise InputError(f"The columns of {name} differ in length. Make them equal.")
-    return [
+    rows = [
         _row(dict(zip(layout or (), values, strict=True)), f"Record {number} of {name}")
         for number, values in enumerate(zip(*cells, strict=True), 1)
     ]
+    if layout == ("prompt", "completion") and "label" in columns:
+        message = f'Every row of {name} is learned, whatever its "label". Remove the bad ones.'
+        warnings.warn(message, InputWarning, stacklevel=1)
+    if same := [row for row in rows if row.completions[:1] == row.completions[1:]]:
+        message = f"{len(same):,} pairs have the same chosen and rejected, and teach nothing."
+        warnings.warn(f"{message} The first: {same[0].where}", InputWarning, stacklevel=1)
+    return rows
 
 
 def split(rows: list[Row], eval_data: Any, layouts: Layouts) -> tuple[list[Row], list[Row]]:

@@ -41,6 +41,8 @@ class Loop:
         else:
             curves.add_settings(short_settings(session.folder.config), session.folder.path)
         total = settings.epochs * math.ceil(len(training) / settings.batch_size)
+        if self.iteration < total:
+            session.folder.record_changes()
         with closing(ProgressBar(settings.quiet, min(1.0, self.iteration / total))) as bar:
             for batch in self._batches(training):
                 metrics = self._step(batch, total)

@@ -1,11 +1,25 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from helpers import A, B, C, collect, text_envs, tiny_agent, tiny_model
+from helpers import (
+    A,
+    B,
+    C,
+    collect,
+    letter_tokenizer,
+    make_ppo,
+    text_envs,
+    tiny_agent,
+    tiny_model,
+    weights_of,
+)
 from ppo_gym import fast_layers
-from ppo_gym.agents import decoding, language, lora, wide_softmax
+from ppo_gym.agents import LanguageAgent, decoding, language, lora
 
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
 
@@ -57,22 +71,6 @@ def test_the_values_given_while_acting_are_the_critic_s():
     torch.testing.assert_close(experience.known_values, recomputed)
 
 
-@pytest.mark.parametrize("weights", [(1, 0), (0, 1), (0.7, -0.3)])
-def test_the_wide_softmax_has_the_plain_values_and_gradients(weights, monkeypatch):
-    monkeypatch.setattr(wide_softmax, "_IN_CACHE", 20)
-    torch.manual_seed(0)
-    logits, actions = torch.randn(5, 9, requires_grad=True), torch.tensor([0, 8, 3, 3, 1])
-    plain = torch.distributions.Categorical(logits=logits)
-    results = []
-    for scores in (
-        wide_softmax.score_logits(logits, actions, with_entropy=True),
-        [plain.log_prob(actions), plain.entropy()],
-    ):
-        loss = sum(w * x @ torch.arange(5.0) for w, x in zip(weights, scores, strict=True) if w)
-        results.append([*scores, *torch.autograd.grad(loss, logits)])
-    torch.testing.assert_close(*results)
-
-
 def scores_and_gradients(agent, experience):
     steps = np.arange(len(experience.rows))
     scores = agent.evaluate(experience.batch(steps), experience.actions)
@@ -114,3 +112,30 @@ def test_the_cache_grows_past_its_spare_room_and_shares_equal_prompts(monkeypatc
     agent = tiny_agent("llama")
     experience = collect(text_envs(max_new_tokens=12), agent, group_size=4)
     torch.testing.assert_close(experience.log_probs, experience.per_step(agent.log_prob))
+
+
+def test_an_inactive_adapter_stays_inactive():
+    def adapting(name):
+        return LoraConfig(r=2, target_modules=[name], init_lora_weights=False)
+
+    model = get_peft_model(tiny_model("llama"), adapting("q_proj"))
+    model.add_adapter("other", adapting("v_proj"))
+    expected = model.eval()(IDS).logits
+    torch.testing.assert_close(LanguageAgent(model, letter_tokenizer()).model(IDS).logits, expected)
+
+
+def test_no_start_is_shared_where_positions_depend_on_the_length():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    assert not tiny_agent("llama", {"rope_parameters": rope})._can_share
+
+
+def test_the_sparse_embedding_gradient_trains_like_the_dense_one(monkeypatch):
+    def trained():
+        agent = tiny_agent(critic="separate")
+        list(make_ppo(text_envs(), agent, micro_batch_size=2, learning_rate=1e-3).iterate())
+        assert not agent.model.get_input_embeddings().sparse  # the model stays a plain one
+        return weights_of(agent)
+
+    sparse = trained()
+    monkeypatch.setattr(language, "sparse_embedding_gradient", nullcontext)
+    torch.testing.assert_close(sparse, trained())

@@ -1,4 +1,5 @@
 import csv
+import shutil
 import time
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
+from ppo_gym.cli.main import main
 from ppo_gym.runs.comparison import mean_and_margin
 
 QUICK = "CartPole-v1 --num-iterations 3 --num-envs 4 --eval-episodes 4"
@@ -79,11 +81,21 @@ def test_a_cut_off_event_file_gives_what_it_has(cli):
 
 
 def test_a_folder_without_runs_is_refused(refusal):
-    assert "holds no run" in refusal("compare nowhere")
-    assert "holds no run" in refusal("compare .")
+    assert "holds no PPO run" in refusal("compare nowhere")
+    assert "holds no PPO run" in refusal("compare .")
 
 
 @pytest.mark.parametrize(("count", "t"), [(2, 12.706), (5, 2.776), (31, 2.042)])
 def test_the_interval_is_student_s(count, t):
     samples = [1.0] + [0.0] * (count - 1)  # whose standard error is 1 / count
     assert mean_and_margin(samples)[1] * count == pytest.approx(t, rel=1e-3)
+
+
+def test_a_copy_is_no_seed_and_an_unfinished_run_is_named(cli, capsys):
+    cli("train CartPole-v1 --num-iterations 2 --eval-episodes 2 --run-dir runs/a")
+    shutil.copytree("runs/a", "runs/backup")
+    assert " of 1 " in cli("compare runs")
+    config = Path("runs/a/config.json")
+    config.write_text(config.read_text().replace('"num_iterations": 2', '"num_iterations": 9'))
+    main(["compare", "runs/a"])
+    assert "Not finished" in capsys.readouterr().err

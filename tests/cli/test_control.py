@@ -116,3 +116,7 @@ def test_an_env_that_draws_nothing_is_not_filmed(cli, refusal, monkeypatch):
     monkeypatch.setitem(gym.registry, "Blind-v0", spec)
     cli(f"train Blind-v0 {QUICK}")
     assert "draws no pictures" in refusal("eval run --video a.gif")
+
+
+def test_an_argument_that_fails_only_in_step_is_refused(refusal):
+    assert "--env-kwargs" in refusal("train Pendulum-v1 --env-kwargs g=abc")

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -77,3 +78,57 @@ def test_what_a_script_built_is_resumed_in_the_script(refusal, monkeypatch, make
     message = refusal("resume run")
     assert f"The {named} of run" in message
     assert "resume=True" in message
+
+
+def test_a_resume_that_trains_nothing_keeps_the_budget(cli):
+    cli(f"{TRAIN} --num-iterations 2 --run-dir run")
+    recorded = Path("run/config.json").read_bytes()
+    assert "already spent" in cli("resume run --total-timesteps 10")
+    assert Path("run/config.json").read_bytes() == recorded
+
+
+def test_a_folder_of_seeds_is_resumed_whole(cli):
+    cli(f"{TRAIN} --num-iterations 1 --seed 1 2 --run-dir runs")
+    assert cli("resume runs --num-iterations 2").count("(2 iterations)") == 2
+
+
+def test_a_changed_reward_model_is_refused(cli, refusal, train_text, save_classifier):
+    shutil.copytree(save_classifier(), "judge")
+    cli(f"{train_text} --reward judge")
+    shutil.copytree(save_classifier(initializer_range=0.1), "judge", dirs_exist_ok=True)
+    assert "reward model has changed" in refusal("eval run")
+    assert "reward model has changed" in refusal("resume run --num-iterations 3")
+
+
+def test_extending_a_stage_keeps_its_earlier_model_and_stops_what_was_built_on_it(
+    cli, refusal, model_dir
+):
+    Path("rows.txt").write_text("abc\ncab\nbca")
+    cli(f"sft --model {model_dir} --data rows.txt --out first")
+    cli("sft --model first --data rows.txt --out second --train-blocks 1")
+    weights = Path("first/model.safetensors").read_bytes()
+    cli("resume first --epochs 3")
+    assert Path("first/model.safetensors").read_bytes() != weights
+    assert Path("first/run/model-at-step-1/model.safetensors").read_bytes() == weights
+    assert "started from has changed" in refusal("resume second")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_reaches_async_workers_too_still_saves(number):
+    train = f"{TRAIN} --num-iterations 9999 --vectorization-mode async --run-dir run"
+    command = [sys.executable, "-m", "ppo_gym", *train.split()]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        while not any(Path("run").glob("checkpoints/0*")):
+            assert run.poll() is None
+            time.sleep(0.01)
+        os.killpg(run.pid, number)
+        try:
+            errors = run.communicate(timeout=30)[1]
+        except subprocess.TimeoutExpired:
+            os.killpg(run.pid, signal.SIGKILL)
+            raise
+    assert run.returncode == 130
+    assert "interrupted. The run is saved up to iteration" in errors
+    assert "Traceback" not in errors

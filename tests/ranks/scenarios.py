@@ -11,7 +11,7 @@ import gymnasium as gym
 import torch
 
 from helpers import B, make_ppo, mlp_for, share_of_a, text_envs, tiny_agent, weights_of
-from ppo_gym.algorithm import ranks, sharding
+from ppo_gym.algorithm import clipped_loss, ranks, sharding
 
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 PROMPTS = [
@@ -79,6 +79,12 @@ def gradients():
         torch.save(results, f"gradients{SIZE}.pt")
 
 
+def telling_loss(batch):
+    """Its metrics differ between the ranks, in their names and in their order."""
+    metrics = {"b": 100.0, "a": 1.0, "own": 7.0} if ranks.rank() else {"a": 1.0, "b": 100.0}
+    return clipped_loss(batch), metrics
+
+
 def cartpole(shard, **settings):
     envs = gym.make_vec("CartPole-v1", 8)
     agent = mlp_for(envs, seed=int(os.environ.get("RANK", 0)), norm_obs=True)  # PPO must align them
@@ -111,6 +117,8 @@ def learning():
                 / sum(x.numel() for x in held),
                 "sums": ranks.gathered(0 if shard else float(weights_of(ppo.agent).sum())),
             }
+    [report] = cartpole(False, extend={"policy_loss": telling_loss}).iterate()
+    results["metrics"] = report.metrics
     if ranks.rank() == 0:
         Path("learning.json").write_text(json.dumps(results))
 

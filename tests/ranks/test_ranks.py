@@ -95,6 +95,10 @@ def test_two_ranks_learn_and_resume_exactly(learned, task, episodes, shard):
     assert len(list((folder / name).glob("events*"))) == 1
 
 
+def test_a_loss_s_own_metrics_are_joined_by_name(learned):
+    assert [learned[1]["metrics"][f"losses/{name}"] for name in ("a", "b", "own")] == [1, 100, 7]
+
+
 def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
     (_, survivor), (_, killed) = unsupervised("kill")
     assert (survivor, killed) == (1, -9)

@@ -108,7 +108,10 @@ def test_a_warning_comes_once_and_names_a_setting(make, topic, setting):
 
 
 def test_a_healthy_text_run_provokes_none():
-    envs = text_envs(16, reward=lambda completions: [reply[:1] == "a" for reply in completions])
+    def short_and_sweet(completions):
+        return [(reply[:1] == "a") + (len(reply) < 6) for reply in completions]
+
+    envs = text_envs(16, reward=short_and_sweet)
     assert text(envs, kl_coef=0.1, learning_rate=3e-3).train().warnings == []
 
 
