@@ -22,29 +22,30 @@ _COLUMNS = (
     "total_timesteps", "num_steps", "update_epochs", "num_minibatches", "learning_rate",
     "gamma", "gae_lambda", "ent_coef",
 )
+REWARD, BOTH = {"reward"}, {"reward", "obs"}
 _CONTROL = {
-    #                  envs   budget  steps epochs minib. rate  gamma lambda entropy  std  norm
-    "CartPole-v1":    (64,   100_000,   32,    8,    4,   3e-3, 0.98,  0.8,   0.0,    0.0, False),
-    "Acrobot-v1":     (32,   490_000,   64,    8,    4,   3e-3, 0.99,  0.94,  0.0,    0.0, True),
-    "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, True),
-    "Pendulum-v1":    (16,   280_000,  128,   10,    8,   2e-3, 0.95,  0.9,   0.0,    0.0, True),
-    "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0, True),
-    "HalfCheetah-v5": (16,   400_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7, True),
-    "Hopper-v5":      (16,   700_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, True),
+    #                  envs   budget  steps epochs minib. rate  gamma lambda entropy  std  normalised
+    "CartPole-v1":    (64,   100_000,   32,    8,    4,   2e-3, 0.99,  0.9,   0.0,    0.0, REWARD),
+    "Acrobot-v1":     (32,   490_000,   64,    8,    4,   3e-3, 0.99,  0.94,  0.0,    0.0, BOTH),
+    "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, BOTH),
+    "Pendulum-v1":    (16,   280_000,  128,   10,    8,   2e-3, 0.95,  0.9,   0.0,    0.0, BOTH),
+    "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0, BOTH),
+    "HalfCheetah-v5": (16,   400_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7, BOTH),
+    "Hopper-v5":      (16,   700_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
     # For any other env, by its kind of action:
-    "discrete":       (16,   500_000,  128,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, True),
-    "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, True),
+    "discrete":       (16,   500_000,  128,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, BOTH),
+    "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
 }
 # fmt: on
 
 
 def _control(num_envs: int, *row: Any) -> Preset:
-    *values, log_std, normalize = row  # both observations and rewards
+    *values, log_std, normalised = row
     settings: dict[str, Any] = dict(zip(_COLUMNS, values, strict=True))
     return Preset(
         num_envs=num_envs,
-        agent={"norm_obs": normalize, "log_std_init": log_std},
-        config=PPOConfig(norm_reward=normalize, clip_vloss=False, **settings),
+        agent={"norm_obs": "obs" in normalised, "log_std_init": log_std},
+        config=PPOConfig(norm_reward="reward" in normalised, clip_vloss=False, **settings),
     )
 
 

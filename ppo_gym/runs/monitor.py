@@ -164,7 +164,9 @@ class Monitor:
             return
         training_then = best[2] if len(best) > 2 else self._first(_RETURN)
         fall = best[0] - mean  # and a rise that is small beside it is noise
-        if fall > 3 * math.hypot(error, best[1]) and training - training_then > fall / 2:
+        low, high = self.memory.score_range or (0, 0)
+        is_real = fall > max(3 * math.hypot(error, best[1]), (high - low) / 10)
+        if is_real and training - training_then > fall / 2:
             self._warn(
                 "held-out score",
                 f"The training score is rising while the held-out score falls, from {best[0]:.3g} "
