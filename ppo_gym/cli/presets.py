@@ -24,7 +24,7 @@ _COLUMNS = (
 )
 REWARD, BOTH = {"reward"}, {"reward", "obs"}
 _CONTROL = {
-    #                  envs   budget  steps epochs minib. rate  gamma lambda entropy  std  normalised
+    #                  envs   budget  steps epochs minib. rate  gamma lambda entropy  std  normalise
     "CartPole-v1":    (64,   100_000,   32,    8,    4,   2e-3, 0.99,  0.9,   0.0,    0.0, REWARD),
     "Acrobot-v1":     (32,   490_000,   64,    8,    4,   3e-3, 0.99,  0.94,  0.0,    0.0, BOTH),
     "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, BOTH),
@@ -65,10 +65,11 @@ PRESETS = {
     "ppo_gym/Fields-v0": Preset(
         agent={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
         config=PPOConfig(
-            num_iterations=16,
-            micro_batch_size=4,
+            num_iterations=26,
             num_minibatches=4,
             learning_rate=1e-3,
+            kl_coef=0.01,
+            eval_every=26,
             eval_episodes=96,
         ),
     ),
