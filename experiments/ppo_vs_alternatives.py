@@ -23,7 +23,7 @@ from ppo_gym.supervised import dpo
 
 TASK = "ppo_gym/Sentiment-v0"
 tuned = preset(TASK)
-config = replace(tuned.config, eval_episodes=256)
+config = replace(tuned.config, eval_episodes=192)
 
 
 def online(ppo):
