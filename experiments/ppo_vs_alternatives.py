@@ -23,18 +23,19 @@ from ppo_gym.supervised import dpo
 
 TASK = "ppo_gym/Sentiment-v0"
 tuned = preset(TASK)
-config = replace(tuned.config, eval_episodes=192)
+config = replace(tuned.config, num_iterations=48, eval_episodes=192)
 
 
 def online(ppo):
-    """Trains, and pauses after each quarter."""
-    yield from (x for x in ppo.iterate() if x.iteration % (config.num_iterations // 4) == 0)
+    """Trains, and pauses after each third."""
+    yield from (x for x in ppo.iterate() if x.iteration % (config.num_iterations // 3) == 0)
 
 
 def offline(ppo):
-    """The starting model answers each prompt twice or so, and the score says which is chosen."""
-    sampling = replace(config, eval_episodes=config.num_iterations * tuned.num_envs, kl_coef=0)
-    sampler = PPO(ppo.eval_envs, ppo.agent, replace(sampling, log_kl=False), eval_envs=ppo.envs)
+    """The starting model answers each prompt a few times: the best against the worst."""
+    count = config.num_iterations * tuned.num_envs
+    sampling = replace(ppo.config, eval_episodes=count, kl_coef=0, log_kl=False)
+    sampler = PPO(ppo.eval_envs, ppo.agent, sampling, eval_envs=ppo.envs)
     replies = defaultdict(list)
     for episode in sorted(sampler.evaluate().episodes, key=lambda episode: episode.score):
         replies[episode.info["prompt"]].append(episode.info["completion"])
@@ -72,7 +73,7 @@ def measure(method):
 if __name__ == "__main__":
     figure, axes = plt.subplots(figsize=(6, 3.8), layout="constrained")
     print("| method | score | KL | seconds | GB |\n|---|---|---|---|---|")
-    for method in sys.argv[1:] or ("PPO", "GRPO", "RLOO", "DPO"):
+    for method in sys.argv[1:] or ("DPO", "RLOO", "GRPO", "PPO"):
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
             path, seconds, peak = process.submit(measure, method).result()
         axes.plot([x.kl for x in path], [x.mean_return for x in path], "o-", label=method)

@@ -1,0 +1,96 @@
+"""TRL 1.12's PPO, the last that it had."""
+
+import os
+import tempfile
+import time
+from types import SimpleNamespace
+
+import torch
+import transformers
+import work
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+case, options = work.options()
+torch.set_num_threads(options["threads"])
+os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if options["precision"] == "bf16" else "no"
+tokenizer = AutoTokenizer.from_pretrained(work.POLICY, padding_side="left")
+tokenizer.pad_token = tokenizer.convert_ids_to_tokens(188)  # a control byte, never sampled
+
+
+class Sentiment(torch.nn.Module):
+    """TRL wants a reward model with the policy's tokenizer. This one looks like one."""
+
+    base_model_prefix = "judge"
+
+    def __init__(self):
+        super().__init__()
+        self.classifier = AutoModelForSequenceClassification.from_pretrained(work.CLASSIFIER)
+        self.tokenizer = AutoTokenizer.from_pretrained(work.CLASSIFIER)
+        self.score = torch.nn.Identity()
+
+    def judge(self, input_ids, attention_mask, **_):
+        rows = [ids[mask] for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        texts = tokenizer.batch_decode(rows, skip_special_tokens=True)
+        logits = self.classifier(**self.tokenizer(texts, padding=True, return_tensors="pt")).logits
+        scores = logits.float().softmax(-1)[:, 1]
+        return SimpleNamespace(hidden_states=[scores[:, None, None].expand(*input_ids.shape, 1)])
+
+
+class Watch(transformers.TrainerCallback):
+    def on_log(self, args, state, control, logs, **_):
+        clock.append(time.perf_counter())
+        scores.append(logs["objective/scores"]), kls.append(logs["objective/kl"])
+        if case == "sentiment" and (work.is_positive(scores, kls) or work.is_lost(kls)):
+            work.report(reached=work.is_positive(scores, kls), iterations=len(scores))
+            raise SystemExit
+
+
+policy = AutoModelForCausalLM.from_pretrained(work.POLICY)
+critic = AutoModelForSequenceClassification.from_pretrained(work.POLICY, num_labels=1)
+torch.nn.init.zeros_(critic.score.weight)
+if case == "sentiment":
+    replies, iterations = 32, work.MOST_ITERATIONS
+    settings = {"response_length": 16, "stop_token": "eos", "num_ppo_epochs": 1}
+    settings |= options["settings"]
+    for trunk in (policy.transformer, critic.transformer):
+        trunk.requires_grad_(False).h[-2:].requires_grad_(True)
+else:
+    replies, iterations = 64, 2
+    settings = {"response_length": 24, "num_ppo_epochs": 2, "learning_rate": 3e-5, "kl_coef": 0.02}
+
+clock, scores, kls = [], [], []
+prompts = Dataset.from_dict({"input_ids": tokenizer(work.OPENINGS).input_ids})
+with tempfile.TemporaryDirectory() as folder:
+    config = PPOConfig(
+        output_dir=folder,
+        total_episodes=replies * iterations,
+        per_device_train_batch_size=16,
+        gradient_accumulation_steps=replies // 16,
+        num_mini_batches=replies // 16,
+        temperature=1.0,
+        num_sample_generations=0,
+        gradient_checkpointing=False,
+        bf16=options["precision"] == "bf16",
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+        seed=options["seed"],
+        **settings,
+    )
+    trainer = PPOTrainer(
+        config,
+        tokenizer,
+        policy,
+        None,
+        Sentiment(),
+        prompts,
+        critic,
+        eval_dataset=prompts,
+        callbacks=[Watch()],
+    )
+    # Left alone, it adds up all the minibatches of an epoch, and takes one step.
+    trainer.accelerator.gradient_accumulation_steps = 1
+    trainer.train()
+work.report(reached=False) if case == "sentiment" else work.report(seconds=clock[1] - clock[0])

@@ -1,0 +1,66 @@
+"""The work that every side does, and how it reports. It imports no library of any side."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import fmean
+
+# Each has an actor and a critic of 64 x 64 tanh units. The first two iterations are not timed.
+CONTROL = {
+    #                  env, envs, steps, minibatches, epochs, timed iterations
+    "cartpole-small": ("CartPole-v1", 4, 128, 4, 4, 60),
+    "cartpole-wide": ("CartPole-v1", 256, 32, 4, 4, 20),
+    "cheetah": ("HalfCheetah-v5", 1, 2048, 32, 10, 4),
+}
+WARM_UP = 2
+
+POLICY = "distilbert/distilgpt2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OPENINGS = (Path(__file__).parents[3] / "envs/data/review_openings.txt").read_text().splitlines()
+QUESTIONS = [
+    [{"role": "user", "content": question}]
+    for question in (
+        "What is the capital of France?",
+        "Name a fruit.",
+        "Why is the sky blue?",
+        "Say hello in Spanish.",
+        "How do I boil an egg?",
+        "What is 2 + 2?",
+        "Give me one tip for sleeping well.",
+        "Who wrote Hamlet?",
+    )
+]
+MOST_ITERATIONS = 80  # on the way to a sentiment score
+
+
+reply_lengths = []
+
+
+def brevity(completion_ids, **_):
+    reply_lengths.extend(map(len, completion_ids))
+    return [-len(ids) / 64 for ids in completion_ids]
+
+
+def is_solved(returns):
+    return len(returns) >= 100 and fmean(returns[-100:]) >= 475
+
+
+def is_positive(scores, kls):
+    """Given the means of each iteration of 32 replies: over the last 128."""
+    return len(scores) >= 4 and fmean(scores[-4:]) >= 0.85 and fmean(kls[-4:]) <= 10
+
+
+def is_lost(kls):
+    return fmean(kls[-4:]) > 13
+
+
+def options():
+    """The case, and the seed, threads, precision and whatever else run.py has chosen."""
+    return sys.argv[1], json.loads(sys.argv[2])
+
+
+def report(**results):
+    if reply_lengths:
+        results["tokens"] = sum(reply_lengths[-32:])
+    print("RESULT", json.dumps(results), flush=True)
