@@ -66,7 +66,7 @@ def test_cleanrl_s_runs_are_read(cli):
 
 def test_ours_and_cleanrl_s_are_measured_alike(cli):
     cleanrl_run(1, [5, 6], gamma=0.98, learning_rate=0.1)
-    cli(f"train {QUICK} --run-dir ours")
+    cli(f"train {QUICK} --gamma 0.98 --run-dir ours")
     shown = cli("compare cleanrl ours")
     assert shown.split()[:3] == ["library", "learning_rate", "runs"]
     assert "last tenth of training" in shown
