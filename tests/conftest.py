@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,6 +10,7 @@ from helpers import letter_tokenizer, tiny_config, tiny_model
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
 
 
 @pytest.fixture(autouse=True)
