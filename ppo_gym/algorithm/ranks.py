@@ -5,6 +5,7 @@ Every rank must call these functions in the same order, or the others wait for i
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ def join(device: torch.device) -> None:
             torch.cuda.set_device(device)
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         if device.type != "cuda":  # after an error, NCCL would wait here for the other ranks
-            atexit.register(lambda: _has_joined() and dist.destroy_process_group())
+            atexit.register(_leave)
 
 
 def rank() -> int:
@@ -91,6 +92,14 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
         dense = tensor.contiguous()
         _communicate(dist.broadcast, dense, 0)
         tensor.copy_(dense)
+
+
+def _leave() -> None:
+    # Gloo's threads free the last tensors that were sent, and need the interpreter for that. If it
+    # is already shutting down, the process aborts.
+    time.sleep(0.5)
+    if _has_joined():
+        dist.destroy_process_group()
 
 
 def _has_joined() -> bool:
