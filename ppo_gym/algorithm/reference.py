@@ -32,23 +32,28 @@ class Reference:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        self._swap()
+        live = trained_tensors(self._agent)
+        own = {name: _set_aside(live[name]) for name in self.tensors}
         try:
+            _put(self.tensors, live)
             with torch.no_grad():
                 yield
-        finally:
-            self._swap()
+            _put(own, live)
+        except BaseException:  # even in mid-swap, because an interrupted run saves its weights
+            _put(own, live)
+            raise
 
-    @torch.no_grad()
-    def _swap(self) -> None:
-        live = trained_tensors(self._agent)
-        for name, kept in self.tensors.items():
-            if is_split(kept):  # FSDP2 reads from memory that it noted at the start
-                ours, theirs = local(kept), local(live[name])
-                spare = ours.clone()
-                ours.copy_(theirs), theirs.copy_(spare)
-            else:
-                live[name].data, kept.data = kept.data, live[name].data
+
+def _set_aside(tensor: Tensor) -> Tensor:
+    return local(tensor).clone() if is_split(tensor) else tensor.data
+
+
+def _put(tensors: dict[str, Tensor], live: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if is_split(live[name]):  # FSDP2 reads from memory that it noted at the start
+            local(live[name]).copy_(local(tensor))
+        else:
+            live[name].data = tensor
 
 
 def shape_rewards(

@@ -1,3 +1,5 @@
+from itertools import count
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import InputError
-from ppo_gym.algorithm import clipped_loss, gae
+from ppo_gym.algorithm import clipped_loss, gae, reference
 from ppo_gym.algorithm.optimizer import Optimizer
 
 
@@ -56,6 +58,25 @@ def test_the_reference_stays_the_starting_policy():
     assert batch.reference_log_prob.exp().tolist() == pytest.approx([0.5] * len(batch.log_prob))
     assert not torch.allclose(batch.old_log_prob, batch.reference_log_prob)
     assert all(name.startswith("actor") for name in make_ppo(envs, log_kl=True).reference.tensors)
+
+
+@pytest.mark.parametrize("swapped", [3, 9], ids=["going in", "coming back"])
+def test_an_interrupt_in_mid_swap_mixes_no_weights(swapped, monkeypatch):
+    ppo = make_ppo(cartpole(), log_kl=True, learning_rate=0.01)
+    started_from = {name: x.clone() for name, x in ppo.reference.tensors.items()}
+    list(ppo.iterate())
+    trained, calls = weights_of(ppo.agent), count()
+
+    def interrupting(tensor):
+        if next(calls) == len(started_from) + swapped:
+            raise KeyboardInterrupt
+        return False
+
+    monkeypatch.setattr(reference, "is_split", interrupting)
+    with pytest.raises(KeyboardInterrupt), ppo.reference.swapped_in():
+        assert not torch.equal(weights_of(ppo.agent), trained)
+    assert torch.equal(weights_of(ppo.agent), trained)
+    torch.testing.assert_close(ppo.reference.tensors, started_from, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("target", "factor"), [(1e-6, 1.1), (1e6, 0.9)])
