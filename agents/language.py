@@ -21,7 +21,7 @@ from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categ
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
 from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
-from ppo_gym.agents.value_head import check_critic_model, new_critic
+from ppo_gym.agents.value_head import Critic, check_critic_model, new_critic
 from ppo_gym.devices import keep_freed_memory
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.fast_layers import lay_out_for_decoding, sparse_embedding_gradient, speed_up
@@ -124,16 +124,16 @@ class LanguageAgent(nn.Module):
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden)
         tokens = sample_categorical(log_probs, deterministic)
-        if self.critic is None or self.critic.trunk is not None:
+        if (head := self._shared_critic) is None:
             return tokens, pick(log_probs, tokens)
-        return tokens, pick(log_probs, tokens), self.critic(hidden.float())
+        return tokens, pick(log_probs, tokens), head(hidden.float())
 
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self._hidden(self._trunk, batch)
         log_prob, entropy = self._score(hidden, actions, with_entropy=True)
-        if self.critic is None or self.critic.trunk is not None:
+        if (head := self._shared_critic) is None:
             return log_prob, entropy, self.value(batch)
-        return log_prob, entropy, self.critic(hidden)
+        return log_prob, entropy, head(hidden)
 
     def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
         return self._score(self._hidden(self._trunk, batch), actions, with_entropy=False)[0]
@@ -231,6 +231,11 @@ class LanguageAgent(nn.Module):
     @property
     def _trunk(self) -> nn.Module:
         return causal_lm.trunk_of(self._lm)
+
+    @property
+    def _shared_critic(self) -> Critic | None:
+        """The critic, if it reads the policy's trunk."""
+        return self.critic if len(self._trunks) == 1 else None
 
     @property
     def _trunks(self) -> list[nn.Module]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.utils import find_adapter_config_file
 
+from ppo_gym.algorithm.runtime import isolated
 from ppo_gym.errors import InputError, brief
 
 
@@ -73,9 +74,8 @@ def train_adapter(model: Any, rank: int, alpha: float | None, seed: int) -> Any:
 
 def with_new_adapter(model: Any, rank: int, alpha: float | None, seed: int, **config: Any) -> Any:
     config |= {"r": rank, "lora_alpha": alpha or 2 * rank, "target_modules": "all-linear"}
-    with torch.random.fork_rng([]), warnings.catch_warnings():
+    with isolated(seed, torch.device("cpu")), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
-        torch.default_generator.manual_seed(seed)
         return peft().get_peft_model(model, peft().LoraConfig(**config))
 
 

@@ -25,9 +25,6 @@ class Optimizer:
             name: (torch.zeros_like(w), torch.zeros_like(w), torch.zeros((), device=w.device))
             for name, w in self.weights.items()
         }
-        self._own = {
-            name: (w, *map(local, self._moments[name])) for name, w in self.weights.items()
-        }
 
     @torch.no_grad()
     def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
@@ -41,11 +38,12 @@ class Optimizer:
         norm = _sum_over_ranks(gradients, is_split(self.weights[used[0]]))
         if math.isfinite(norm):
             self.steps += 1
-            weights, means, squares, counts = zip(*(self._own[name] for name in used), strict=True)
+            state = [map(local, (self.weights[name], *self._moments[name])) for name in used]
+            weights, means, squares, counts = zip(*state, strict=True)
             excess = (norm + 1e-6) / self._max_grad_norm
             torch._foreach_add_(counts, 1)
             torch._fused_adam_(
-                [local(weight) for weight in weights],
+                weights,
                 gradients,
                 means,
                 squares,

@@ -122,7 +122,7 @@ class PPO:
         )
         if hasattr(self.agent, "update_statistics") and not warming_up:
             self.agent.update_statistics(experience.store.batch(experience.rows))
-            ranks.copy_from_first(self.agent.buffers())
+            ranks.copy_from_first(self.agent.buffers())  # a user's statistics may not be joint
         watch.lap("update")
 
         if reference is not None:

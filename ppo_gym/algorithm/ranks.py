@@ -4,7 +4,6 @@ Every rank must call these functions in the same order, or the others wait for i
 """
 
 import atexit
-import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -14,13 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ppo_gym.errors import InputError, RankError, brief
+from ppo_gym.launch import is_one_of_several
 
 T = TypeVar("T")
 
 
 def join(device: torch.device) -> None:
     """Meet the other ranks, if torchrun has started some and the script has not met them yet."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not _has_joined():
+    if is_one_of_several() and not _has_joined():
         if device.type == "mps":
             raise InputError("torch.distributed does not run on MPS. Set device (--device) to cpu.")
         if device.type == "cuda":

@@ -1,6 +1,5 @@
 """Picks the command, and turns bad input into one message and an exit code."""
 
-import os
 import signal
 import sys
 import warnings
@@ -9,6 +8,7 @@ from typing import Any
 
 import ppo_gym
 from ppo_gym.errors import InputError, InputWarning, RankError, TrainingWarning, brief
+from ppo_gym.launch import check_alone
 
 _COMMANDS = {  # and the module of each
     "train": "train",
@@ -47,8 +47,8 @@ def main(argv: list[str] | None = None) -> None:
     try:
         if command not in _COMMANDS:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
-        if command not in ("train", "resume") and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise InputError(f"ppo-gym {command} runs in one process. Start it without torchrun.")
+        if command not in ("train", "resume"):
+            check_alone(f"ppo-gym {command}")
         with warnings.catch_warnings():
             _show_our_warnings_plainly()
             module = import_module(f"ppo_gym.cli.{_COMMANDS[command]}")

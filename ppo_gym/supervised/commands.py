@@ -12,7 +12,8 @@ from typing import Any
 
 from ppo_gym.agents import causal_lm, lora
 from ppo_gym.devices import choose_device, explaining_memory
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputWarning
+from ppo_gym.launch import check_alone
 from ppo_gym.pretrained import (
     context_beside,
     fingerprint,
@@ -74,8 +75,7 @@ def run_stage(
 ) -> Result:
     started, model, out = time.perf_counter(), portable_name(model), user_path(out)
     settings: Any = SETTINGS[stage].of(options)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError(f"{stage} runs in one process. Start it without torchrun.")
+    check_alone(stage)
     device = choose_device(settings.device)
     if not (resume and (out / STAGE_RUN).is_dir()):
         check_empty(out)

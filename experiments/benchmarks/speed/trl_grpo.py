@@ -22,7 +22,6 @@ class Watch(transformers.TrainerCallback):
 
 with tempfile.TemporaryDirectory() as folder:
     config = GRPOConfig(
-        output_dir=folder,
         max_steps=2,
         num_generations=4,
         per_device_train_batch_size=options["micro_batch"],
@@ -31,12 +30,7 @@ with tempfile.TemporaryDirectory() as folder:
         learning_rate=1e-5,
         beta=0.0,
         model_init_kwargs={"dtype": torch.float32},
-        gradient_checkpointing=False,
-        bf16=options["precision"] == "bf16",
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        seed=options["seed"],
+        **work.trainer_options(folder),
     )
     GRPOTrainer(
         work.CHAT_MODEL,

@@ -64,19 +64,13 @@ clock, scores, kls = [], [], []
 prompts = Dataset.from_dict({"input_ids": tokenizer(work.OPENINGS).input_ids})
 with tempfile.TemporaryDirectory() as folder:
     config = PPOConfig(
-        output_dir=folder,
         total_episodes=replies * iterations,
         per_device_train_batch_size=16,
         gradient_accumulation_steps=replies // 16,
         num_mini_batches=replies // 16,
         temperature=1.0,
         num_sample_generations=0,
-        gradient_checkpointing=False,
-        bf16=options["precision"] == "bf16",
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        seed=options["seed"],
+        **work.trainer_options(folder),
         **settings,
     )
     trainer = PPOTrainer(

@@ -60,6 +60,20 @@ def options():
     return sys.argv[1], json.loads(sys.argv[2])
 
 
+def trainer_options(folder):
+    """For both of TRL's trainers: nothing is saved, logged or computed twice."""
+    chosen = options()[1]
+    return {
+        "output_dir": folder,
+        "gradient_checkpointing": False,
+        "bf16": chosen["precision"] == "bf16",
+        "use_cpu": True,
+        "save_strategy": "no",
+        "report_to": "none",
+        "seed": chosen["seed"],
+    }
+
+
 def report(**results):
     if reply_lengths:
         results["tokens"] = sum(reply_lengths[-32:])
