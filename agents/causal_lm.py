@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -68,16 +68,27 @@ def freeze_below_top(model: Any, count: int) -> None:
 
 
 @contextmanager
-def recomputing(trunk: nn.Module) -> Iterator[None]:
-    """Gradient checkpointing. Transformers' own needs `train()`, which would turn dropout on."""
-    blocks = blocks_of(trunk)
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+def replacing_forward(
+    modules: Iterable[nn.Module], replace: Callable[[Any], Callable[..., Any]]
+) -> Iterator[None]:
+    """For a while, each module's `forward` is `replace(module)`."""
+    own = {module: vars(module).get("forward") for module in modules}
     try:
+        for module in own:
+            module.forward = replace(module)
         yield
     finally:
-        for block in blocks:
-            del block.forward
+        for module, forward in own.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                module.forward = forward
+
+
+def recomputing(trunk: nn.Module) -> AbstractContextManager[None]:
+    """Gradient checkpointing. Transformers' own needs `train()`, which would turn dropout on."""
+    return replacing_forward(
+        blocks_of(trunk), lambda block: partial(checkpoint, block.forward, use_reentrant=False)
+    )
 
 
 def copy_trainable(trunk: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """The key-value cache while acting. The observation is the truth; the cache only saves work."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
+from ppo_gym.agents.frozen_base import FrozenBase
 from ppo_gym.agents.tokens import TokenBatch, extends
 from ppo_gym.algorithm.observations import on
 
@@ -19,8 +21,10 @@ _SPARE_TOKENS = 32
 class Decoder:
     """Gives the trunk's output at the last token of each row, feeding only what is new."""
 
-    def __init__(self, trunk: nn.Module, in_chunks: bool = True) -> None:
-        self._trunk, self._in_chunks = trunk, in_chunks
+    def __init__(
+        self, trunk: nn.Module, in_chunks: bool = True, base: FrozenBase | None = None
+    ) -> None:
+        self._trunk, self._in_chunks, self._base = trunk, in_chunks, base
         self._device = next(trunk.parameters()).device
         self._seen: dict[int, np.ndarray] = {}  # by env, in the order of the cache's rows
         self._mask = torch.empty(0)  # [rows, cached length], padded on the left
@@ -28,20 +32,25 @@ class Decoder:
 
     def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
         growth = self._common_growth(sequences, env_ids)
-        if growth:
-            self._keep_rows(env_ids)
-            ids, mask = _pad_left([tokens[-growth:] for tokens in sequences], self._device)
-            self._mask = torch.cat([self._mask, mask], dim=1)
-            hidden = self._feed(ids)
-        else:
-            # Rows that grew unequally would need padding inside the cache, which a sliding
-            # attention window would count as tokens.
-            hidden = self._prefill(sequences)
+        with self._base.listening() if self._base else nullcontext([]) as heard:
+            if growth:
+                self._keep_rows(env_ids)
+                ids, mask = _pad_left([tokens[-growth:] for tokens in sequences], self._device)
+                self._mask = torch.cat([self._mask, mask], dim=1)
+                hidden, rows = self._feed(ids), list(range(len(ids)))
+            else:
+                # Rows that grew unequally would need padding inside the cache, which a sliding
+                # attention window would count as tokens.
+                hidden, rows = self._prefill(sequences)
         self._seen = dict(zip(env_ids, sequences, strict=True))
+        if self._base:
+            outputs = torch.cat(heard, dim=1)
+            for env, row in zip(env_ids, rows, strict=True):
+                self._base.record(env, self._seen[env], outputs[row])
         return hidden
 
-    def _prefill(self, sequences: list[np.ndarray]) -> Tensor:
-        """Equal rows, such as a group's, are computed once."""
+    def _prefill(self, sequences: list[np.ndarray]) -> tuple[Tensor, list[int]]:
+        """Equal sequences, such as a group's, are one row of the pass. Gives each one's row too."""
         distinct = {tokens.tobytes(): tokens for tokens in sequences}
         self._cache = None
         ids, self._mask = _pad_left(list(distinct.values()), self._device)
@@ -49,10 +58,9 @@ class Decoder:
         for layer in getattr(self._cache, "layers", ()):
             if type(layer) is DynamicLayer and layer.get_seq_length():
                 layer.__class__ = _RoomyLayer
-        if len(distinct) == len(sequences):
-            return hidden
         row_of = {key: row for row, key in enumerate(distinct)}
-        return hidden[self._select([row_of[tokens.tobytes()] for tokens in sequences])]
+        rows = [row_of[tokens.tobytes()] for tokens in sequences]
+        return hidden if len(distinct) == len(sequences) else hidden[self._select(rows)], rows
 
     def _common_growth(self, sequences: list[np.ndarray], env_ids: list[int]) -> int:
         """The number of tokens by which every row extends the cache, or 0."""

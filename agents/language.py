@@ -5,7 +5,6 @@ import hashlib
 import os
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,19 +15,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ppo_gym.agents import causal_lm, lora, self_check
-from ppo_gym.agents.decoding import Decoder, PlainDecoder, pass_sharing_start, plain_pass
 from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categorical
+from ppo_gym.agents.passes import Passes
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
 from ppo_gym.agents.settings import LanguageSettings
 from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadded
 from ppo_gym.agents.value_head import Critic, check_critic_model, new_critic
 from ppo_gym.devices import keep_freed_memory
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.fast_layers import lay_out_for_decoding, sparse_embedding_gradient, speed_up
+from ppo_gym.fast_layers import lay_out_for_decoding, speed_up
 from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
 
 _MOST_LOGITS = 2**25  # held at once in the update: 128 MB
-_WORTH_SHARING = 64  # tokens saved, against the cost of a second pass
 
 
 class LanguageAgent(nn.Module):
@@ -85,16 +83,11 @@ class LanguageAgent(nn.Module):
             lora.fuse_layers(self.model)
         with quiet_transformers():
             width = self_check.hidden_size(self._lm)
-            self._has_cache = self_check.cache_works(self._lm)
-        if not self._has_cache:
-            message = f"{type(self._lm).__name__} is sampled without a cache, which is slower."
-            warnings.warn(message, InputWarning, stacklevel=2)
         self._actions = len(self.tokenizer)
         self._embedded = len(self._lm.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.critic = new_critic(self._trunk, width, self.settings, seed)
-        with quiet_transformers():
-            self._can_share = self._has_cache and all(map(self_check.sharing_works, self._trunks))
+        self._passes = Passes(self._trunks, self.settings.gradient_checkpointing)
         keep_freed_memory()
         self.frozen_fingerprint = self._fingerprint_frozen()
         self.eval()
@@ -114,12 +107,7 @@ class LanguageAgent(nn.Module):
                 "tokens. Call model.resize_token_embeddings() after adding tokens."
             )
         if "decoder" not in cache:
-            # Sharded ranks must all run the trunk equally often.
-            cache["decoder"] = (
-                Decoder(self._trunk, in_chunks=not self.is_sharded)
-                if self._has_cache
-                else PlainDecoder(self._trunk)
-            )
+            cache["decoder"] = self._passes.new_decoder(self.precision, self.is_sharded)
         with self._autocast():
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden)
@@ -243,20 +231,9 @@ class LanguageAgent(nn.Module):
         return [self._trunk] if own is None else [self._trunk, own]
 
     def _hidden(self, trunk: nn.Module, batch: TokenBatch) -> Tensor:
-        """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
         self._check_length(batch.input_ids.shape[1])
-        recompute = self.settings.gradient_checkpointing and torch.is_grad_enabled()
-        can_share = self._can_share and not (recompute or self.is_sharded)
-        with (
-            self._autocast(),
-            causal_lm.recomputing(trunk) if recompute else nullcontext(),
-            nullcontext() if self.is_sharded else sparse_embedding_gradient(trunk),
-        ):
-            if can_share and batch.shared * (len(batch.input_ids) - 1) >= _WORTH_SHARING:
-                hidden, first = pass_sharing_start(trunk, batch), batch.shared
-            else:
-                hidden, first = plain_pass(trunk, batch.input_ids), 0
-        return hidden[batch.sequence, batch.position - first].float()
+        with self._autocast():
+            return self._passes.hidden(trunk, batch, self.is_sharded)
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
         """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""

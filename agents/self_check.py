@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ppo_gym.agents.causal_lm import head_of, trunk_of
 from ppo_gym.agents.decoding import Decoder, pass_sharing_start, plain_pass
+from ppo_gym.agents.frozen_base import FrozenBase
 from ppo_gym.agents.tokens import TokenBatch
 from ppo_gym.errors import InputError, brief
 
@@ -39,10 +40,9 @@ def hidden_size(model: Any) -> int:
 
 
 @torch.no_grad()
-def cache_works(model: Any) -> bool:
+def cache_works(trunk: Any) -> bool:
     """Whether cached decoding, with padding and with a row that finishes, equals a plain pass."""
-    trunk = trunk_of(model)
-    expected = plain_pass(trunk, torch.tensor(_TOKENS[None], device=model.device))[0]
+    expected = plain_pass(trunk, torch.tensor(_TOKENS[None], device=trunk.device))[0]
     decoder = Decoder(trunk)
     try:
         for lengths in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
@@ -69,6 +69,23 @@ def sharing_works(trunk: Any) -> bool:
         return False
     is_plain = all(type(x) in (DynamicLayer, DynamicSlidingWindowLayer) for x in layers)
     return is_plain and _agree(shared, plain_pass(trunk, ids)[:, 2:])
+
+
+@torch.no_grad()
+def replay_works(trunk: Any) -> bool:
+    """Whether it has frozen blocks, and their output is all that the later ones need of them."""
+    ids, other = torch.tensor(np.stack([_TOKENS, _TOKENS[::-1]]), device=trunk.device).split(1)
+    batch = TokenBatch(ids, ids, ids, keys=(_TOKENS.tobytes(),))
+    try:
+        if not (base := FrozenBase(trunk)).blocks:
+            return False
+        Decoder(trunk, base=base).last_hidden([_TOKENS], [0])
+        plain_pass(trunk, other)  # overwrites whatever else one block leaves for another
+        with base.replaying(batch):
+            replayed = plain_pass(trunk, ids)
+    except Exception:
+        return False
+    return _agree(replayed, plain_pass(trunk, ids))
 
 
 def _agree(ours: Tensor, own: Tensor) -> bool:

@@ -20,6 +20,7 @@ class TokenBatch:
     sequence: Tensor  # [steps]
     position: Tensor  # [steps]
     shared: int = 0  # first tokens that all sequences have in common, and at which no step stands
+    keys: tuple[bytes, ...] = ()  # each sequence in full, to look it up without the device
 
 
 class TokenStore:
@@ -53,7 +54,8 @@ class TokenStore:
         arrays = (input_ids, sequence, position)
         shared = (input_ids == input_ids[0]).all(0)[: position.min()].cumprod().sum()
         sequences, steps, places = (on(self._device, array) for array in arrays)
-        return TokenBatch(sequences, steps, places, int(shared))
+        keys = tuple(self._sequences[index].tobytes() for index in used)
+        return TokenBatch(sequences, steps, places, int(shared), keys)
 
     def units(self) -> np.ndarray:
         return np.array(self._sequence, int)

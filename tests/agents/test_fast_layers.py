@@ -13,13 +13,14 @@ from helpers import (
     collect,
     letter_tokenizer,
     make_ppo,
+    observe,
     text_envs,
     tiny_agent,
     tiny_model,
     weights_of,
 )
 from ppo_gym import fast_layers
-from ppo_gym.agents import LanguageAgent, decoding, language, lora
+from ppo_gym.agents import LanguageAgent, causal_lm, decoding, lora, passes
 
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
 
@@ -85,11 +86,11 @@ def scores_and_gradients(agent, experience):
 def test_a_shared_start_changes_no_score_or_gradient(kind, config, monkeypatch):
     agent = tiny_agent(kind, config, critic="separate")
     experience = collect(text_envs(prompts=["abcdeab", "abcdef", "abcdeggg"]), agent)
-    assert agent._can_share
+    assert agent._passes.can_share
     assert experience.batch(np.arange(len(experience.rows))).shared == 5
     results = []
     for threshold in (1, 10**9):
-        monkeypatch.setattr(language, "_WORTH_SHARING", threshold)
+        monkeypatch.setattr(passes, "_WORTH_SHARING", threshold)
         results.append(scores_and_gradients(agent, experience))
     torch.testing.assert_close(*results)
 
@@ -126,7 +127,7 @@ def test_an_inactive_adapter_stays_inactive():
 
 def test_no_start_is_shared_where_positions_depend_on_the_length():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert not tiny_agent("llama", {"rope_parameters": rope})._can_share
+    assert not tiny_agent("llama", {"rope_parameters": rope})._passes.can_share
 
 
 def test_the_sparse_embedding_gradient_trains_like_the_dense_one(monkeypatch):
@@ -137,5 +138,77 @@ def test_the_sparse_embedding_gradient_trains_like_the_dense_one(monkeypatch):
         return weights_of(agent)
 
     sparse = trained()
-    monkeypatch.setattr(language, "sparse_embedding_gradient", nullcontext)
+    monkeypatch.setattr(passes, "sparse_embedding_gradient", nullcontext)
     torch.testing.assert_close(sparse, trained())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_acting_with_the_adapter_merged_follows_it_and_changes_no_weight(kind):
+    agent = tiny_agent(kind, lora_rank=2, lora_alpha=3)
+    assert lora.for_decoding(agent._trunk) is not agent._trunk
+    for _ in range(2):
+        for weight in agent.parameters():
+            if weight.requires_grad:
+                torch.nn.init.normal_(weight, std=0.2)
+        before, experience = weights_of(agent), collect(text_envs(), agent)
+        assert torch.equal(weights_of(agent), before)
+        torch.testing.assert_close(experience.log_probs, experience.per_step(agent.log_prob))
+
+
+def test_a_large_model_is_not_copied_for_acting(monkeypatch):
+    monkeypatch.setattr(lora, "_MOST_MERGED", 100)
+    trunk = tiny_agent(lora_rank=2)._trunk
+    assert lora.for_decoding(trunk) is trunk
+
+
+def calls_of_first_block(agent):
+    calls = []
+    first = causal_lm.blocks_of(agent._trunk)[0]
+    first.mlp.register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"critic": "separate"}])
+@pytest.mark.parametrize(("kind", "config"), [("gpt2", {}), ("gemma2", {"sliding_window": 3})])
+def test_replaying_the_frozen_blocks_changes_no_score_or_gradient(
+    kind, config, settings, monkeypatch
+):
+    monkeypatch.setattr(decoding, "_PREFILL_TOKENS", 8)
+    agent = tiny_agent(kind, config, train_blocks=1, **settings)
+    experience = collect(text_envs(), agent, group_size=2)
+    calls = calls_of_first_block(agent)
+    replayed = scores_and_gradients(agent, experience)
+    assert not calls
+    collect(text_envs(prompts=["gggg"]), agent)  # the record is now of other episodes
+    calls.clear()
+    torch.testing.assert_close(replayed, scores_and_gradients(agent, experience))
+    assert calls
+
+
+def test_the_record_of_frozen_blocks_survives_rows_that_jump_finish_and_start_again():
+    agent, cache = tiny_agent("llama", train_blocks=1), {}
+    store, calls = agent.new_store(), calls_of_first_block(agent)
+    steps = [
+        {0: [A], 1: [B, C], 2: [A]},
+        {0: [A, B, C], 1: [B, C, A], 2: [C, C]},
+        {0: [A, B, C, A], 2: [C, C, B]},
+        {2: [C, C, B, A, A]},
+    ]
+    with torch.no_grad():
+        for step in steps:
+            obs, env_ids = observe(*step.values()), np.array(list(step))
+            agent.act(obs, env_ids, cache, False)
+            store.add(obs, env_ids)
+    calls.clear()
+    everything = agent.value(store.batch(np.arange(9)))  # env 2's first episode is forgotten
+    assert len(calls) == 1
+    for rows in ([0, 1, 3, 4, 5, 6, 7, 8], [0, 1]):
+        torch.testing.assert_close(agent.value(store.batch(np.array(rows))), everything[rows])
+    assert len(calls) == 1
+
+
+def test_blocks_that_a_script_thaws_are_not_replayed():
+    agent = tiny_agent(train_blocks=1)
+    before = agent.model.transformer.wpe.requires_grad_(True).weight.clone()
+    list(make_ppo(text_envs(), agent).iterate())
+    assert not torch.equal(agent.model.transformer.wpe.weight, before)

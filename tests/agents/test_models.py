@@ -47,9 +47,10 @@ def test_log_probs_equal_those_of_the_model_s_own_forward_pass(kind):
 
 
 @pytest.mark.filterwarnings("ignore:Mamba.*without a cache")
+@pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("kind", MODELS)
-def test_the_top_block_trains_with_gradient_checkpointing(kind):
-    agent = tiny_agent(kind, MODELS[kind], train_blocks=1, gradient_checkpointing=True)
+def test_the_top_block_trains(kind, checkpointing):
+    agent = tiny_agent(kind, MODELS[kind], train_blocks=1, gradient_checkpointing=checkpointing)
     _, report = make_ppo(text_envs(), agent, num_iterations=2, learning_rate=1e-2).iterate()
     assert report.metrics["losses/sampler_gap"] < 1e-4
     assert abs(report.metrics["objective/kl"]) > 1e-5

@@ -1,0 +1,62 @@
+"""Below the blocks that are trained every pass gives the same, so acting's is the only one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ppo_gym.agents.causal_lm import blocks_of, replacing_forward
+from ppo_gym.agents.tokens import TokenBatch
+
+
+class FrozenBase:
+    """The output of a trunk's frozen blocks in each env's last episode of one rollout."""
+
+    def __init__(self, trunk: nn.Module) -> None:
+        self.blocks = list(blocks_of(trunk))
+        depth = len(self.blocks)
+        trained = {id(weight) for weight in trunk.parameters() if weight.requires_grad}
+        while trained and self.blocks:  # none is left if, say, the embeddings are trained
+            trained -= {id(weight) for weight in self.blocks.pop().parameters()}
+        self._share_of_trunk = len(self.blocks) / depth
+        self._tokens: dict[int, np.ndarray] = {}  # by env
+        self._outputs: dict[int, list[Tensor]] = {}  # by env, in pieces of [tokens, hidden]
+        self._env_of: dict[bytes, int] = {}  # by sequence, once one is asked for
+
+    @contextmanager
+    def listening(self) -> Iterator[list[Tensor]]:
+        """Collects the output of each pass. It is copied, as the next block may work in place."""
+        heard: list[Tensor] = []
+        with self.blocks[-1].register_forward_hook(lambda *call: heard.append(call[-1].clone())):
+            yield heard
+
+    def record(self, env: int, tokens: np.ndarray, output: Tensor) -> None:
+        """`output` is of all `tokens`, padded on the left, or of those new since the last call."""
+        if len(output) < len(tokens):
+            self._outputs[env].append(output)
+        else:
+            self._outputs[env] = [output[-len(tokens) :].clone()]
+        self._tokens[env], self._env_of = tokens, {}
+
+    def pays_for(self, batch: TokenBatch) -> bool:
+        """Whether all of it is recorded, and that saves more than sharing its start would."""
+        is_recorded = bool(batch.keys) and None not in self._envs_of(batch)
+        return is_recorded and self._share_of_trunk >= batch.shared / batch.input_ids.shape[1]
+
+    @contextmanager
+    def replaying(self, batch: TokenBatch) -> Iterator[None]:
+        """Around a plain pass over a batch that it `pays_for`."""
+        rows = [torch.cat(self._outputs[env]) for env in self._envs_of(batch)]
+        length = batch.input_ids.shape[1]
+        output = torch.stack([pad(row, (0, 0, 0, length - len(row))) for row in rows])
+        output = output.to(batch.input_ids.device)
+        with replacing_forward(self.blocks, lambda _: lambda *args, **kwargs: output):
+            yield
+
+    def _envs_of(self, batch: TokenBatch) -> list[Any]:
+        self._env_of = self._env_of or {x.tobytes(): env for env, x in self._tokens.items()}
+        return [self._env_of.get(key) for key in batch.keys]

@@ -1,0 +1,65 @@
+"""Chooses how a language agent's trunks are run: the quickest way that is right for the model."""
+
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_gym.agents import causal_lm, lora, self_check
+from ppo_gym.agents.decoding import Decoder, PlainDecoder, pass_sharing_start, plain_pass
+from ppo_gym.agents.frozen_base import FrozenBase
+from ppo_gym.agents.tokens import TokenBatch
+from ppo_gym.errors import InputWarning
+from ppo_gym.fast_layers import sparse_embedding_gradient
+from ppo_gym.pretrained import quiet_transformers
+
+_WORTH_SHARING = 64  # tokens saved, against the cost of a second pass
+
+
+class Passes:
+    """`trunks` are the policy's, and the critic's if it has one. Under `saves_memory` blocks are
+    computed again in the backward pass, and nothing is kept for speed."""
+
+    def __init__(self, trunks: list[nn.Module], saves_memory: bool) -> None:
+        self._policy, self._saves_memory = trunks[0], saves_memory
+        self._base: FrozenBase | None = None
+        with quiet_transformers():
+            self.has_cache = self_check.cache_works(self._policy)
+            self.can_share = self.has_cache and all(map(self_check.sharing_works, trunks))
+            self.can_replay = self.has_cache and self_check.replay_works(self._policy)
+        if not self.has_cache:
+            message = f"{type(self._policy).__name__} is sampled without a cache, which is slower."
+            warnings.warn(message, InputWarning, stacklevel=3)
+
+    def new_decoder(self, precision: str, is_sharded: bool) -> Any:
+        """For one rollout."""
+        trunk, self._base = self._policy, None
+        if not self.has_cache:
+            return PlainDecoder(trunk)
+        if is_sharded or self._saves_memory:
+            # Sharded ranks must all run the trunk equally often.
+            return Decoder(trunk, in_chunks=not is_sharded)
+        if self.can_replay and (base := FrozenBase(trunk)).blocks:
+            self._base = base
+        # In bf16 a small change to a weight would be rounded away.
+        return Decoder(lora.for_decoding(trunk) if precision == "fp32" else trunk, base=self._base)
+
+    def hidden(self, trunk: nn.Module, batch: TokenBatch, is_sharded: bool) -> Tensor:
+        """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
+        ids, first = batch.input_ids, 0
+        with nullcontext() if is_sharded else sparse_embedding_gradient(trunk):
+            if self._saves_memory and torch.is_grad_enabled():
+                with causal_lm.recomputing(trunk):
+                    hidden = plain_pass(trunk, ids)
+            elif is_sharded:
+                hidden = plain_pass(trunk, ids)
+            elif trunk is self._policy and self._base and self._base.pays_for(batch):
+                with self._base.replaying(batch):
+                    hidden = plain_pass(trunk, ids)
+            elif self.can_share and batch.shared * (len(ids) - 1) >= _WORTH_SHARING:
+                hidden, first = pass_sharing_start(trunk, batch), batch.shared
+            else:
+                hidden = plain_pass(trunk, ids)
+        return hidden[batch.sequence, batch.position - first].float()
