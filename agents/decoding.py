@@ -32,7 +32,8 @@ class Decoder:
 
     def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
         growth = self._common_growth(sequences, env_ids)
-        with self._base.listening() if self._base else nullcontext([]) as heard:
+        listening: Any = self._base.listening() if self._base else nullcontext()
+        with listening as heard:
             if growth:
                 self._keep_rows(env_ids)
                 ids, mask = _pad_left([tokens[-growth:] for tokens in sequences], self._device)

@@ -16,8 +16,6 @@ from transformers.utils import find_adapter_config_file
 from ppo_gym.algorithm.runtime import isolated
 from ppo_gym.errors import InputError, brief
 
-_MOST_MERGED = 2**28  # weights: 1 GB
-
 
 def peft() -> ModuleType:
     try:
@@ -96,45 +94,9 @@ def fuse_layers(model: nn.Module) -> None:
             layer.forward = MethodType(_fused_forward, layer)
 
 
-def for_decoding(trunk: nn.Module) -> nn.Module:
-    """A stand-in with the adapter, as it is now, added into copies of the layers that it adapts.
-    On a small model a token costs calls more than arithmetic. A large one is not worth copying."""
-    layers: list[Any] = [x for x in trunk.modules() if _is_fused(x) and _is_applied(x)]
-    if not 0 < sum(layer.weight.numel() for layer in layers) <= _MOST_MERGED:
-        return trunk
-    merged_layers = {layer: _merged_layer(layer) for layer in layers}
-
-    def stand_in(module: Any) -> Any:
-        if module is None or module in merged_layers:
-            return merged_layers.get(module)
-        twin = copy.copy(module)
-        twin._modules = {name: stand_in(child) for name, child in module._modules.items()}
-        return twin
-
-    return stand_in(trunk)
-
-
-@torch.no_grad()
-def _merged_layer(layer: Any) -> nn.Module:
-    [(name, down)], twin = layer.lora_A.items(), copy.copy(layer.base_layer)
-    weight = twin.weight.clone()
-    by_output = weight.T if layer.fan_in_fan_out else weight
-    by_output.addmm_(layer.lora_B[name].weight, down.weight, alpha=layer.scaling[name])
-    twin._parameters = twin._parameters | {"weight": weight}
-    return twin
-
-
-def _is_fused(layer: nn.Module) -> bool:
-    return getattr(layer.forward, "__func__", None) is _fused_forward
-
-
-def _is_applied(layer: Any) -> bool:
-    is_active = list(layer.lora_A) == layer.active_adapters and not layer.disable_adapters
-    return is_active and not (layer.training or layer.merged)
-
-
 def _fused_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or not _is_applied(self):
+    is_applied = list(self.lora_A) == self.active_adapters and not self.disable_adapters
+    if self.training or self.merged or args or kwargs or not is_applied:
         return type(self).forward(self, x, *args, **kwargs)
     [(name, down)], rows = self.lora_A.items(), x.reshape(-1, x.shape[-1])
     output, up = self.base_layer(rows), self.lora_B[name].weight

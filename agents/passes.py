@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo_gym.agents import causal_lm, lora, self_check
+from ppo_gym.agents import causal_lm, self_check
 from ppo_gym.agents.decoding import Decoder, PlainDecoder, pass_sharing_start, plain_pass
 from ppo_gym.agents.frozen_base import FrozenBase
 from ppo_gym.agents.tokens import TokenBatch
@@ -33,7 +33,7 @@ class Passes:
             message = f"{type(self._policy).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=3)
 
-    def new_decoder(self, precision: str, is_sharded: bool) -> Any:
+    def new_decoder(self, is_sharded: bool) -> Any:
         """For one rollout."""
         trunk, self._base = self._policy, None
         if not self.has_cache:
@@ -43,8 +43,7 @@ class Passes:
             return Decoder(trunk, in_chunks=not is_sharded)
         if self.can_replay and (base := FrozenBase(trunk)).blocks:
             self._base = base
-        # In bf16 a small change to a weight would be rounded away.
-        return Decoder(lora.for_decoding(trunk) if precision == "fp32" else trunk, base=self._base)
+        return Decoder(trunk, base=self._base)
 
     def hidden(self, trunk: nn.Module, batch: TokenBatch, is_sharded: bool) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""

@@ -13,8 +13,6 @@ from ppo_gym.algorithm.normalizers import EPSILON, LARGEST
 if TYPE_CHECKING:
     from ppo_gym.agents.mlp import MLPAgent
 
-_DRAWS_AHEAD = 32  # steps
-
 
 class QuickActor:
     """Works on views of the agent's weights, and draws the same random numbers as the agent."""
@@ -26,7 +24,6 @@ class QuickActor:
         moments = agent.features.normalizer
         self._moments = None if moments is None else (_view(moments.mean), _view(moments.variance))
         self._distribution = agent.distribution
-        self._log_uniform = np.empty(0)
         if isinstance(agent.distribution, Gaussian):
             self._log_std = _view(agent.distribution.log_std)
 
@@ -64,12 +61,7 @@ class QuickActor:
         if deterministic:
             index = logits.argmax(1)
         else:
-            if len(self._log_uniform) < len(logits):
-                self._log_uniform = torch.rand(_DRAWS_AHEAD * len(logits)).log().numpy()
-            drawn, self._log_uniform = (
-                self._log_uniform[: len(logits)],
-                self._log_uniform[len(logits) :],
-            )
+            drawn = np.log(torch.rand(len(logits)).numpy())
             index = (cumulative >= (drawn + total)[:, None]).argmax(1)
         return index, logits[np.arange(len(index)), index] - total
 

@@ -142,25 +142,6 @@ def test_the_sparse_embedding_gradient_trains_like_the_dense_one(monkeypatch):
     torch.testing.assert_close(sparse, trained())
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_acting_with_the_adapter_merged_follows_it_and_changes_no_weight(kind):
-    agent = tiny_agent(kind, lora_rank=2, lora_alpha=3)
-    assert lora.for_decoding(agent._trunk) is not agent._trunk
-    for _ in range(2):
-        for weight in agent.parameters():
-            if weight.requires_grad:
-                torch.nn.init.normal_(weight, std=0.2)
-        before, experience = weights_of(agent), collect(text_envs(), agent)
-        assert torch.equal(weights_of(agent), before)
-        torch.testing.assert_close(experience.log_probs, experience.per_step(agent.log_prob))
-
-
-def test_a_large_model_is_not_copied_for_acting(monkeypatch):
-    monkeypatch.setattr(lora, "_MOST_MERGED", 100)
-    trunk = tiny_agent(lora_rank=2)._trunk
-    assert lora.for_decoding(trunk) is trunk
-
-
 def calls_of_first_block(agent):
     calls = []
     first = causal_lm.blocks_of(agent._trunk)[0]
