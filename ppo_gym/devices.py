@@ -10,7 +10,7 @@ import torch
 
 from ppo_gym.errors import InputError, brief
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def choose_device(name: str) -> torch.device:
@@ -46,9 +46,10 @@ def explaining_memory(advice: str) -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks, as torch does on a GPU. Left alone it hands each back to the
-    kernel, which must then fault in and zero the pages of every new gradient."""
+    """Has glibc reuse freed blocks, as torch does on a GPU. Left alone it hands them back to the
+    kernel, which must then fault in and zero the pages of every pass's activations."""
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (is_tuned or torch.cuda.is_available()):
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        # Larger ones still go back: kept, chunks of logits leave gigabytes of unusable holes.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

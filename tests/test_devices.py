@@ -1,6 +1,9 @@
 """Devices other than the CPU. The CUDA tests skip where there is none."""
 
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -118,3 +121,21 @@ def test_one_more_step_waits_for_the_device_once_more(task):
         )
 
     assert 0 < waits(16) - waits(8) <= 8
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's account")
+def test_a_freed_chunk_of_logits_goes_back_to_the_system():
+    script = """
+import torch
+from ppo_gym.devices import keep_freed_memory
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1])
+
+keep_freed_memory()
+before, logits = resident(), torch.ones(2**25)
+held = resident() - before
+del logits
+print((resident() - before) / held)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.5
