@@ -24,7 +24,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy -p ppo_gym
 
 PEERS_baselines := stable-baselines3 sbx-rl==0.28.0 "gymnasium[mujoco]"
-PEERS_trl-ppo := trl==1.12.0
+PEERS_trl-ppo := trl==1.12.0 peft
 PEERS_trl-grpo := trl==1.20.0 peft
 
 bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo,.peers/$(peer)/installed)

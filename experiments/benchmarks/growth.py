@@ -2,15 +2,16 @@
 
 python experiments/benchmarks/growth.py
 
-Each size runs in a process of its own. Time is of the second iteration, and memory is the growth of
-the peak resident size from just before the envs are made. The language model is small and random,
-so that the framework's own costs show.
+Each size runs in a process of its own. Time is of the quickest iteration, and memory is the growth
+of the peak resident size from just before the envs are made. The language model is small and
+random, so that the framework's own costs show.
 """
 
 import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 
 import gymnasium as gym
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -28,9 +29,10 @@ def control(envs=256, steps=64):
 
 
 def text(envs=16, prompt=32, reply=32, prompts=100_000, vocabulary=1000):
-    core = Tokenizer(models.WordLevel({str(i): i for i in range(vocabulary)}, unk_token="0"))
+    words = {"END": 0} | {str(i): i for i in range(1, vocabulary)}
+    core = Tokenizer(models.WordLevel(words, unk_token="END"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="END")
     shape = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=2, **shape))
     different = [f"{i} " * prompt for i in range(1000)]
@@ -58,17 +60,17 @@ def run(make, iterations, sizes):
         envs, agent, PPOConfig(num_iterations=iterations, device="cpu", **settings)
     ).iterate()
     clock = [time.perf_counter(), *(time.perf_counter() for _ in reports)]
-    return clock[-1] - clock[-2], peak_mb() - before
+    return min(b - a for a, b in pairwise(clock)), peak_mb() - before
 
 
-def measure(make, iterations=2, **sizes):
+def measure(make, iterations=4, **sizes):
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
         return process.submit(run, make, iterations, sizes).result()
 
 
 TENFOLD = {
-    control: {"envs": 2560, "steps": 640, "iterations": 20},
-    text: {"envs": 160, "prompt": 320, "reply": 320, "prompts": 1_000_000, "iterations": 20},
+    control: {"envs": 2560, "steps": 640, "iterations": 40},
+    text: {"envs": 160, "prompt": 320, "reply": 320, "prompts": 1_000_000, "iterations": 40},
 }
 
 if __name__ == "__main__":

@@ -57,21 +57,18 @@ def solve():
 
 
 def sentiment():
-    tuned, scores, kls = preset("ppo_gym/Sentiment-v0"), [], []
+    scores, kls = [], []
     envs = gym.make_vec("ppo_gym/Sentiment-v0", 32, eval_prompts=0)
-    agent = agents.LanguageAgent(**tuned.agent, seed=seed)
-    settings = options.get("settings", {})
-    config = replace(
-        tuned.config, num_iterations=work.MOST_ITERATIONS, seed=seed, device="cpu", **settings
+    agent = agents.LanguageAgent(work.POLICY, seed=seed, **options["agent"])
+    config = PPOConfig(
+        num_iterations=work.MOST_ITERATIONS, seed=seed, device="cpu", **options["settings"]
     )
     for report in PPO(envs, agent, config).iterate():
-        (
-            scores.append(report.metrics["objective/scores"]),
-            kls.append(report.metrics["objective/kl"]),
-        )
+        scores.append(report.metrics["objective/scores"])
+        kls.append(report.metrics["objective/kl"])
         if work.is_positive(scores, kls) or work.is_lost(kls):
             break
-    work.report(reached=work.is_positive(scores, kls), iterations=len(scores))
+    work.report_sentiment(scores, kls)
 
 
 def ppo():

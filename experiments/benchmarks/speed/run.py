@@ -52,10 +52,15 @@ TRL_GRPO = Side(
 )
 # The peers step a list of Python envs, and we take CartPole's batched version unless told not to.
 ON_PYTHON_ENVS = replace(OURS, options=[{"vectorization_mode": "sync"}])
-OURS_TUNED = replace(OURS, options=[{"settings": {"learning_rate": 4e-4, "kl_coef": 0.02}}])
+# The best that a search found for each. Only ours can put the KL penalty in the loss.
+_SMALL_ADAPTER = {"lora_rank": 2, "train_blocks": 4}
+_OUR_BEST = {"learning_rate": 6e-3, "gae_lambda": 1.0, "kl_coef": 0.04, "kl_in": "loss"}
+_THEIR_BEST = {"learning_rate": 6e-3, "lam": 1.0, "kl_coef": 0.015}
+OURS_TUNED = replace(
+    OURS, options=[{"agent": _SMALL_ADAPTER, "settings": _OUR_BEST | {"micro_batch_size": 16}}]
+)
 TRL_TUNED = replace(
-    TRL_PPO,
-    options=[x | {"settings": {"learning_rate": 4e-4, "kl_coef": 0.02, "lam": 1.0}} for x in _TEXT],
+    TRL_PPO, options=[x | {"agent": _SMALL_ADAPTER, "settings": _THEIR_BEST} for x in _TEXT]
 )
 CASES = {  # the work, our side, the peers, the rounds, and the ratio that we must reach
     "cartpole-small": ("cartpole-small", OURS, [SB3, SBX], 3, 2.0),
@@ -65,7 +70,7 @@ CASES = {  # the work, our side, the peers, the rounds, and the ratio that we mu
     "solve": ("solve", OURS, [SB3], 5, 2.0),
     "ppo": ("ppo", OURS, [TRL_PPO], 3, 2.0),
     "grpo": ("grpo", OURS, [TRL_GRPO], 3, 1.5),
-    "sentiment": ("sentiment", OURS_TUNED, [TRL_TUNED], 3, 3.0),
+    "sentiment": ("sentiment", OURS_TUNED, [TRL_TUNED], 5, 3.0),
 }
 MOST_MEMORY = {"ppo": 0.85}  # of the peer's
 
@@ -93,7 +98,7 @@ def measure(side, case, options):
 
 def take_turns(work, sides, rounds):
     results = {side.name: [] for side in sides}
-    for seed in range(1, rounds + 1):
+    for seed in range(101, 101 + rounds):  # not those that settings were chosen on
         for side in sides:
             choices = [x["options"] for x in results[side.name][:1]] or side.options
             tried = [measure(side, work, options | {"seed": seed}) for options in choices]
@@ -124,7 +129,7 @@ def row(case):
     elif "of_limit" in ours[0]:
         ratio, limit = median(ratios), f"{middle(ours, 'of_limit'):.0%} of the env alone"
     else:
-        counted = measure(side, work, {"seed": 1, "count": True})
+        counted = measure(side, work, ours[0]["options"] | {"count": True})
         rate = counted["flops"] / ours[0]["seconds"]  # the same iteration
         ratio, limit = median(ratios), f"{rate / 1e9:.0f} of {counted['peak'] / 1e9:.0f} GFLOP/s"
     memory, finite = (

@@ -43,10 +43,30 @@ class Watch(transformers.TrainerCallback):
         clock.append(time.perf_counter())
         scores.append(logs["objective/scores"]), kls.append(logs["objective/kl"])
         if case == "sentiment" and (work.is_positive(scores, kls) or work.is_lost(kls)):
-            work.report(reached=work.is_positive(scores, kls), iterations=len(scores))
+            work.report_sentiment(scores, kls)
             raise SystemExit
 
 
+def training_only(policy, critic, train_blocks, lora_rank=None):
+    """The top of the policy, and the critic's head at a rate that suits it. With a lambda of 1 the
+    critic is a mere baseline, and its trunk is not worth a backward pass."""
+    if lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        adapter = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+        policy = get_peft_model(policy, adapter)
+        policy.transformer.h[:-train_blocks].requires_grad_(False)
+    else:
+        policy.requires_grad_(False).transformer.h[-train_blocks:].requires_grad_(True)
+    critic.transformer.requires_grad_(False)
+    groups = [
+        {"params": [weight for weight in policy.parameters() if weight.requires_grad]},
+        {"params": critic.score.parameters(), "lr": 1e-4},
+    ]
+    return policy, torch.optim.Adam(groups, settings["learning_rate"], eps=1e-5, fused=True)
+
+
+transformers.set_seed(options["seed"])
 policy = AutoModelForCausalLM.from_pretrained(work.POLICY)
 critic = AutoModelForSequenceClassification.from_pretrained(work.POLICY, num_labels=1)
 torch.nn.init.zeros_(critic.score.weight)
@@ -54,10 +74,9 @@ if case == "sentiment":
     replies, iterations = 32, work.MOST_ITERATIONS
     settings = {"response_length": 16, "stop_token": "eos", "num_ppo_epochs": 1}
     settings |= options["settings"]
-    for trunk in (policy.transformer, critic.transformer):
-        trunk.requires_grad_(False).h[-2:].requires_grad_(True)
+    policy, optimizer = training_only(policy, critic, **options["agent"])
 else:
-    replies, iterations = 64, 2
+    replies, iterations, optimizer = 64, 2, None
     settings = {"response_length": 24, "num_ppo_epochs": 2, "learning_rate": 3e-5, "kl_coef": 0.02}
 
 clock, scores, kls = [], [], []
@@ -82,9 +101,13 @@ with tempfile.TemporaryDirectory() as folder:
         prompts,
         critic,
         eval_dataset=prompts,
+        optimizers=(optimizer, None),
         callbacks=[Watch()],
     )
     # Left alone, it adds up all the minibatches of an epoch, and takes one step.
     trainer.accelerator.gradient_accumulation_steps = 1
     trainer.train()
-work.report(reached=False) if case == "sentiment" else work.report(seconds=clock[1] - clock[0])
+if case == "sentiment":
+    work.report_sentiment(scores, kls)
+else:
+    work.report(seconds=clock[1] - clock[0])

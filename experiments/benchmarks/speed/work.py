@@ -31,7 +31,7 @@ QUESTIONS = [
         "Who wrote Hamlet?",
     )
 ]
-MOST_ITERATIONS = 80  # on the way to a sentiment score
+MOST_ITERATIONS = 48  # on the way to a sentiment score
 
 
 reply_lengths = []
@@ -78,3 +78,8 @@ def report(**results):
     if reply_lengths:
         results["tokens"] = sum(reply_lengths[-32:])
     print("RESULT", json.dumps(results), flush=True)
+
+
+def report_sentiment(scores, kls):
+    last = {"score": round(fmean(scores[-4:]), 3), "kl": round(fmean(kls[-4:]), 1)}
+    report(reached=is_positive(scores, kls), iterations=len(scores), **last)
