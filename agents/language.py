@@ -106,9 +106,9 @@ class LanguageAgent(nn.Module):
                 f"An observation has the token id {largest}, and the model knows {self._embedded} "
                 "tokens. Call model.resize_token_embeddings() after adding tokens."
             )
-        with self._autocast():  # first, as its trial of bf16 is a rollout too
+        with self._autocast():  # may try bf16 out, with a decoder that ours must come after
             if "decoder" not in cache:
-                cache["decoder"] = self._passes.new_decoder(self.is_sharded)
+                cache["decoder"] = self._passes.new_decoder(self._trunk, self.is_sharded)
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden)
         tokens = sample_categorical(log_probs, deterministic)

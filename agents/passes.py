@@ -23,19 +23,19 @@ class Passes:
     computed again in the backward pass, and nothing is kept for speed."""
 
     def __init__(self, trunks: list[nn.Module], saves_memory: bool) -> None:
-        self._policy, self._saves_memory = trunks[0], saves_memory
+        policy, self._saves_memory = trunks[0], saves_memory
         self._base: FrozenBase | None = None
         with quiet_transformers():
-            self.has_cache = self_check.cache_works(self._policy)
+            self.has_cache = self_check.cache_works(policy)
             self.can_share = self.has_cache and all(map(self_check.sharing_works, trunks))
-            self.can_replay = self.has_cache and self_check.replay_works(self._policy)
+            self.can_replay = self.has_cache and self_check.replay_works(policy)
         if not self.has_cache:
-            message = f"{type(self._policy).__name__} is sampled without a cache, which is slower."
+            message = f"{type(policy).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=3)
 
-    def new_decoder(self, is_sharded: bool) -> Any:
+    def new_decoder(self, trunk: nn.Module, is_sharded: bool) -> Any:
         """For one rollout."""
-        trunk, self._base = self._policy, None
+        self._base = None
         if not self.has_cache:
             return PlainDecoder(trunk)
         if is_sharded or self._saves_memory:
@@ -54,11 +54,18 @@ class Passes:
                     hidden = plain_pass(trunk, ids)
             elif is_sharded:
                 hidden = plain_pass(trunk, ids)
-            elif trunk is self._policy and self._base and self._base.pays_for(batch):
-                with self._base.replaying(batch):
+            elif base := self._base_for(trunk, batch):
+                with base.replaying(batch):
                     hidden = plain_pass(trunk, ids)
             elif self.can_share and batch.shared * (len(ids) - 1) >= _WORTH_SHARING:
                 hidden, first = pass_sharing_start(trunk, batch), batch.shared
             else:
                 hidden = plain_pass(trunk, ids)
         return hidden[batch.sequence, batch.position - first].float()
+
+    def _base_for(self, trunk: nn.Module, batch: TokenBatch) -> FrozenBase | None:
+        """The record, if it is of this batch and saves more than sharing its start would."""
+        base, shared = self._base, batch.shared / batch.input_ids.shape[1]
+        if base and base.trunk is trunk and base.share_of_trunk >= shared and base.has(batch):
+            return base
+        return None

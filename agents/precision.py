@@ -1,6 +1,7 @@
 """Decides whether bf16 is safe for a model, by measuring what it does to the probability ratio."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,7 +40,9 @@ def sampler_gap(agent: "LanguageAgent", device: torch.device, steps: int = 16) -
             sampled.append(log_prob)
             ids[rows, lengths] = action.cpu()
             lengths = lengths + 1
-    scored = agent.log_prob(store.batch(np.arange(steps * len(rows))), torch.cat(actions))
+    # Without its keys, no block's output is taken over from sampling.
+    batch = replace(store.batch(np.arange(steps * len(rows))), keys=())
+    scored = agent.log_prob(batch, torch.cat(actions))
     return float((scored - torch.cat(sampled)).abs().mean())
 
 

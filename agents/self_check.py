@@ -58,8 +58,7 @@ def cache_works(trunk: Any) -> bool:
 def sharing_works(trunk: Any) -> bool:
     """Whether a start that rows share can go through the cache. Only plain attention layers will
     do: a recurrent state is overwritten in place, which loses its gradient."""
-    rope = str(getattr(trunk.config.get_text_config(), "rope_parameters", ""))
-    if "longrope" in rope or "dynamic" in rope:  # their frequencies depend on a pass's length
+    if _rope_varies(trunk):
         return False
     ids = torch.tensor(np.stack([_TOKENS] * 2), device=trunk.device)
     try:
@@ -77,7 +76,7 @@ def replay_works(trunk: Any) -> bool:
     ids, other = torch.tensor(np.stack([_TOKENS, _TOKENS[::-1]]), device=trunk.device).split(1)
     batch = TokenBatch(ids, ids, ids, keys=(_TOKENS.tobytes(),))
     try:
-        if not (base := FrozenBase(trunk)).blocks:
+        if _rope_varies(trunk) or not (base := FrozenBase(trunk)).blocks:
             return False
         Decoder(trunk, base=base).last_hidden([_TOKENS], [0])
         plain_pass(trunk, other)  # overwrites whatever else one block leaves for another
@@ -86,6 +85,12 @@ def replay_works(trunk: Any) -> bool:
     except Exception:
         return False
     return _agree(replayed, plain_pass(trunk, ids))
+
+
+def _rope_varies(trunk: Any) -> bool:
+    """Whether its positions' frequencies depend on the length of a pass."""
+    rope = str(getattr(trunk.config.get_text_config(), "rope_parameters", ""))
+    return "longrope" in rope or "dynamic" in rope
 
 
 def _agree(ours: Tensor, own: Tensor) -> bool:

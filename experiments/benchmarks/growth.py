@@ -2,9 +2,9 @@
 
 python experiments/benchmarks/growth.py
 
-Each size runs in a process of its own. Time is of the quickest iteration, and memory is the growth
-of the peak resident size from just before the envs are made. The language model is small and
-random, so that the framework's own costs show.
+Each size runs in a process of its own. An iteration's time is the least of the last three, and
+memory is the growth of the peak resident size from just before the envs are made. The language
+model is small and random, so that the framework's own costs show.
 """
 
 import resource
@@ -28,24 +28,27 @@ def control(envs=256, steps=64):
     return made, agent, {"num_steps": steps}
 
 
-def text(envs=16, prompt=32, reply=32, prompts=100_000, vocabulary=1000):
+def text(envs=16, prompt=32, reply=32, prompts=100_000, vocabulary=1000, train_blocks="all"):
     words = {"END": 0} | {str(i): i for i in range(1, vocabulary)}
     core = Tokenizer(models.WordLevel(words, unk_token="END"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="END")
     shape = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=2, **shape))
-    different = [f"{i} " * prompt for i in range(1000)]
     made = TextVectorEnv(
         envs,
         tokenizer=tokenizer,
-        prompts=different * (prompts // 1000),
+        prompts=[f"{i // 1000} " + f"{i % 1000} " * (prompt - 1) for i in range(prompts)],
         reward=lambda completions: [len(reply) for reply in completions],
         max_prompt_tokens=prompt,
         max_new_tokens=reply,
         end_tokens=[],
     )
-    return made, LanguageAgent(model, tokenizer, precision="fp32"), {}
+    return made, LanguageAgent(model, tokenizer, precision="fp32", train_blocks=train_blocks), {}
+
+
+def top_block(**sizes):
+    return text(**sizes, train_blocks=1)
 
 
 def peak_mb():
@@ -54,13 +57,12 @@ def peak_mb():
 
 
 def run(make, iterations, sizes):
-    before = peak_mb()
+    """Seconds to set up, seconds per iteration, and MB."""
+    before, started = peak_mb(), time.perf_counter()
     envs, agent, settings = make(**sizes)
-    reports = PPO(
-        envs, agent, PPOConfig(num_iterations=iterations, device="cpu", **settings)
-    ).iterate()
-    clock = [time.perf_counter(), *(time.perf_counter() for _ in reports)]
-    return min(b - a for a, b in pairwise(clock)), peak_mb() - before
+    ppo = PPO(envs, agent, PPOConfig(num_iterations=iterations, device="cpu", **settings))
+    clock = [time.perf_counter(), *(time.perf_counter() for _ in ppo.iterate())]
+    return clock[0] - started, min(b - a for a, b in pairwise(clock[-4:])), peak_mb() - before
 
 
 def measure(make, iterations=4, **sizes):
@@ -71,15 +73,23 @@ def measure(make, iterations=4, **sizes):
 TENFOLD = {
     control: {"envs": 2560, "steps": 640, "iterations": 40},
     text: {"envs": 160, "prompt": 320, "reply": 320, "prompts": 1_000_000, "iterations": 40},
+    top_block: {"reply": 320, "iterations": 40},
 }
+MOST_GROWTH = {"iterations": 1.5}  # that is, none beyond noise. Otherwise 10.
 
 if __name__ == "__main__":
-    print("| task | ten times the | time per iteration | memory |\n|---|---|---|---|")
+    print("| task | ten times the | set-up | an iteration | memory |\n|---|---|---|---|---|")
+    missed = []
     for make, sizes in TENFOLD.items():
-        seconds, memory = measure(make)
+        usual = measure(make)
         for name, size in sizes.items():
-            longer, larger = measure(make, **{name: size})
-            cells = [make.__name__, name, f"{longer / seconds:.1f}x", f"{larger / memory:.1f}x"]
+            growth = [b / a for a, b in zip(usual, measure(make, **{name: size}), strict=True)]
+            cells = [make.__name__, name, *(f"{factor:.1f}x" for factor in growth)]
             print(f"| {' | '.join(cells)} |", flush=True)
-    _, memory = measure(text, 1, envs=32, reply=256, vocabulary=150_000)
-    print(f"\n32 replies of 256 tokens from 150,000: {memory:.0f} MB. Their logits are 4,915 MB.")
+            if max(growth[1:]) > MOST_GROWTH.get(name, 10):
+                missed.append(f"{make.__name__} by {name}")
+    *_, memory = measure(text, 1, envs=32, reply=256, vocabulary=150_000)
+    logits = 32 * 256 * 150_000 * 4 / 1e6
+    print(f"\n32 replies of 256 tokens from 150,000: {memory:,.0f} MB, of {logits:,.0f} in logits.")
+    missed += ["logits"] if memory > logits / 2 else []
+    sys.exit(f"Grew too fast: {', '.join(missed)}" if missed else 0)

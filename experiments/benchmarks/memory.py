@@ -61,7 +61,8 @@ def calculated(config, work, train_blocks=None, lora_rank=None, ranks=1, checkpo
         2 * width * vocabulary * (trained == weights)
     )  # the embeddings' gradient, in the making
     gathered = (weights - (depth - 2) * per_block) * (ranks > 1)  # embeddings, head and two blocks
-    return 4 * ((weights + 3 * trained) / ranks + gathered + max(cache, update)) / 1e9
+    replayed = work.envs * tokens * width * bool(train_blocks and ranks == 1 and not checkpointing)
+    return 4 * ((weights + 3 * trained) / ranks + gathered + replayed + max(cache, update)) / 1e9
 
 
 def measured(name, work, settings):

@@ -1,3 +1,4 @@
+import copy
 from contextlib import nullcontext
 
 import numpy as np
@@ -20,7 +21,7 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import fast_layers
-from ppo_gym.agents import LanguageAgent, causal_lm, decoding, lora, passes
+from ppo_gym.agents import LanguageAgent, causal_lm, decoding, lora, passes, precision
 
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
 
@@ -125,9 +126,10 @@ def test_an_inactive_adapter_stays_inactive():
     torch.testing.assert_close(LanguageAgent(model, letter_tokenizer()).model(IDS).logits, expected)
 
 
-def test_no_start_is_shared_where_positions_depend_on_the_length():
+def test_nothing_is_reused_where_positions_depend_on_the_length():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert not tiny_agent("llama", {"rope_parameters": rope})._passes.can_share
+    checked = tiny_agent("llama", {"rope_parameters": rope}, train_blocks=1)._passes
+    assert (checked.can_share, checked.can_replay) == (False, False)
 
 
 def test_the_sparse_embedding_gradient_trains_like_the_dense_one(monkeypatch):
@@ -193,3 +195,35 @@ def test_blocks_that_a_script_thaws_are_not_replayed():
     before = agent.model.transformer.wpe.requires_grad_(True).weight.clone()
     list(make_ppo(text_envs(), agent).iterate())
     assert not torch.equal(agent.model.transformer.wpe.weight, before)
+
+
+def test_a_block_that_shares_a_trained_weight_is_not_replayed():
+    model = tiny_model("llama", num_hidden_layers=3)
+    model.model.layers[1].mlp = model.model.layers[2].mlp
+    agent = LanguageAgent(model, letter_tokenizer(), train_blocks=1, precision="fp32")
+    experience = collect(text_envs(), agent)
+    replayed = scores_and_gradients(agent, experience)
+    agent._passes._base = None
+    torch.testing.assert_close(replayed, scores_and_gradients(agent, experience))
+
+
+def test_a_record_is_void_once_a_frozen_weight_changes():
+    agent, other = tiny_agent(train_blocks=1), tiny_agent(train_blocks=1)
+    experience = collect(text_envs(), agent)
+    torch.nn.init.normal_(other.model.transformer.wpe.weight)
+    agent.load_state_dict(other.state_dict())
+    torch.testing.assert_close(*(experience.per_step(x.log_prob) for x in (agent, other)))
+
+
+def test_the_trial_of_bf16_runs_the_frozen_blocks_in_both_passes():
+    agent = tiny_agent(train_blocks=1)
+    calls = calls_of_first_block(agent)
+    precision.sampler_gap(agent, torch.device("cpu"), steps=3)
+    assert len(calls) == 3 + 1
+
+
+def test_a_model_that_a_script_puts_in_is_the_one_that_acts():
+    agent = tiny_agent()
+    agent.model = copy.deepcopy(agent.model)
+    _, report = make_ppo(text_envs(), agent, num_iterations=2, learning_rate=1e-2).iterate()
+    assert report.metrics["losses/sampler_gap"] < 1e-4

@@ -46,7 +46,9 @@ SBX = Side(
     "SBX", "baselines", "baselines.py", [{"library": "sbx", "threads": 1}]
 )  # JAX picks its own
 _TEXT = [{"threads": CORES, "precision": precision} for precision in PRECISIONS]
-TRL_PPO = Side("TRL 1.12", "trl-ppo", "trl_ppo.py", _TEXT)
+TRL_PPO = Side(
+    "TRL 1.12", "trl-ppo", "trl_ppo.py", [x | {"rollout_batch": n} for x in _TEXT for n in (16, 64)]
+)
 TRL_GRPO = Side(
     "TRL 1.20", "trl-grpo", "trl_grpo.py", [x | {"micro_batch": n} for x in _TEXT for n in (4, 16)]
 )

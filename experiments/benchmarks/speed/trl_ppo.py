@@ -87,6 +87,7 @@ with tempfile.TemporaryDirectory() as folder:
         per_device_train_batch_size=16,
         gradient_accumulation_steps=replies // 16,
         num_mini_batches=replies // 16,
+        local_rollout_forward_batch_size=options.get("rollout_batch", replies),
         temperature=1.0,
         num_sample_generations=0,
         **work.trainer_options(folder),
