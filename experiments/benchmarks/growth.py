@@ -75,7 +75,7 @@ TENFOLD = {
     text: {"envs": 160, "prompt": 320, "reply": 320, "prompts": 1_000_000, "iterations": 40},
     top_block: {"reply": 320, "iterations": 40},
 }
-MOST_GROWTH = {"iterations": 1.5}  # that is, none beyond noise. Otherwise 10.
+NOISE = 1.25  # between two timings of the same work
 
 if __name__ == "__main__":
     print("| task | ten times the | set-up | an iteration | memory |\n|---|---|---|---|---|")
@@ -86,7 +86,7 @@ if __name__ == "__main__":
             growth = [b / a for a, b in zip(usual, measure(make, **{name: size}), strict=True)]
             cells = [make.__name__, name, *(f"{factor:.1f}x" for factor in growth)]
             print(f"| {' | '.join(cells)} |", flush=True)
-            if max(growth[1:]) > MOST_GROWTH.get(name, 10):
+            if max(growth[1:]) > NOISE * (1 if name == "iterations" else 10):
                 missed.append(f"{make.__name__} by {name}")
     *_, memory = measure(text, 1, envs=32, reply=256, vocabulary=150_000)
     logits = 32 * 256 * 150_000 * 4 / 1e6
