@@ -1,7 +1,7 @@
 """`MLPAgent.act` in NumPy. For a few rows the cost is per call, and NumPy's calls are cheaper."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from ppo_gym.agents.mlp import MLPAgent
 
 
+_DRAWS_AHEAD = 32  # steps
+
+
 class QuickActor:
     """Works on views of the agent's weights, and draws the same random numbers as the agent."""
 
@@ -23,9 +26,11 @@ class QuickActor:
         self._is_tanh = agent.settings.activation == "tanh"
         moments = agent.features.normalizer
         self._moments = None if moments is None else (_view(moments.mean), _view(moments.variance))
-        self._distribution = agent.distribution
-        if isinstance(agent.distribution, Gaussian):
-            self._log_std = _view(agent.distribution.log_std)
+        self._distribution: Any = agent.distribution
+        self._is_gaussian = isinstance(agent.distribution, Gaussian)
+        self._log_uniform = np.empty(0, np.float32)
+        if self._is_gaussian:
+            self._log_std = _view(self._distribution.log_std)
 
     @staticmethod
     def suits(agent: "MLPAgent") -> bool:
@@ -39,7 +44,8 @@ class QuickActor:
     @np.errstate(all="ignore")  # as in torch. The collector reports what is not finite.
     def __call__(self, obs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
         x = obs.numpy()
-        x = x.reshape(len(x), -1).astype(np.float32, copy=False)
+        if x.ndim != 2 or x.dtype != np.float32:
+            x = x.reshape(len(x), -1).astype(np.float32)
         if self._moments is not None:
             mean, variance = self._moments
             x = np.maximum(np.minimum((x - mean) / np.sqrt(variance + EPSILON), LARGEST), -LARGEST)
@@ -47,12 +53,13 @@ class QuickActor:
             x = x.dot(weight) + bias
             x = np.tanh(x) if self._is_tanh else np.maximum(x, 0)
         outputs = x.dot(self._last[0]) + self._last[1]
-        if isinstance(self._distribution, Gaussian):
+        if self._is_gaussian:
             actions, log_probs = self._gaussian(outputs, deterministic)
             actions = actions.reshape(-1, *self._distribution.shape)
         else:
             actions, log_probs = self._categorical(outputs, deterministic)
-            actions += self._distribution.start
+            if start := self._distribution.start:
+                actions += start
         return torch.from_numpy(actions), torch.from_numpy(log_probs)
 
     def _categorical(self, logits: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
@@ -61,9 +68,16 @@ class QuickActor:
         if deterministic:
             index = logits.argmax(1)
         else:
-            drawn = np.log(torch.rand(len(logits)).numpy())
-            index = (cumulative >= (drawn + total)[:, None]).argmax(1)
+            index = (cumulative >= (self._draw(len(logits)) + total)[:, None]).argmax(1)
         return index, logits[np.arange(len(index)), index] - total
+
+    def _draw(self, count: int) -> np.ndarray:
+        """Logs of uniform numbers."""
+        if len(self._log_uniform) < count:
+            more = np.log(torch.rand(_DRAWS_AHEAD * count).numpy())
+            self._log_uniform = np.concatenate([self._log_uniform, more])
+        drawn, self._log_uniform = self._log_uniform[:count], self._log_uniform[count:]
+        return drawn
 
     def _gaussian(self, means: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
         noise = np.zeros_like(means) if deterministic else torch.randn(means.shape).numpy()

@@ -116,7 +116,7 @@ class Learner:
                 whole = len(parts) == 1
                 targets = minibatch if whole else minibatch.select(part)
                 losses = self._losses(experience, steps[part], targets, log)
-                losses.backward(weights if whole else take(weights, part))
+                (losses * (weights if whole else take(weights, part))).sum().backward()
 
     def _losses(
         self, experience: Experience, steps: np.ndarray, targets: Targets, log: UpdateLog

@@ -8,6 +8,8 @@ import torch
 
 from ppo_gym.algorithm.agent import Agent, Store
 
+_CPU = torch.device("cpu")
+
 
 def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     """Apply `function` to the arrays that stand at the same place in each of `trees`."""
@@ -22,7 +24,7 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
 def on(device: torch.device, array: np.ndarray) -> torch.Tensor:
     """The array as a tensor there. CUDA stages the copy, so nothing waits for the device."""
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor if device == _CPU else tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def take(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
@@ -32,14 +34,10 @@ def take(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
 
 def to_tensors(obs: Any, rows: np.ndarray, device: torch.device) -> Any:
     """A copy of some rows of a batched observation. Floats become float32."""
-
-    def convert(array: np.ndarray) -> torch.Tensor:
-        array = array[rows]
-        if array.dtype.kind == "f":
-            array = array.astype(np.float32, copy=False)
-        return on(device, array)
-
-    return map_leaves(convert, obs)
+    if isinstance(obs, dict | tuple):
+        return map_leaves(lambda leaf: to_tensors(leaf, rows, device), obs)
+    array = obs.take(rows, axis=0)
+    return on(device, array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array)
 
 
 def as_batch(obs: Any, device: torch.device) -> Any:

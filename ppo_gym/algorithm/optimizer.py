@@ -35,13 +35,17 @@ class Optimizer:
         used = list(dict.fromkeys(ranks.chained(own)))  # a rank's steps may not reach every weight
         gradients = [_gradient(self.weights[name]) for name in used]
         self.forget_gradients()
-        norm = _sum_over_ranks(gradients, is_split(self.weights[used[0]]))
+        are_split = is_split(self.weights[used[0]])
+        norm = _sum_over_ranks(gradients, are_split)
         if math.isfinite(norm):
             self.steps += 1
-            state = [map(local, (self.weights[name], *self._moments[name])) for name in used]
+            state: list[tuple[Tensor, ...]] = [
+                (self.weights[name], *self._moments[name]) for name in used
+            ]
+            state = [tuple(map(local, tensors)) for tensors in state] if are_split else state
             weights, means, squares, counts = zip(*state, strict=True)
             excess = (norm + 1e-6) / self._max_grad_norm
-            torch._foreach_add_(counts, 1)
+            torch._foreach_add_(counts, [counts[0].new_ones(())] * len(counts))
             torch._fused_adam_(
                 weights,
                 gradients,
@@ -74,7 +78,8 @@ class Optimizer:
 
 
 def _gradient(weight: Tensor) -> Tensor:
-    gradient = local(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    gradient = weight.grad
+    gradient = local(torch.zeros_like(weight) if gradient is None else gradient)
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 

@@ -78,6 +78,8 @@ class Stepper:
             waiting = infos.get("waiting", np.zeros_like(live))
             live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
+        if not self._idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
+            return Transition(self.waiting, np.array(rewards, float), done, done, {})
         finals = {env: self._final(env, infos) for env in (done & live).nonzero()[0].tolist()}
         transition = Transition(
             self.waiting,

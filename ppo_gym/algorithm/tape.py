@@ -49,7 +49,7 @@ class Tape:
         """Cut the episodes that are still going, and keep the observation after every cut."""
         choices = [torch.cat(parts) for parts in zip(*self._choices, strict=True)]
         self.actions, self.log_probs, self.values = (*(choices or [torch.empty(0)] * 2), None)[:3]
-        clock, live, *outcomes = map(np.stack, zip(*self._steps, strict=True))
+        clock, live, *outcomes = map(np.array, zip(*self._steps, strict=True))
         where = clock, np.arange(clock.shape[1])
         self.row = np.full(clock.shape, -1)
         self.row[clock[live], live.nonzero()[1]] = np.arange(live.sum())

@@ -25,6 +25,7 @@ def control():
         update_epochs=epochs,
         clip_vloss=False,
         ent_coef=0.0,
+        num_threads=options["threads"],
         seed=seed,
         device="cpu",
     )

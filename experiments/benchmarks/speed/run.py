@@ -2,7 +2,7 @@
 
 make bench [CASES="cartpole-small solve"]
 
-Every measurement is a process of its own, and the sides take turns. In the first round a peer tries
+Every measurement is a process of its own, and the sides take turns. In the first round a side tries
 each of its options, and in the later ones it keeps the best.
 """
 
@@ -53,7 +53,8 @@ TRL_GRPO = Side(
     "TRL 1.20", "trl-grpo", "trl_grpo.py", [x | {"micro_batch": n} for x in _TEXT for n in (4, 16)]
 )
 # The peers step a list of Python envs, and we take CartPole's batched version unless told not to.
-ON_PYTHON_ENVS = replace(OURS, options=[{"vectorization_mode": "sync"}])
+CONTROL = replace(OURS, options=[{"threads": n} for n in {1, CORES}])
+CONTROL_SYNC = replace(OURS, options=[x | {"vectorization_mode": "sync"} for x in CONTROL.options])
 # The best that a search found for each. Only ours can put the KL penalty in the loss.
 _SMALL_ADAPTER = {"lora_rank": 2, "train_blocks": 4}
 _OUR_BEST = {"learning_rate": 6e-3, "gae_lambda": 1.0, "kl_coef": 0.04, "kl_in": "loss"}
@@ -65,10 +66,10 @@ TRL_TUNED = replace(
     TRL_PPO, options=[x | {"agent": _SMALL_ADAPTER, "settings": _THEIR_BEST} for x in _TEXT]
 )
 CASES = {  # the work, our side, the peers, the rounds, and the ratio that we must reach
-    "cartpole-small": ("cartpole-small", OURS, [SB3, SBX], 3, 2.0),
-    "cartpole-wide": ("cartpole-wide", OURS, [SB3, SBX], 3, 1.5),
-    "cartpole-wide-sync": ("cartpole-wide", ON_PYTHON_ENVS, [SB3, SBX], 3, None),
-    "cheetah": ("cheetah", OURS, [SB3, SBX], 3, 1.5),
+    "cartpole-small": ("cartpole-small", CONTROL, [SB3, SBX], 3, 2.0),
+    "cartpole-wide": ("cartpole-wide", CONTROL, [SB3, SBX], 3, 1.5),
+    "cartpole-wide-sync": ("cartpole-wide", CONTROL_SYNC, [SB3, SBX], 3, None),
+    "cheetah": ("cheetah", CONTROL, [SB3, SBX], 3, 1.5),
     "solve": ("solve", OURS, [SB3], 5, 2.0),
     "ppo": ("ppo", OURS, [TRL_PPO], 3, 2.0),
     "grpo": ("grpo", OURS, [TRL_GRPO], 3, 1.5),
