@@ -1,6 +1,6 @@
 """The key-value cache while acting. The observation is the truth; the cache only saves work."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer
 
+from ppo_gym.agents.bf16 import RoundedWeights
 from ppo_gym.agents.frozen_base import FrozenBase
 from ppo_gym.agents.tokens import TokenBatch, extends
 from ppo_gym.algorithm.observations import on
@@ -22,8 +23,14 @@ class Decoder:
     """Gives the trunk's output at the last token of each row, feeding only what is new."""
 
     def __init__(
-        self, trunk: nn.Module, in_chunks: bool = True, base: FrozenBase | None = None
+        self,
+        trunk: nn.Module,
+        in_chunks: bool = True,
+        base: FrozenBase | None = None,
+        may_round: bool = False,
     ) -> None:
+        self._may_round = may_round
+        self._rounded: RoundedWeights | None = None  # lasts as long as the cache
         self._trunk, self._in_chunks, self._base = trunk, in_chunks, base
         self._device = next(trunk.parameters()).device
         self._seen: dict[int, np.ndarray] = {}  # by env, in the order of the cache's rows
@@ -38,7 +45,8 @@ class Decoder:
                 self._keep_rows(env_ids)
                 ids, mask = _pad_left([tokens[-growth:] for tokens in sequences], self._device)
                 self._mask = torch.cat([self._mask, mask], dim=1)
-                hidden, rows = self._feed(ids), list(range(len(ids)))
+                with self._rounded_weights():
+                    hidden, rows = self._feed(ids), list(range(len(ids)))
             else:
                 # Rows that grew unequally would need padding inside the cache, which a sliding
                 # attention window would count as tokens.
@@ -53,7 +61,7 @@ class Decoder:
     def _prefill(self, sequences: list[np.ndarray]) -> tuple[Tensor, list[int]]:
         """Equal sequences, such as a group's, are one row of the pass. Gives each one's row too."""
         distinct = {tokens.tobytes(): tokens for tokens in sequences}
-        self._cache = None
+        self._cache = self._rounded = None
         ids, self._mask = _pad_left(list(distinct.values()), self._device)
         hidden = self._feed(ids)
         for layer in getattr(self._cache, "layers", ()):
@@ -62,6 +70,12 @@ class Decoder:
         row_of = {key: row for row, key in enumerate(distinct)}
         rows = [row_of[tokens.tobytes()] for tokens in sequences]
         return hidden if len(distinct) == len(sequences) else hidden[self._select(rows)], rows
+
+    def _rounded_weights(self) -> AbstractContextManager[None]:
+        if not (self._may_round and torch.is_autocast_enabled("cpu")):
+            return nullcontext()
+        self._rounded = self._rounded or RoundedWeights(self._trunk)
+        return self._rounded.in_use()
 
     def _common_growth(self, sequences: list[np.ndarray], env_ids: list[int]) -> int:
         """The number of tokens by which every row extends the cache, or 0."""

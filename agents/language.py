@@ -5,6 +5,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ppo_gym.agents import causal_lm, lora, self_check
+from ppo_gym.agents.bf16 import with_bf16_backward
 from ppo_gym.agents.distributions import categorical_entropy, pick, sample_categorical
 from ppo_gym.agents.passes import Passes
 from ppo_gym.agents.precision import LARGEST_SAFE_GAP, has_fast_bf16, sampler_gap
@@ -236,8 +238,10 @@ class LanguageAgent(nn.Module):
             return self._passes.hidden(trunk, batch, self.is_sharded)
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
-        """`[rows, tokens]`. The head stays in fp32, where bf16 would do the most harm."""
-        logits = causal_lm.head_of(self._lm)(hidden.float())
+        """`[rows, tokens]`. The logits stay in fp32, where bf16 would do the most harm."""
+        may_round = hidden.requires_grad and hidden.is_cpu and self.precision == "bf16"
+        with with_bf16_backward(self._lm.get_output_embeddings()) if may_round else nullcontext():
+            logits = causal_lm.head_of(self._lm)(hidden.float())
         if logits.shape[1] > self._actions:  # a head can be wider than its tokenizer
             logits = logits[:, : self._actions]
         temperature = self.settings.temperature

@@ -43,7 +43,7 @@ class Passes:
             return Decoder(trunk, in_chunks=not is_sharded)
         if self.can_replay and (base := FrozenBase(trunk)).blocks:
             self._base = base
-        return Decoder(trunk, base=self._base)
+        return Decoder(trunk, base=self._base, may_round=True)
 
     def hidden(self, trunk: nn.Module, batch: TokenBatch, is_sharded: bool) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""

@@ -26,6 +26,11 @@ def speed_up(model: nn.Module) -> None:
             module.__class__ = _FASTER[type(module)]
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is known to compute x W + b and no more."""
+    return type(module) in (*_FASTER, *_FASTER.values()) and "forward" not in vars(module)
+
+
 def lay_out_for_decoding(model: nn.Module) -> None:
     """Stores frozen linear weights transposed: for a few rows, MKL is up to twice as fast so."""
     embeddings = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
