@@ -29,8 +29,8 @@ class QuickActor:
         self._distribution: Any = agent.distribution
         self._is_gaussian = isinstance(agent.distribution, Gaussian)
         self._log_uniform = np.empty(0, np.float32)
-        if self._is_gaussian:
-            self._log_std = _view(self._distribution.log_std)
+        if isinstance(agent.distribution, Gaussian):
+            self._log_std = _view(agent.distribution.log_std)
 
     @staticmethod
     def suits(agent: "MLPAgent") -> bool:
