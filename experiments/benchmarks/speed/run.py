@@ -55,13 +55,12 @@ TRL_GRPO = Side(
 # The peers step a list of Python envs, and we take CartPole's batched version unless told not to.
 CONTROL = replace(OURS, options=[{"threads": n} for n in {1, CORES}])
 CONTROL_SYNC = replace(OURS, options=[x | {"vectorization_mode": "sync"} for x in CONTROL.options])
-# The best that a search found for each. Only ours can put the KL penalty in the loss.
+# The same for both. Higher rates are sooner on some seeds, and pass the KL limit on most.
 _SMALL_ADAPTER = {"lora_rank": 2, "train_blocks": 4}
-_OUR_BEST = {"learning_rate": 6e-3, "gae_lambda": 1.0, "kl_coef": 0.04, "kl_in": "loss"}
-_THEIR_BEST = {"learning_rate": 6e-3, "lam": 1.0, "kl_coef": 0.015}
-OURS_TUNED = replace(
-    OURS, options=[{"agent": _SMALL_ADAPTER, "settings": _OUR_BEST | {"micro_batch_size": 16}}]
-)
+_RATE_AND_BETA = {"learning_rate": 3e-3, "kl_coef": 0.02}
+_OUR_BEST = _RATE_AND_BETA | {"gae_lambda": 1.0, "micro_batch_size": 16}
+_THEIR_BEST = _RATE_AND_BETA | {"lam": 1.0}
+OURS_TUNED = replace(OURS, options=[{"agent": _SMALL_ADAPTER, "settings": _OUR_BEST}])
 TRL_TUNED = replace(
     TRL_PPO, options=[x | {"agent": _SMALL_ADAPTER, "settings": _THEIR_BEST} for x in _TEXT]
 )
@@ -101,7 +100,7 @@ def measure(side, case, options):
 
 def take_turns(work, sides, rounds):
     results = {side.name: [] for side in sides}
-    for seed in range(101, 101 + rounds):  # not those that settings were chosen on
+    for seed in range(201, 201 + rounds):  # not those that settings were chosen on
         for side in sides:
             choices = [x["options"] for x in results[side.name][:1]] or side.options
             tried = [measure(side, work, options | {"seed": seed}) for options in choices]
