@@ -15,6 +15,7 @@ from transformers.utils import find_adapter_config_file
 
 from ppo_gym.algorithm.runtime import isolated
 from ppo_gym.errors import InputError, brief
+from ppo_gym.fast_layers import is_linear
 
 
 def peft() -> ModuleType:
@@ -76,7 +77,13 @@ def with_new_adapter(model: Any, rank: int, alpha: float | None, seed: int, **co
     config |= {"r": rank, "lora_alpha": alpha or 2 * rank, "target_modules": "all-linear"}
     with isolated(seed, torch.device("cpu")), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
-        return peft().get_peft_model(model, peft().LoraConfig(**config))
+        try:
+            return peft().get_peft_model(model, peft().LoraConfig(**config))
+        except ValueError as error:
+            raise InputError(
+                f"peft cannot adapt a {type(model).__name__} ({brief(error)}). Leave out "
+                "lora_rank (--lora-rank)."
+            ) from error
 
 
 def merged(model: Any) -> Any:
@@ -90,6 +97,7 @@ def fuse_layers(model: nn.Module) -> None:
     layer: Any
     for layer in model.modules():
         is_lora = type(layer) is peft().tuners.lora.Linear and len(layer.lora_A) == 1
+        is_lora = is_lora and is_linear(layer.base_layer)
         if is_lora and not layer.lora_variant and not any(layer.lora_bias.values()):
             layer.forward = MethodType(_fused_forward, layer)
 

@@ -14,9 +14,6 @@ if TYPE_CHECKING:
     from ppo_gym.agents.mlp import MLPAgent
 
 
-_DRAWS_AHEAD = 32  # steps
-
-
 class QuickActor:
     """Works on views of the agent's weights, and draws the same random numbers as the agent."""
 
@@ -28,7 +25,8 @@ class QuickActor:
         self._moments = None if moments is None else (_view(moments.mean), _view(moments.variance))
         self._distribution: Any = agent.distribution
         self._is_gaussian = isinstance(agent.distribution, Gaussian)
-        self._log_uniform = np.empty(0, np.float32)
+        self._uniform = torch.empty(0)
+        self._uniform_view = self._uniform.numpy()
         if isinstance(agent.distribution, Gaussian):
             self._log_std = _view(agent.distribution.log_std)
 
@@ -73,11 +71,11 @@ class QuickActor:
 
     def _draw(self, count: int) -> np.ndarray:
         """Logs of uniform numbers."""
-        if len(self._log_uniform) < count:
-            more = np.log(torch.rand(_DRAWS_AHEAD * count).numpy())
-            self._log_uniform = np.concatenate([self._log_uniform, more])
-        drawn, self._log_uniform = self._log_uniform[:count], self._log_uniform[count:]
-        return drawn
+        if len(self._uniform_view) != count:
+            self._uniform = torch.empty(count)
+            self._uniform_view = self._uniform.numpy()
+        self._uniform.uniform_()
+        return np.log(self._uniform_view)
 
     def _gaussian(self, means: np.ndarray, deterministic: bool) -> tuple[np.ndarray, ...]:
         noise = np.zeros_like(means) if deterministic else torch.randn(means.shape).numpy()

@@ -41,8 +41,8 @@ class LanguageSettings(Settings):
     gradient_checkpointing: bool = False
     """Compute each block again in the backward pass: less memory, more time."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the trunk's arithmetic. auto takes bf16 where the device has it and a trial shows that
-    the probability ratio survives it."""
+    """Of the arithmetic; weights and logits stay in fp32. auto takes bf16 where the device has it
+    and a trial shows that the probability ratio survives it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

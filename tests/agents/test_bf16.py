@@ -79,3 +79,23 @@ def test_only_bf16_rounds_the_head_s_gradient(precision, is_rounded, most_logits
     error = (ours - gradient()).norm() / ours.norm()
     assert error < 0.01
     assert (error > 0) == is_rounded
+
+
+def test_layers_that_do_more_than_multiply_are_left_alone():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layers, x = nn.Sequential(Doubling(3, 3), nn.Linear(3, 3)), torch.randn(4, 3)
+    layers[1].forward = torch.neg
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = layers(x)
+        with bf16.RoundedWeights(layers).in_use():
+            assert torch.equal(layers(x), expected)
+
+
+def test_gradient_checkpointing_keeps_no_rounded_copy(monkeypatch):
+    copies = []
+    monkeypatch.setattr(decoding, "RoundedWeights", copies.append)
+    collect(text_envs(), tiny_agent(precision="bf16", gradient_checkpointing=True))
+    assert not copies

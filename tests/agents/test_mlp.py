@@ -82,3 +82,14 @@ def test_acting_in_numpy_equals_acting_in_torch(space, settings, deterministic):
     torch.testing.assert_close(*results)
     actions, log_probs = agent.act(obs, np.arange(64), quick, deterministic)  # from before
     torch.testing.assert_close(log_probs, agent.evaluate(obs, actions)[0])
+
+
+def test_torch_s_seed_decides_the_actions_whatever_the_cache_has_seen():
+    agent, cache = MLPAgent(spaces.Box(-1, 1, (2,)), spaces.Discrete(5)), {}
+
+    def sampled():
+        torch.manual_seed(0)
+        return [agent.act(torch.zeros(n, 2), np.arange(n), cache, False)[0] for n in (4, 4, 3)]
+
+    with torch.no_grad():
+        torch.testing.assert_close(sampled(), sampled())
