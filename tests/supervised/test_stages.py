@@ -17,6 +17,7 @@ from ppo_gym.supervised import bradley_terry_loss, dpo, dpo_loss, reward_model, 
 from ppo_gym.supervised.loop import Loop
 
 QUICK = {"learning_rate": 1e-2, "batch_size": 8, "quiet": True}
+EXACT = QUICK | {"precision": "fp32"}  # auto is bf16 on some CPUs
 
 
 def pairs(count=48):
@@ -59,15 +60,25 @@ def test_the_losses_by_hand():
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}, {"train_blocks": 1}])
 def test_sft_learns_completions_and_reports_plain_transformers_loss(model_dir, settings):
     rows = [{"prompt": "gfe", "completion": "ab"}, {"prompt": "d", "completion": "c"}]
-    result = sft(model_dir, rows * 8, "out", eval_data=rows, epochs=10, **QUICK | settings)
+    result = sft(model_dir, rows * 8, "out", eval_data=rows, epochs=10, **EXACT | settings)
     before, after = (sum(log_prob(x, **row) for row in rows) for x in (model_dir, "out"))
     assert after > before + 2
     assert result.held_out["loss"] == pytest.approx(-after / 5, abs=1e-5)
 
 
+def test_sft_learns_in_bf16_as_in_fp32(model_dir):
+    rows = [{"prompt": "gfe", "completion": "ab"}, {"prompt": "d", "completion": "c"}]
+    start = -sum(log_prob(model_dir, **row) for row in rows) / 5
+    fp32, bf16 = (
+        sft(model_dir, rows * 8, x, eval_data=rows, epochs=4, precision=x, **QUICK).held_out["loss"]
+        for x in ("fp32", "bf16")
+    )
+    assert 0 < abs(bf16 - fp32) < 0.05 * (start - fp32)
+
+
 def test_dpo_widens_the_margin_that_it_reports(model_dir):
     [row] = held_out = pairs(1)
-    result = dpo(model_dir, pairs(), "out", eval_data=held_out, beta=0.5, epochs=2, **QUICK)
+    result = dpo(model_dir, pairs(), "out", eval_data=held_out, beta=0.5, epochs=2, **EXACT)
     chosen, rejected = (
         log_prob("out", "g", row[key]) - log_prob(model_dir, "g", row[key])
         for key in ("chosen", "rejected")
@@ -115,8 +126,9 @@ def test_an_encoder_is_no_critic(model_dir, encoder_dir):
 @pytest.mark.parametrize("stage", [sft, reward_model, dpo])
 def test_micro_batches_change_nothing(model_dir, stage):
     rows = [row | {"completion": row["chosen"]} for row in pairs(16)]
+    settings = (QUICK if stage is reward_model else EXACT) | {"eval_data": rows}
     losses = [
-        stage(model_dir, rows, f"{size}", eval_data=rows, micro_batch_size=size, **QUICK).held_out
+        stage(model_dir, rows, f"{size}", micro_batch_size=size, **settings).held_out
         for size in (3, 8)
     ]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
