@@ -25,7 +25,7 @@ from ppo_gym.agents.tokens import TokenBatch, TokenStore, is_token_space, unpadd
 from ppo_gym.agents.value_head import Critic, check_critic_model, new_critic
 from ppo_gym.devices import keep_freed_memory
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.fast_layers import lay_out_for_decoding, speed_up
+from ppo_gym.fast_layers import lay_out_for_decoding, speed_up, tied_head_gradient_last
 from ppo_gym.pretrained import load_tokenizer, portable_name, quiet_transformers
 
 _MOST_LOGITS = 2**25  # held at once in the update: 128 MB
@@ -119,8 +119,9 @@ class LanguageAgent(nn.Module):
         return tokens, pick(log_probs, tokens), head(hidden.float())
 
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hidden = self._hidden(self._trunk, batch)
-        log_prob, entropy = self._score(hidden, actions, with_entropy=True)
+        with nullcontext() if self.is_sharded else tied_head_gradient_last(self._lm):
+            hidden = self._hidden(self._trunk, batch)
+            log_prob, entropy = self._score(hidden, actions, with_entropy=True)
         if (head := self._shared_critic) is None:
             return log_prob, entropy, self.value(batch)
         return log_prob, entropy, head(hidden)

@@ -55,6 +55,34 @@ def sparse_embedding_gradient(trunk: Any) -> Iterator[None]:
         table.sparse = False
 
 
+@contextmanager
+def tied_head_gradient_last(model: Any) -> Iterator[None]:
+    """Around the trunk's pass and the head's. Autograd adds a dense gradient to a sparse one in
+    place only if the sparse one came first, and it runs last what was recorded first."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings().weight
+    is_trained = table.requires_grad and torch.is_grad_enabled()
+    if not (is_trained and table.is_cpu and getattr(head, "weight", None) is table):
+        yield
+        return
+    vars(head)["weight"] = _Identity.apply(table)
+    try:
+        yield
+    finally:
+        del vars(head)["weight"]
+
+
+class _Identity(torch.autograd.Function):
+    """A plain view would hand on a view of the gradient, which autograd does not write to."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 @cache
 def onednn_pays() -> bool:
     """Torch multiplies fp32 matrices with Intel's MKL, which on AMD's processors takes up to 2.5

@@ -1,7 +1,7 @@
 """One Adam step with a clipped gradient, or none if the gradient is not finite."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.sharding import is_split, local
 from ppo_gym.errors import InputError
+
+_State = tuple[Tensor, ...]  # a weight, its gradient, and Adam's mean, square and count
+_ROWS_AT_ONCE = 4096
 
 
 class Optimizer:
@@ -39,30 +42,35 @@ class Optimizer:
         norm = _sum_over_ranks(gradients, are_split)
         if math.isfinite(norm):
             self.steps += 1
-            state: list[tuple[Tensor, ...]] = [
-                (self.weights[name], *self._moments[name]) for name in used
+            state: list[_State] = [
+                (self.weights[name], gradient, *self._moments[name])
+                for name, gradient in zip(used, gradients, strict=True)
             ]
             state = [tuple(map(local, tensors)) for tensors in state] if are_split else state
-            weights, means, squares, counts = zip(*state, strict=True)
-            excess = (norm + 1e-6) / self._max_grad_norm
+            counts = [tensors[-1] for tensors in state]
             torch._foreach_add_(counts, [counts[0].new_ones(())] * len(counts))
-            torch._fused_adam_(
-                weights,
-                gradients,
-                means,
-                squares,
-                [],
-                counts,
-                grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,
-                lr=learning_rate,
-                beta1=0.9,
-                beta2=0.999,
-                eps=self._epsilon,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
+            for group in _dense_groups(state):
+                self._adam(group, learning_rate, excess=(norm + 1e-6) / self._max_grad_norm)
         return norm
+
+    def _adam(self, group: list[_State], learning_rate: float, excess: float) -> None:
+        weights, gradients, means, squares, counts = zip(*group, strict=True)
+        torch._fused_adam_(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            counts,
+            grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,
+            lr=learning_rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=self._epsilon,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
 
     def forget_gradients(self) -> None:
         for weight in self.weights.values():
@@ -80,7 +88,20 @@ class Optimizer:
 def _gradient(weight: Tensor) -> Tensor:
     gradient = weight.grad
     gradient = local(torch.zeros_like(weight) if gradient is None else gradient)
-    return gradient.to_dense() if gradient.is_sparse else gradient
+    if not gradient.is_sparse:
+        return gradient
+    return gradient.coalesce() if gradient.is_cpu and ranks.size() == 1 else gradient.to_dense()
+
+
+def _dense_groups(state: list[_State]) -> Iterator[list[_State]]:
+    """All dense gradients at once. A sparse one comes in slices, and never as a table of zeros."""
+    if dense := [tensors for tensors in state if not tensors[1].is_sparse]:
+        yield dense
+    for weight, gradient, mean, square, count in state:
+        for start in range(0, len(weight), _ROWS_AT_ONCE) if gradient.is_sparse else ():
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            part = gradient.narrow_copy(0, start, len(weight[rows])).to_dense()
+            yield [(weight[rows], part, mean[rows], square[rows], count)]
 
 
 def _sum_over_ranks(gradients: list[Tensor], are_split: bool) -> float:
@@ -89,5 +110,6 @@ def _sum_over_ranks(gradients: list[Tensor], are_split: bool) -> float:
         torch._foreach_mul_(gradients, ranks.size())  # FSDP2 has left the mean
     else:
         ranks.add_up(gradients)
-    norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
+    entries = [x.values() if x.is_sparse else x for x in gradients]
+    norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(entries))))
     return math.hypot(*ranks.gathered(norm)) if are_split else norm

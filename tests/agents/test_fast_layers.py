@@ -21,7 +21,8 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import fast_layers
-from ppo_gym.agents import LanguageAgent, causal_lm, decoding, lora, passes, precision
+from ppo_gym.agents import LanguageAgent, causal_lm, decoding, language, lora, passes, precision
+from ppo_gym.algorithm import optimizer
 
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
 
@@ -132,16 +133,36 @@ def test_nothing_is_reused_where_positions_depend_on_the_length():
     assert (checked.can_share, checked.can_replay) == (False, False)
 
 
-def test_the_sparse_embedding_gradient_trains_like_the_dense_one(monkeypatch):
+@pytest.mark.parametrize("most_logits", [20, 10**6])
+def test_the_sparse_embedding_gradient_trains_like_the_dense_one(most_logits, monkeypatch):
+    monkeypatch.setattr(language, "_MOST_LOGITS", most_logits)
+    monkeypatch.setattr(optimizer, "_ROWS_AT_ONCE", 3)
+
     def trained():
         agent = tiny_agent(critic="separate")
         list(make_ppo(text_envs(), agent, micro_batch_size=2, learning_rate=1e-3).iterate())
         assert not agent.model.get_input_embeddings().sparse  # the model stays a plain one
+        assert agent.model.lm_head.weight is agent.model.get_input_embeddings().weight
         return weights_of(agent)
 
     sparse = trained()
     monkeypatch.setattr(passes, "sparse_embedding_gradient", nullcontext)
+    monkeypatch.setattr(language, "tied_head_gradient_last", nullcontext)
     torch.testing.assert_close(sparse, trained())
+
+
+def test_adam_clips_and_steps_a_sparse_gradient_like_a_dense_one(monkeypatch):
+    monkeypatch.setattr(optimizer, "_ROWS_AT_ONCE", 3)
+    results = []
+    for sparse in (True, False):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(8, 4, sparse=sparse)
+        adam, norms = optimizer.Optimizer(table, max_grad_norm=0.5), []
+        for ids in ([0, 7, 7, 3], [4, 4], [7]):
+            table(torch.tensor(ids)).square().sum().backward()
+            norms.append(adam.step(0.1))
+        results.append([norms, table.weight, adam.tensors()])
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
 def calls_of_first_block(agent):
