@@ -119,15 +119,14 @@ class LanguageAgent(nn.Module):
         return tokens, pick(log_probs, tokens), head(hidden.float())
 
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        with nullcontext() if self.is_sharded else tied_head_gradient_last(self._lm):
-            hidden = self._hidden(self._trunk, batch)
-            log_prob, entropy = self._score(hidden, actions, with_entropy=True)
+        hidden, (log_prob, entropy) = self._policy_pass(batch, actions, with_entropy=True)
         if (head := self._shared_critic) is None:
             return log_prob, entropy, self.value(batch)
         return log_prob, entropy, head(hidden)
 
     def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
-        return self._score(self._hidden(self._trunk, batch), actions, with_entropy=False)[0]
+        _, [log_prob] = self._policy_pass(batch, actions, with_entropy=False)
+        return log_prob
 
     def value(self, batch: TokenBatch) -> Tensor:
         if self.critic is None:
@@ -232,6 +231,14 @@ class LanguageAgent(nn.Module):
     def _trunks(self) -> list[nn.Module]:
         own = None if self.critic is None else self.critic.trunk
         return [self._trunk] if own is None else [self._trunk, own]
+
+    def _policy_pass(
+        self, batch: TokenBatch, actions: Tensor, with_entropy: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The trunk's output, and the scores of the actions."""
+        with nullcontext() if self.is_sharded else tied_head_gradient_last(self._lm):
+            hidden = self._hidden(self._trunk, batch)
+            return hidden, self._score(hidden, actions, with_entropy)
 
     def _hidden(self, trunk: nn.Module, batch: TokenBatch) -> Tensor:
         self._check_length(batch.input_ids.shape[1])

@@ -49,8 +49,9 @@ class Optimizer:
             state = [tuple(map(local, tensors)) for tensors in state] if are_split else state
             counts = [tensors[-1] for tensors in state]
             torch._foreach_add_(counts, [counts[0].new_ones(())] * len(counts))
+            excess = (norm + 1e-6) / self._max_grad_norm
             for group in _dense_groups(state):
-                self._adam(group, learning_rate, excess=(norm + 1e-6) / self._max_grad_norm)
+                self._adam(group, learning_rate, excess)
         return norm
 
     def _adam(self, group: list[_State], learning_rate: float, excess: float) -> None:
@@ -98,7 +99,9 @@ def _dense_groups(state: list[_State]) -> Iterator[list[_State]]:
     if dense := [tensors for tensors in state if not tensors[1].is_sparse]:
         yield dense
     for weight, gradient, mean, square, count in state:
-        for start in range(0, len(weight), _ROWS_AT_ONCE) if gradient.is_sparse else ():
+        if not gradient.is_sparse:
+            continue
+        for start in range(0, len(weight), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             part = gradient.narrow_copy(0, start, len(weight[rows])).to_dense()
             yield [(weight[rows], part, mean[rows], square[rows], count)]
