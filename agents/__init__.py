@@ -1,12 +1,5 @@
 """Networks that act and evaluate."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from ppo_gym.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from ppo_gym.agents.language import LanguageAgent
-    from ppo_gym.agents.mlp import MLPAgent
-
-__all__ = ["LanguageAgent", "MLPAgent"]
-__getattr__ = lazy_exports(__name__, {"language": ["LanguageAgent"], "mlp": ["MLPAgent"]})
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

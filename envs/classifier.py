@@ -9,10 +9,16 @@ from weakref import WeakValueDictionary
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from ppo_gym.devices import check_device
+from ppo_gym.compute.devices import check_device
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.fast_layers import speed_up
-from ppo_gym.pretrained import fingerprint, load_config, load_model, load_tokenizer, portable_name
+from ppo_gym.models.fast_layers import speed_up
+from ppo_gym.models.pretrained import (
+    fingerprint,
+    load_config,
+    load_model,
+    load_tokenizer,
+    portable_name,
+)
 
 _BATCH_TOKENS = 2048
 _loaded: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()  # one copy for all envs

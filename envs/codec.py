@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from ppo_gym.envs.prompts import Prompt
+from ppo_gym.data.prompts import Prompt
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, brief, excerpt
-from ppo_gym.pretrained import generation_end_tokens
+from ppo_gym.models.pretrained import generation_end_tokens
 
 Messages = list[dict[str, Any]]
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ppo_gym.data.prompts import Prompt, check_prompt
 from ppo_gym.envs import user_code
-from ppo_gym.envs.prompts import Prompt, check_prompt
 from ppo_gym.envs.rewards import as_number
 from ppo_gym.errors import InputError, excerpt
 

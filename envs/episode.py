@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ppo_gym.data.prompts import Prompt
 from ppo_gym.envs.codec import Messages
 from ppo_gym.envs.dialogue import Dialogue
-from ppo_gym.envs.prompts import Prompt
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ppo_gym.errors import InputError
-from ppo_gym.settings import Settings, setting, spelled
+from ppo_gym.settings import Settings, name_and_flag, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,4 +53,4 @@ class TextSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if "" in self.stop_strings:
-            raise InputError(f"{spelled('stop_strings')} has an empty string. Remove it.")
+            raise InputError(f"{name_and_flag('stop_strings')} has an empty string. Remove it.")

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from ppo_gym.data.prompts import Prompts
 from ppo_gym.envs.codec import Codec
 from ppo_gym.envs.dialogue import Dialogues
 from ppo_gym.envs.episode import TextEpisode
-from ppo_gym.envs.prompts import Prompts
+from ppo_gym.envs.registration import BUILT_IN_PROMPTS
 from ppo_gym.envs.rewards import Rewards
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.pretrained import context_beside, load_tokenizer, portable_name
-from ppo_gym.settings import spelled
+from ppo_gym.models.pretrained import context_beside, load_tokenizer, portable_name
+from ppo_gym.settings import name_and_flag
 
 Outcome = tuple[float, dict[str, Any]]  # reward and info
 
@@ -230,13 +231,19 @@ def _check_all_apply(given: set[str], has_reward: bool, is_dialogue: bool) -> No
         ),
     ]:
         if not applies and given & names:
-            raise InputError(f"{spelled(min(given & names))} needs {needs}. Leave it out.")
+            raise InputError(f"{name_and_flag(min(given & names))} needs {needs}. Leave it out.")
 
 
 def _load_prompts(source: Any, held_out: Any, column: str) -> tuple[Prompts | None, Prompts | None]:
     if source is None:
         return None, None
-    prompts = Prompts(source, column)
+    prompts = _open_prompts(source, column)
     if not isinstance(held_out, Real | None):
-        return prompts, Prompts(held_out, column)
+        return prompts, _open_prompts(held_out, column)
     return prompts.split(float(held_out)) if held_out else (prompts, None)
+
+
+def _open_prompts(source: Any, column: str) -> Prompts:
+    if isinstance(source, str):
+        source = BUILT_IN_PROMPTS.get(source, source)
+    return Prompts(source, column)

@@ -1,28 +1,11 @@
 """One PPO for classic control and language models. Importing it registers the `ppo_gym/` envs."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
 from ppo_gym.envs.registration import register_envs
-from ppo_gym.lazy import lazy_exports
+from ppo_gym.version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from ppo_gym.algorithm.config import PPOConfig
-    from ppo_gym.algorithm.ppo import PPO
-    from ppo_gym.cli.presets import preset
-    from ppo_gym.errors import InputError, InputWarning, TrainingWarning
-    from ppo_gym.loading import load
-
-__version__ = "0.1.0"
-__all__ = ["PPO", "InputError", "InputWarning", "PPOConfig", "TrainingWarning", "load", "preset"]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "algorithm.config": ["PPOConfig"],
-        "algorithm.ppo": ["PPO"],
-        "cli.presets": ["preset"],
-        "errors": ["InputError", "InputWarning", "TrainingWarning"],
-        "loading": ["load"],
-    },
-)
+# The names in __init__.pyi load on first use, so that `--help` imports no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 register_envs()

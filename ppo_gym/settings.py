@@ -32,7 +32,7 @@ def setting(default: T, **bounds: float) -> T:
     return field(default=default, metadata=bounds)
 
 
-def fillable(fallback: T, **bounds: float) -> T:
+def overridable(fallback: T, **bounds: float) -> T:
     """A `setting` that remembers having been left out, so that an agent's default can fill it."""
     unset: Any = Unset(fallback)
     return setting(unset, **bounds)
@@ -76,10 +76,10 @@ def checked(name: str, value: Any, annotation: Any, **bounds: float) -> Any:
         elif isinstance(value, kind):
             return value
     allowed = " or ".join(_describe(kind, bounds) for kind in kinds)
-    raise InputError(f"{spelled(name)} must be {allowed}, not {excerpt(value)}.")
+    raise InputError(f"{name_and_flag(name)} must be {allowed}, not {excerpt(value)}.")
 
 
-def spelled(name: str) -> str:
+def name_and_flag(name: str) -> str:
     """A setting's name in both spellings, for a message that scripts and commands share."""
     return f"{name} (--{name.replace('_', '-')})"
 

@@ -14,7 +14,7 @@ from transformers import AutoModel
 from helpers import byte_tokenizer, chat_tokenizer, tiny_config, tiny_model
 from ppo_gym import PPO
 from ppo_gym.cli.main import main
-from ppo_gym.runs.description import describe_run
+from ppo_gym.training.description import describe_run
 
 ROOT = Path(__file__).parents[1]
 # A snippet is a file if its name stands on the line above it.

@@ -16,7 +16,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_gym.algorithm import Rollout, grpo, rloo
-from ppo_gym.supervised import data, encoding, objectives, settings
+from ppo_gym.data import layouts as data
+from ppo_gym.supervised import encoding, objectives, settings
 
 POLICY, ENCODER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 CPU, TOLERANCE, GROUP = torch.device("cpu"), 1e-5, 4

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_gym.algorithm import ranks, sharding
+from ppo_gym.compute import ranks, sharding
 from ppo_gym.errors import InputError
 
 
@@ -83,9 +83,9 @@ def prepare(agent: Agent, device: torch.device, needs_critic: bool, shard: bool)
     # Dropout would make the same action's probability differ between sampling and the update.
     agent.eval()
     if not getattr(agent, "is_sharded", False):
-        shard = shard and ranks.size() > 1
+        shard = shard and ranks.world_size() > 1
         agent.to("cpu" if shard else device)  # whole, it may not fit on the device
-        ranks.copy_from_first([*agent.parameters(), *agent.buffers()])
+        ranks.broadcast([*agent.parameters(), *agent.buffers()])
         if shard:
             sharding.shard(agent, device)
 
@@ -102,10 +102,3 @@ def critic_weights(agent: Agent) -> list[nn.Parameter]:
     """Those that can be trained."""
     weights = () if agent.critic is None else agent.critic.parameters()
     return [weight for weight in weights if weight.requires_grad]
-
-
-def trained_tensors(module: Any) -> dict[str, Tensor]:
-    """What training can change: trainable weights and saved buffers. A tied one appears once."""
-    saved = module.state_dict(keep_vars=True)
-    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-    return weights | {name: buffer for name, buffer in module.named_buffers() if name in saved}

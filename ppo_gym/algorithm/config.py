@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ppo_gym.errors import InputError
-from ppo_gym.settings import Settings, Unset, fillable, setting, spelled
+from ppo_gym.settings import Settings, Unset, name_and_flag, overridable, setting
 
 BUDGETS = ("total_timesteps", "num_iterations")
 _GROUP_DEFAULTS = {
@@ -22,83 +22,83 @@ _GROUP_DEFAULTS = {
 class PPOConfig(Settings):
     """How to train. A setting left out comes from the agent's `defaults`, or else from here."""
 
-    total_timesteps: int | None = fillable(500_000, at_least=1)
+    total_timesteps: int | None = overridable(500_000, at_least=1)
     """Stop after the iteration that reaches this many environment steps."""
-    num_iterations: int | None = fillable(None, at_least=1)
+    num_iterations: int | None = overridable(None, at_least=1)
     """Stop after this many iterations: the easier budget when episodes change length."""
 
-    num_steps: int | None = fillable(128, at_least=1)
+    num_steps: int | None = overridable(128, at_least=1)
     """Steps per env in a rollout. None collects one whole episode from every env."""
-    group_size: int = fillable(1, at_least=1)
+    group_size: int = overridable(1, at_least=1)
     """Whole episodes that share one start."""
-    episode_step_limit: int = fillable(10_000, at_least=1)
+    episode_step_limit: int = overridable(10_000, at_least=1)
     """A whole episode, in training or evaluation, is truncated after this many steps."""
 
-    advantage: Literal["gae", "grpo", "rloo"] = fillable("gae")
+    advantage: Literal["gae", "grpo", "rloo"] = overridable("gae")
     """What a return is compared with: a critic's value, or the rest of its group. The last two
     default to whole episodes in groups of 4, and ignore gamma."""
-    gamma: float = fillable(0.99, at_least=0, at_most=1)
+    gamma: float = overridable(0.99, at_least=0, at_most=1)
     """The discount per step."""
-    gae_lambda: float = fillable(0.95, at_least=0, at_most=1)
+    gae_lambda: float = overridable(0.95, at_least=0, at_most=1)
     """GAE's trade between trusting the critic (0) and trusting the rewards (1)."""
-    norm_adv: bool = fillable(True)
+    norm_adv: bool = overridable(True)
     """Normalise advantages: per minibatch, or per rollout if minibatches hold whole episodes."""
-    norm_reward: bool = fillable(False)
+    norm_reward: bool = overridable(False)
     """Divide rewards by the running standard deviation of their discounted sum."""
 
-    clip_coef: float = fillable(0.2, above=0, below=1)
+    clip_coef: float = overridable(0.2, above=0, below=1)
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
-    clip_coef_high: float | None = fillable(None, above=0)
+    clip_coef_high: float | None = overridable(None, above=0)
     """A separate epsilon for the upper bound, as in DAPO. None takes clip_coef."""
-    clip_vloss: bool = fillable(True)
+    clip_vloss: bool = overridable(True)
     """Clip the change in value by clip_coef too."""
-    ent_coef: float = fillable(0.01, at_least=0)
+    ent_coef: float = overridable(0.01, at_least=0)
     """Weight of the entropy bonus."""
-    vf_coef: float = fillable(0.5, at_least=0)
+    vf_coef: float = overridable(0.5, at_least=0)
     """Weight of the value loss, which is half the squared error."""
-    loss_reduction: Literal["step", "episode"] = fillable("step")
+    loss_reduction: Literal["step", "episode"] = overridable("step")
     """What counts equally in the loss: each step, or each episode."""
 
-    update_epochs: int = fillable(4, at_least=1)
+    update_epochs: int = overridable(4, at_least=1)
     """Passes over each rollout."""
-    num_minibatches: int = fillable(4, at_least=1)
+    num_minibatches: int = overridable(4, at_least=1)
     """Optimiser steps per pass."""
-    micro_batch_size: int | None = fillable(None, at_least=1)
+    micro_batch_size: int | None = overridable(None, at_least=1)
     """Most episodes (or steps, in a minibatch of single steps) in memory at once. Changes no
     gradient."""
-    learning_rate: float = fillable(2.5e-4, above=0)
+    learning_rate: float = overridable(2.5e-4, above=0)
     """Adam's step size."""
-    anneal_lr: bool = fillable(True)
+    anneal_lr: bool = overridable(True)
     """Lower the learning rate linearly to 0 over the budget."""
-    max_grad_norm: float = fillable(0.5, above=0)
+    max_grad_norm: float = overridable(0.5, above=0)
     """A gradient longer than this is scaled down to it."""
-    target_kl: float | None = fillable(None, above=0)
+    target_kl: float | None = overridable(None, above=0)
     """Skip the remaining epochs once the KL per step from the rollout's policy exceeds this."""
-    critic_warmup: int = fillable(0, at_least=0)
+    critic_warmup: int = overridable(0, at_least=0)
     """Iterations at the start that train the critic alone."""
 
-    kl_coef: float = fillable(0.0, at_least=0)
+    kl_coef: float = overridable(0.0, at_least=0)
     """Beta: the penalty per nat of KL from the starting policy."""
-    kl_in: Literal["reward", "loss"] = fillable("reward")
+    kl_in: Literal["reward", "loss"] = overridable("reward")
     """Where that penalty goes. grpo defaults to the loss, as its paper does."""
-    adaptive_kl: float | None = fillable(None, above=0)
+    adaptive_kl: float | None = overridable(None, above=0)
     """Adjust kl_coef as training goes, aiming at this KL per episode."""
-    log_kl: bool = fillable(False)
+    log_kl: bool = overridable(False)
     """Measure the KL from the starting policy even if kl_coef is 0."""
 
-    eval_episodes: int = fillable(100, at_least=0)
+    eval_episodes: int = overridable(100, at_least=0)
     """Held-out episodes in an evaluation. 0 skips evaluation."""
-    eval_every: int | None = fillable(None, at_least=1)
+    eval_every: int | None = overridable(None, at_least=1)
     """Iterations between evaluations, besides the first and the last. None: each quarter of the
     budget."""
-    eval_deterministic: bool = fillable(False)
+    eval_deterministic: bool = overridable(False)
     """Evaluate the most likely action instead of sampling."""
-    checkpoint_every: int | None = fillable(None, at_least=1)
+    checkpoint_every: int | None = overridable(None, at_least=1)
     """Iterations between checkpoints. None: each tenth of the budget, or ten minutes if sooner.
     An evaluation saves one too."""
-    keep_checkpoints: int = fillable(3, at_least=1)
+    keep_checkpoints: int = overridable(3, at_least=1)
     """How many of the newest to keep, besides the best by evaluation."""
-    num_threads: int | None = fillable(None, at_least=1)
+    num_threads: int | None = overridable(None, at_least=1)
     """CPU threads for torch. None leaves torch's choice."""
 
     seed: int = setting(1, at_least=0, below=2**63)
@@ -136,19 +136,23 @@ class PPOConfig(Settings):
         left_out = {k: v.fallback for k, v in vars(config).items() if isinstance(v, Unset)}
         config = replace(config, **left_out)
         if config.total_timesteps is None and config.num_iterations is None:
-            raise InputError(f"Training needs a budget: set {' or '.join(map(spelled, BUDGETS))}.")
+            raise InputError(
+                f"Training needs a budget: set {' or '.join(map(name_and_flag, BUDGETS))}."
+            )
         if config.adaptive_kl is not None and config.kl_coef == 0:
-            raise InputError(f"adaptive_kl scales {spelled('kl_coef')}, so set that above 0.")
+            raise InputError(f"adaptive_kl scales {name_and_flag('kl_coef')}, so set that above 0.")
         if config.group_size > 1 and config.num_steps is not None:
-            raise InputError(f"Groups are of whole episodes: set {spelled('num_steps')} to None.")
+            raise InputError(
+                f"Groups are of whole episodes: set {name_and_flag('num_steps')} to None."
+            )
         if not config.uses_critic and (config.group_size == 1 or config.critic_warmup):
             raise InputError(
                 f"{config.advantage} compares episodes that share a start, and has no critic. Set "
-                f"{spelled('group_size')} above 1 and {spelled('critic_warmup')} to 0."
+                f"{name_and_flag('group_size')} above 1 and {name_and_flag('critic_warmup')} to 0."
             )
         if config.num_iterations is not None and config.critic_warmup >= config.num_iterations:
             raise InputError(
-                f"{spelled('critic_warmup')} is {config.critic_warmup}, which leaves none of the "
+                f"{name_and_flag('critic_warmup')} is {config.critic_warmup}, which leaves none of the "
                 f"{config.num_iterations} iterations for the policy. Lower it."
             )
         return config

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent, Store
 from ppo_gym.algorithm.batching import micro_batches
-from ppo_gym.algorithm.observations import take
-from ppo_gym.algorithm.sharding import in_step
+from ppo_gym.compute.sharding import lockstep
+from ppo_gym.compute.tensors import take
 
 _MOST_STEPS_AT_ONCE = 4096  # in a pass without gradients, where no micro-batch size is set
 
@@ -85,7 +85,7 @@ class Experience:
             return function(self.store.batch(np.zeros(1, int)), self.any_action)
 
         flat, size = torch.zeros(len(units)), self.micro_batch_size or _MOST_STEPS_AT_ONCE
-        with in_step(self.agent, dummy_pass) as announce_pass:
+        with lockstep(self.agent, dummy_pass) as announce_pass:
             for part in micro_batches(np.arange(len(units)), units, size) if len(units) else ():
                 announce_pass()
                 flat[part] = function(*arguments(part)).float().cpu()

@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from ppo_gym.algorithm import ranks
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.experience import EpisodeTotals, Experience
+from ppo_gym.compute import ranks
 
 
 class KLControl:
@@ -19,8 +19,8 @@ class KLControl:
         metrics = {"objective/kl_coef": self.coef}
         ends = experience.ends.numpy()
         kls = self.totals.add((experience.log_probs - reference).numpy(), ends)
-        if scores := ranks.chained([episode.score for episode in experience.episodes]):
-            kl = float(np.mean(ranks.chained(kls[experience.valid.numpy()[ends]].tolist())))
+        if scores := ranks.all_gather_list([episode.score for episode in experience.episodes]):
+            kl = float(np.mean(ranks.all_gather_list(kls[experience.valid.numpy()[ends]].tolist())))
             score = float(np.mean(scores))
             metrics["objective/kl"] = kl
             metrics["objective/scores"] = score

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_gym.algorithm import ranks
+from ppo_gym.compute import ranks
 
 LARGEST = 10.0  # in standard deviations
 EPSILON = 1e-8
@@ -30,7 +30,7 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:
         """Merge in the finite ones of all ranks' `[rows, *shape]`, as Chan et al. (1979) do."""
-        rows = ranks.concatenated(rows)
+        rows = ranks.all_gather_cat(rows)
         rows = rows[rows.reshape(len(rows), self.mean.numel()).isfinite().all(1)]
         if len(rows):
             self.count += len(rows)

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.agent import Agent, critic_weights, trained_tensors
+from ppo_gym.algorithm.agent import Agent, critic_weights
 from ppo_gym.algorithm.experience import Experience
-from ppo_gym.algorithm.sharding import is_split, local
+from ppo_gym.compute.sharding import is_dtensor, local_shard
+from ppo_gym.compute.tensors import trained_tensors
 
 
 class Reference:
@@ -45,13 +46,13 @@ class Reference:
 
 
 def _set_aside(tensor: Tensor) -> Tensor:
-    return local(tensor).clone() if is_split(tensor) else tensor.data
+    return local_shard(tensor).clone() if is_dtensor(tensor) else tensor.data
 
 
 def _put(tensors: dict[str, Tensor], live: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        if is_split(live[name]):  # FSDP2 reads from memory that it noted at the start
-            local(live[name]).copy_(local(tensor))
+        if is_dtensor(live[name]):  # FSDP2 reads from memory that it noted at the start
+            local_shard(live[name]).copy_(local_shard(tensor))
         else:
             live[name].data = tensor
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_gym.algorithm.observations import map_leaves
 from ppo_gym.algorithm.stepping import Stepper, within_bounds
+from ppo_gym.compute.tensors import map_leaves
 
 
 class ActionLog:

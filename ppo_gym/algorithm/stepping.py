@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from ppo_gym.algorithm.observations import map_leaves
+from ppo_gym.compute.tensors import map_leaves
 from ppo_gym.errors import InputError, brief
 
 

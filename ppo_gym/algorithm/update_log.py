@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm import ranks
+from ppo_gym.compute import ranks
 
 
 class UpdateLog:
@@ -40,7 +40,9 @@ class UpdateLog:
         # A user's loss may give a metric on some ranks only.
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))
         own = [(name, torch.cat(parts).float().cpu()) for name, parts in self._kept.items()]
-        for name, total, count in ranks.chained([(k, float(x.sum()), len(x)) for k, x in own]):
+        for name, total, count in ranks.all_gather_list(
+            [(k, float(x.sum()), len(x)) for k, x in own]
+        ):
             totals[name] += torch.tensor([total, count])
         means: dict[str, Tensor | float] = {
             **{name: total / count for name, (total, count) in totals.items()},
@@ -56,7 +58,7 @@ class UpdateLog:
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    return ranks.concatenated(torch.cat(parts))
+    return ranks.all_gather_cat(torch.cat(parts))
 
 
 def _approx_kl(log_ratio: Tensor) -> Tensor:

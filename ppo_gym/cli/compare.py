@@ -37,8 +37,8 @@ def run(args: list[str]) -> None:
     csv_file = command.csv and check_new_file(command.csv, "--csv", (".csv",))
     plot_file = command.plot and check_new_file(command.plot, "--plot", (".png", ".svg", ".pdf"))
 
-    from ppo_gym.runs import plots
-    from ppo_gym.runs.comparison import Comparison
+    from ppo_gym.analysis import plots
+    from ppo_gym.analysis.comparison import Comparison
     from ppo_gym.runs.history import read_runs
 
     figure = plot_file and plots.new_figure()

@@ -8,9 +8,9 @@ import tyro
 
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli import flags
-from ppo_gym.cli.environments import held_out_envs
-from ppo_gym.cli.rebuilding import recorded_envs
 from ppo_gym.errors import InputError
+from ppo_gym.recipes.environments import held_out_envs
+from ppo_gym.recipes.rebuilding import recorded_envs
 from ppo_gym.settings import Settings, setting
 
 
@@ -42,12 +42,12 @@ def run(args: list[str]) -> None:
     from ppo_gym.algorithm.agent import device_of
     from ppo_gym.algorithm.evaluation import evaluate
     from ppo_gym.algorithm.reference import Reference
-    from ppo_gym.algorithm.runtime import isolated
-    from ppo_gym.cli.video import Camera
-    from ppo_gym.loading import load
-    from ppo_gym.runs.console import summary
+    from ppo_gym.analysis.video import Camera
+    from ppo_gym.compute.seeding import seeded
+    from ppo_gym.recipes.loading import load
     from ppo_gym.runs.folder import RunFolder
     from ppo_gym.runs.storage import read_tensors
+    from ppo_gym.training.console import summary
 
     folder = RunFolder.open(command.run_dir)
     with folder.reading():
@@ -71,6 +71,6 @@ def run(args: list[str]) -> None:
         read_tensors(reference.tensors, folder.reference)
     print(summary({"trained": evaluate(envs, agent, config, reference, command.seed)}).lstrip())
     if camera:
-        with isolated(command.seed, device_of(agent), config.num_threads):
+        with seeded(command.seed, device_of(agent), config.num_threads):
             camera.film(policy, command.seed, config.eval_deterministic, config.episode_step_limit)
         print(f"Filmed one episode to {command.video}")

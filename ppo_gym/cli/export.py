@@ -31,7 +31,7 @@ def run(args: list[str]) -> None:
     out_dir = user_path(command.out_dir)
     check_empty(out_dir)
 
-    from ppo_gym.loading import MLP_AGENT, load
+    from ppo_gym.recipes.loading import MLP_AGENT, load
     from ppo_gym.runs.folder import RunFolder
 
     if RunFolder.open(command.run_dir).config.get("agent", {}).get("class") == MLP_AGENT:

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 import ppo_gym
+from ppo_gym.compute.launch import check_single_process
 from ppo_gym.errors import InputError, InputWarning, RankError, TrainingWarning, brief
-from ppo_gym.launch import check_alone
 
 _COMMANDS = {  # and the module of each
     "train": "train",
@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
         if command not in ("train", "resume"):
-            check_alone(f"ppo-gym {command}")
+            check_single_process(f"ppo-gym {command}")
         with warnings.catch_warnings():
             _show_our_warnings_plainly()
             module = import_module(f"ppo_gym.cli.{_COMMANDS[command]}")

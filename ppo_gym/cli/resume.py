@@ -11,9 +11,9 @@ import tyro
 import ppo_gym
 from ppo_gym.algorithm.config import BUDGETS, PPOConfig
 from ppo_gym.cli import flags
-from ppo_gym.cli.environments import close, held_out_envs
-from ppo_gym.cli.rebuilding import recorded_envs
 from ppo_gym.errors import InputError
+from ppo_gym.recipes.environments import close, held_out_envs
+from ppo_gym.recipes.rebuilding import recorded_envs
 from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Settings, setting
 
@@ -92,7 +92,7 @@ def _resume_stage(folder: "RunFolder", changes: dict[str, Any]) -> None:
 
 
 def _resume_ppo(folder: "RunFolder", changes: dict[str, Any], trust_code: bool) -> None:
-    from ppo_gym.loading import rebuild_agent
+    from ppo_gym.recipes.loading import rebuild_agent
 
     if changes.keys() & BUDGETS:
         changes = dict.fromkeys(BUDGETS) | changes

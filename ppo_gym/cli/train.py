@@ -13,11 +13,16 @@ from gymnasium.vector import VectorEnv
 
 import ppo_gym
 from ppo_gym import agents
-from ppo_gym.agents.settings import LanguageSettings, MLPSettings
+from ppo_gym.agents.control.settings import MLPSettings
+from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.cli import flags, presets
+from ppo_gym.cli import flags
 from ppo_gym.cli.env_flags import EnvFlags
-from ppo_gym.cli.environments import (
+from ppo_gym.envs.registration import TEXT_ENVS
+from ppo_gym.envs.settings import TextSettings
+from ppo_gym.errors import InputError
+from ppo_gym.recipes import presets
+from ppo_gym.recipes.environments import (
     close,
     find_spec,
     held_out_envs,
@@ -25,9 +30,6 @@ from ppo_gym.cli.environments import (
     make_envs,
     try_a_step,
 )
-from ppo_gym.envs.registration import TEXT_ENVS
-from ppo_gym.envs.settings import TextSettings
-from ppo_gym.errors import InputError
 from ppo_gym.runs.paths import check_free, user_path
 from ppo_gym.settings import Settings, setting
 
@@ -210,8 +212,8 @@ def _text_task(command: _Command, spec: EnvSpec) -> tuple[VectorEnv, Any]:
     if "stop_strings" in kwargs:  # a shell hands over \n as two characters
         kwargs["stop_strings"] = [stop.replace("\\n", "\n") for stop in kwargs["stop_strings"]]
 
-    from ppo_gym.agents.causal_lm import check_causal, tokenizer_beside
-    from ppo_gym.devices import choose_device
+    from ppo_gym.compute.devices import choose_device
+    from ppo_gym.models.causal_lm import check_causal, tokenizer_beside
 
     choose_device(config.device)
     check_causal(model, settings.get("train_blocks", "all"))

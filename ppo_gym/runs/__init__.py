@@ -1,1 +1,1 @@
-"""What a run leaves behind and what it shows: its folder, checkpoints, curves and summary."""
+"""The run folder on disk: its settings, checkpoints and curves."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ppo_gym.algorithm import ranks
+from ppo_gym.compute import ranks
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import Checkpoints
@@ -54,7 +54,7 @@ class RunFolder:
             claimed.append(folder := cls._claim(run_dir, description, resume))
             return folder.path, folder.config, folder.is_new
 
-        path, config, is_new = ranks.on_first(claim)
+        path, config, is_new = ranks.on_rank_zero(claim)
         folder = claimed[0] if claimed else cls(path, config)
         folder.is_new = is_new
         return folder
@@ -87,7 +87,7 @@ class RunFolder:
     def record_changes(self) -> None:
         """Such as a new budget, once it is clear that a resumed run has training left to do."""
         if not self.is_new:
-            ranks.on_first(lambda: storage.write_json(self.config, self.path / "config.json"))
+            ranks.on_rank_zero(lambda: storage.write_json(self.config, self.path / "config.json"))
 
     def lock(self) -> None:
         """The system lets go of the lock when the process dies, so none is ever stale."""

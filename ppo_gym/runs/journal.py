@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from ppo_gym.algorithm import ranks
+from ppo_gym.compute import ranks
 from ppo_gym.runs.paths import JOURNAL_FILES
 
 

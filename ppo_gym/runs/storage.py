@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ppo_gym.algorithm.sharding import local, part_of
+from ppo_gym.compute.sharding import local_shard, shard_of
 from ppo_gym.errors import InputError, brief
 
 
@@ -50,7 +50,7 @@ def read_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
                         "agent as it was built for training."
                     )
             for name, tensor in tensors.items():
-                local(tensor).copy_(part_of(file.get_tensor(name), like=tensor))
+                local_shard(tensor).copy_(shard_of(file.get_tensor(name), like=tensor))
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path} is missing or damaged ({brief(error)}). Restore it, or train again."

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo_gym.agents import causal_lm, lora
-from ppo_gym.devices import choose_device, explaining_memory
+from ppo_gym.compute.devices import choose_device, explaining_memory
+from ppo_gym.compute.launch import check_single_process
+from ppo_gym.data import layouts as rows_of
 from ppo_gym.errors import InputWarning
-from ppo_gym.launch import check_alone
-from ppo_gym.pretrained import (
+from ppo_gym.models import causal_lm, lora
+from ppo_gym.models.pretrained import (
     context_beside,
     fingerprint,
     load_config,
@@ -22,15 +23,14 @@ from ppo_gym.pretrained import (
     portable_name,
 )
 from ppo_gym.runs import storage
-from ppo_gym.runs.description import with_provenance
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
-from ppo_gym.runs.session import open_session
-from ppo_gym.supervised import data as rows_of
 from ppo_gym.supervised.encoding import Example, for_judge, for_policy
 from ppo_gym.supervised.loop import Loop
 from ppo_gym.supervised.objectives import DPO, SFT, Objective, RewardModel
 from ppo_gym.supervised.settings import SETTINGS
+from ppo_gym.training.description import with_provenance
+from ppo_gym.training.session import open_session
 
 Location = str | os.PathLike
 
@@ -75,7 +75,7 @@ def run_stage(
 ) -> Result:
     started, model, out = time.perf_counter(), portable_name(model), user_path(out)
     settings: Any = SETTINGS[stage].of(options)
-    check_alone(stage)
+    check_single_process(stage)
     device = choose_device(settings.device)
     if not (resume and (out / STAGE_RUN).is_dir()):
         check_empty(out)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ppo_gym.data.layouts import Row
+from ppo_gym.data.prompts import Prompt
 from ppo_gym.envs.classifier import judged_tokens
-from ppo_gym.envs.prompts import Prompt
 from ppo_gym.errors import InputError, brief
-from ppo_gym.supervised.data import Row
 
 
 @dataclass(frozen=True)

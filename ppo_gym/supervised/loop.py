@@ -9,15 +9,15 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.runs.console import ProgressBar
 from ppo_gym.runs.curves import Curves
 from ppo_gym.runs.recorded import short_settings
-from ppo_gym.runs.session import Session
 from ppo_gym.supervised.encoding import Example
 from ppo_gym.supervised.objectives import Objective
 from ppo_gym.supervised.settings import StageSettings
+from ppo_gym.training.console import ProgressBar
+from ppo_gym.training.session import Session
 
 _WARM_UP = 0.05  # of the run
 _MOST_SKIPPED = 10  # steps in a row

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from ppo_gym.agents import LanguageAgent, causal_lm
-from ppo_gym.agents.tokens import TokenBatch
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.reference import Reference
-from ppo_gym.algorithm.runtime import isolated
-from ppo_gym.fast_layers import speed_up
-from ppo_gym.pretrained import load_model, quiet_transformers
+from ppo_gym.compute.seeding import seeded
+from ppo_gym.models import causal_lm
+from ppo_gym.models.fast_layers import speed_up
+from ppo_gym.models.pretrained import load_model, quiet_transformers
 from ppo_gym.supervised.encoding import Example, Tokens
 from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
 from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
@@ -90,7 +91,7 @@ class RewardModel:
     def __init__(
         self, model: str, tokenizer: Any, settings: RewardModelSettings, device: torch.device
     ) -> None:
-        with isolated(settings.seed, torch.device("cpu")):
+        with seeded(settings.seed, torch.device("cpu")):
             self.model = load_model(
                 AutoModelForSequenceClassification, model, "model", new_head={"num_labels": 1}
             )

@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 from helpers import A, B, C, collect, make_ppo, observe, text_envs, tiny_agent
-from ppo_gym.agents import bf16, decoding, language
+from ppo_gym.agents.language import agent as language
+from ppo_gym.agents.language import decoding
+from ppo_gym.models import bf16
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"train_blocks": 1}])

@@ -20,9 +20,11 @@ from helpers import (
     tiny_model,
     weights_of,
 )
-from ppo_gym import fast_layers
-from ppo_gym.agents import LanguageAgent, causal_lm, decoding, language, lora, passes, precision
-from ppo_gym.algorithm import optimizer
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.agents.language import agent as language
+from ppo_gym.agents.language import decoding, passes, precision
+from ppo_gym.compute import optimizer
+from ppo_gym.models import causal_lm, fast_layers, lora
 
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
 

@@ -22,7 +22,9 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import InputError
-from ppo_gym.agents import LanguageAgent, decoding, language
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.agents.language import agent as language
+from ppo_gym.agents.language import decoding
 from ppo_gym.envs import TextEnv
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from helpers import make_ppo, text_envs, tiny_agent
-from ppo_gym.agents import LanguageAgent, language
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.agents.language import agent as language
 
 
 @pytest.fixture

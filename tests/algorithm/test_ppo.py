@@ -17,7 +17,7 @@ from helpers import (
 )
 from ppo_gym import InputError
 from ppo_gym.algorithm import clipped_loss, gae, reference
-from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.compute.optimizer import Optimizer
 
 
 def cartpole(num_envs=8):
@@ -72,7 +72,7 @@ def test_an_interrupt_in_mid_swap_mixes_no_weights(swapped, monkeypatch):
             raise KeyboardInterrupt
         return False
 
-    monkeypatch.setattr(reference, "is_split", interrupting)
+    monkeypatch.setattr(reference, "is_dtensor", interrupting)
     with pytest.raises(KeyboardInterrupt), ppo.reference.swapped_in():
         assert not torch.equal(weights_of(ppo.agent), trained)
     assert torch.equal(weights_of(ppo.agent), trained)

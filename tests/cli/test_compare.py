@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
+from ppo_gym.analysis.comparison import mean_and_margin
 from ppo_gym.cli.main import main
-from ppo_gym.runs.comparison import mean_and_margin
 
 QUICK = "CartPole-v1 --num-iterations 3 --num-envs 4 --eval-episodes 4"
 

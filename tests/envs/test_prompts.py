@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from helpers import letter_tokenizer, share_of_a, text_envs
 from ppo_gym import InputError
+from ppo_gym.data.prompts import Prompts
 from ppo_gym.envs import TextVectorEnv
-from ppo_gym.envs.prompts import Prompts
 
 ROWS = [
     {"prompt": "Café, or “tea”?", "answer": "007"},

@@ -11,7 +11,8 @@ import gymnasium as gym
 import torch
 
 from helpers import B, make_ppo, mlp_for, share_of_a, text_envs, tiny_agent, weights_of
-from ppo_gym.algorithm import clipped_loss, ranks, sharding
+from ppo_gym.algorithm import clipped_loss
+from ppo_gym.compute import ranks, sharding
 
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 PROMPTS = [
@@ -58,12 +59,12 @@ def same_data(name, shard, iterations):
         **settings,
     )
     *_, report = ppo.iterate()
-    moments = sharding.assembled(ppo.learner.optimizer.tensors())
+    moments = sharding.full_tensors(ppo.learner.optimizer.tensors())
     return {
         "gradient": {name: 10 * x for name, x in moments.items() if name.endswith(".mean")},
-        "weights": sharding.assembled(ppo.learner.optimizer.weights),
+        "weights": sharding.full_tensors(ppo.learner.optimizer.weights),
         "metrics": {k: v for k, v in report.metrics.items() if "time" not in k and "SPS" not in k},
-        "steps": ranks.gathered(int(report.rollout.valid.sum())),
+        "steps": ranks.all_gather(int(report.rollout.valid.sum())),
         "lengths": [episode.length for episode in report.episodes],
     }
 
@@ -113,9 +114,9 @@ def learning():
             results[name] = {
                 "returns": [result.before.mean_return, result.after.mean_return],
                 "episodes": len(result.after.episodes),
-                "share": sum(sharding.local(x).numel() for x in held)
+                "share": sum(sharding.local_shard(x).numel() for x in held)
                 / sum(x.numel() for x in held),
-                "sums": ranks.gathered(0 if shard else float(weights_of(ppo.agent).sum())),
+                "sums": ranks.all_gather(0 if shard else float(weights_of(ppo.agent).sum())),
             }
     [report] = cartpole(False, extend={"policy_loss": telling_loss}).iterate()
     results["metrics"] = report.metrics

@@ -20,7 +20,7 @@ from helpers import (
 )
 from ppo_gym import InputError
 from ppo_gym.algorithm.experience import Episode
-from ppo_gym.runs.replies import reply_metrics
+from ppo_gym.training.replies import reply_metrics
 
 
 def test_an_episode_is_shown_step_by_step():

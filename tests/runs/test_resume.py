@@ -16,7 +16,7 @@ import ppo_gym
 from helpers import Countdown, make_ppo, mlp_for, text_envs, tiny_agent, vector, weights_of
 from ppo_gym import InputError
 from ppo_gym.algorithm import clipped_loss
-from ppo_gym.algorithm.agent import trained_tensors
+from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.errors import InputWarning
 from ppo_gym.runs import storage
 

@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from helpers import byte_tokenizer, chat_tokenizer
 from ppo_gym import InputError
-from ppo_gym.supervised.data import DEMONSTRATIONS, PREFERENCES, read_rows, split
+from ppo_gym.data.layouts import DEMONSTRATIONS, PREFERENCES, read_rows, split
 from ppo_gym.supervised.encoding import for_policy
 
 

@@ -1,0 +1,2 @@
+from .control.mlp import MLPAgent as MLPAgent
+from .language.agent import LanguageAgent as LanguageAgent

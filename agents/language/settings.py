@@ -1,0 +1,61 @@
+"""`LanguageAgent`'s settings, free of torch so that the command line can read them quickly."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ppo_gym.errors import InputError
+from ppo_gym.settings import Settings, name_and_flag, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageSettings(Settings):
+    """The network of a text task."""
+
+    temperature: float = setting(1.0, above=0)
+    """Divides the logits, in sampling and training alike."""
+    critic: Literal["shared", "separate", "none"] = "shared"
+    """Put the value head on the policy's trunk, or on one of its own. grpo and rloo need none."""
+    critic_model: str | Path | None = None
+    """Start a separate critic from this reward model, which must have the policy's tokenizer."""
+    train_blocks: int | Literal["all"] = setting("all", at_least=1)
+    """Train only this many transformer blocks, from the top, or all weights."""
+    lora_rank: int | None = setting(None, at_least=1)
+    """Train LoRA adapters of this rank on the blocks' linear layers, in place of their weights."""
+    lora_alpha: float | None = setting(None, above=0)
+    """The adapters are scaled by alpha / rank. None takes twice the rank."""
+    gradient_checkpointing: bool = False
+    """Compute each block again in the backward pass: less memory, more time."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic; weights and logits stay in fp32. auto takes bf16 where the device has it
+    and a trial shows that the probability ratio survives it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.critic_model is not None:
+            if self.critic == "none":
+                raise InputError(
+                    f"There is no critic here. Leave out {name_and_flag('critic_model')}."
+                )
+            object.__setattr__(self, "critic", "separate")
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise InputError(
+                f"lora_alpha scales an adapter, so set {name_and_flag('lora_rank')} too."
+            )
+
+    def ppo_defaults(self) -> dict[str, Any]:
+        return {
+            "num_iterations": 50,
+            "num_steps": None,
+            "gamma": 1.0,
+            "ent_coef": 0.0,
+            "vf_coef": 0.1,
+            "clip_vloss": False,
+            "update_epochs": 1,
+            "num_minibatches": 2,
+            "micro_batch_size": 8,
+            "learning_rate": 3e-5 if self.train_blocks == "all" and not self.lora_rank else 3e-4,
+            "max_grad_norm": 1.0,
+            "kl_coef": 0.02,
+            "log_kl": True,
+        }

@@ -1,0 +1,77 @@
+"""Observations that are token sequences, kept so that each token is stored and computed once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from ppo_gym.compute.tensors import to_device
+from ppo_gym.errors import InputError
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Step i observed `input_ids[sequence[i], : position[i] + 1]`."""
+
+    input_ids: Tensor  # [sequences, length], padded on the right
+    sequence: Tensor  # [steps]
+    position: Tensor  # [steps]
+    shared: int = 0  # first tokens that all sequences have in common, and at which no step stands
+    keys: tuple[bytes, ...] = ()  # each sequence in full, to look it up without the device
+
+
+class TokenStore:
+    """Consecutive observations of one env that extend one another become one sequence."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._sequences: list[np.ndarray] = []
+        self._growing: dict[int, int] = {}  # each env's newest sequence
+        self._sequence: list[int] = []  # by row
+        self._position: list[int] = []  # by row
+        self._device = device
+
+    def add(self, obs: Mapping[str, Tensor], env_ids: np.ndarray) -> None:
+        for env, tokens in zip(env_ids.tolist(), unpadded(obs), strict=True):
+            index = self._growing.get(env)
+            if index is not None and extends(tokens, self._sequences[index]):
+                self._sequences[index] = tokens
+            else:
+                index = self._growing[env] = len(self._sequences)
+                self._sequences.append(tokens)
+            self._sequence.append(index)
+            self._position.append(len(tokens) - 1)
+
+    def batch(self, rows: np.ndarray) -> TokenBatch:
+        used, sequence = np.unique([self._sequence[row] for row in rows], return_inverse=True)
+        position = np.array([self._position[row] for row in rows])
+        input_ids = np.zeros((len(used), position.max() + 1), np.int64)
+        for padded, index in zip(input_ids, used, strict=True):
+            tokens = self._sequences[index][: len(padded)]
+            padded[: len(tokens)] = tokens
+        arrays = (input_ids, sequence, position)
+        shared = (input_ids == input_ids[0]).all(0)[: position.min()].cumprod().sum()
+        sequences, steps, places = (to_device(self._device, array) for array in arrays)
+        keys = tuple(self._sequences[index].tobytes() for index in used)
+        return TokenBatch(sequences, steps, places, int(shared), keys)
+
+    def units(self) -> np.ndarray:
+        return np.array(self._sequence, int)
+
+
+def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
+    """Each row's real tokens. The mask alone says which: a pad token may be a real token too."""
+    ids, mask = obs["input_ids"].cpu().numpy(), obs["attention_mask"].cpu().numpy() != 0
+    if not mask.any(1).all():
+        raise InputError("An observation has no tokens. Start each episode with at least one.")
+    return [row[real] for row, real in zip(ids, mask, strict=True)]
+
+
+def extends(tokens: np.ndarray, earlier: np.ndarray) -> bool:
+    return len(tokens) > len(earlier) and np.array_equal(tokens[: len(earlier)], earlier)
+
+
+def is_token_space(space: Space) -> bool:
+    return isinstance(space, spaces.Dict) and {"input_ids", "attention_mask"} <= set(space.spaces)

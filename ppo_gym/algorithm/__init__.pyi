@@ -1,0 +1,14 @@
+from .advantages import Rollout as Rollout
+from .advantages import gae as gae
+from .advantages import grpo as grpo
+from .advantages import normalize as normalize
+from .advantages import rloo as rloo
+from .agent import Agent as Agent
+from .agent import Store as Store
+from .losses import PolicyBatch as PolicyBatch
+from .losses import clipped_loss as clipped_loss
+from .losses import clipped_objective as clipped_objective
+from .losses import kl_loss as kl_loss
+from .losses import step_weights as step_weights
+from .losses import value_loss as value_loss
+from .reference import shape_rewards as shape_rewards

@@ -1,0 +1,1 @@
+"""Ways to look at what was trained: comparisons, plots, traces and videos."""

@@ -1,0 +1,55 @@
+"""Draws a comparison: returns with a band over seeds and, given a reference, score against KL."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_gym.analysis.comparison import Comparison, Group, mean_and_margin
+from ppo_gym.errors import InputError
+from ppo_gym.runs.history import RETURN
+
+_KL = "objective/kl"
+
+
+def new_figure() -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise InputError("--plot needs matplotlib: pip install matplotlib") from error
+    return Figure(layout="constrained", dpi=110)
+
+
+def draw(comparison: Comparison, figure: Any, path: Path) -> None:
+    with_kl = [g for g in comparison.groups if all(_KL in run.curves for run in g.runs)]
+    figure.set_size_inches(10 if with_kl else 6.5, 3.8 + 0.35 * len(comparison.groups))
+    panels = figure.subplots(1, 2 if with_kl else 1, squeeze=False)[0]
+    for number, group in enumerate(comparison.groups):
+        colour, label = (
+            f"C{number}",
+            textwrap.fill(f"n={len(group.runs)}: {group.label}", 80, max_lines=2),
+        )
+        steps, mean, margin = _band(comparison, group, RETURN)
+        # Matplotlib reads dollar signs as mathematics, and hides a label that starts with "_".
+        panels[0].plot(steps, mean, color=colour, label=" " + label.replace("$", r"\$"))
+        panels[0].fill_between(steps, mean - margin, mean + margin, color=colour, alpha=0.2, lw=0)
+        if any(group is other for other in with_kl):
+            panels[1].plot(_band(comparison, group, _KL)[1], mean, color=colour)
+    panels[0].set(xlabel="steps", ylabel="training return (mean, 95% band)")
+    for panel in panels[1:]:
+        panel.set(xlabel="KL from the starting policy, per episode", ylabel="score")
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+    figure.legend(loc="outside lower center", frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+
+
+def _band(comparison: Comparison, group: Group, tag: str) -> tuple[np.ndarray, ...]:
+    """Over the steps that all of the group's runs have."""
+    curves = [comparison.smoothed(run, tag) for run in group.runs]
+    first, last = max(c.steps[0] for c in curves), min(c.steps[-1] for c in curves)
+    steps = np.linspace(min(first, last), last, 300)
+    return steps, *mean_and_margin([np.interp(steps, c.steps, c.values) for c in curves])

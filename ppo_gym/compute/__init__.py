@@ -1,0 +1,1 @@
+"""Where the arithmetic runs: devices, ranks, sharding, the optimiser and seeding."""

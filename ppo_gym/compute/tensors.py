@@ -1,0 +1,43 @@
+"""Small operations on tensors, and on the dicts and tuples that observations nest them in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Tree = Any
+"""An array or a tensor, or dicts and tuples of them, nested as a Gymnasium space is."""
+
+_CPU = torch.device("cpu")
+
+
+def map_leaves(function: Callable[..., object], *trees: Tree) -> Tree:
+    """Apply `function` to the arrays that stand at the same place in each of `trees`."""
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees)
+
+
+def to_device(device: torch.device, array: np.ndarray) -> Tensor:
+    """The array as a tensor on `device`. CUDA stages the copy, so nothing waits for it."""
+    tensor = torch.from_numpy(array)
+    if device == _CPU:
+        return tensor
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def take(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    """`tensor[rows]`, several times quicker for a small tensor."""
+    return tensor.index_select(0, to_device(tensor.device, rows))
+
+
+def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What training can change: trainable weights and saved buffers. A tied one appears once."""
+    saved = module.state_dict(keep_vars=True)
+    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    return weights | {name: buffer for name, buffer in module.named_buffers() if name in saved}

@@ -1,0 +1,1 @@
+"""Data files, their column layouts, and the held-out split."""

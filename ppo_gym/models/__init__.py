@@ -1,0 +1,1 @@
+"""What we need of transformers and peft: loading, adapters and faster layers."""

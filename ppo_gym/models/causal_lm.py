@@ -1,0 +1,143 @@
+"""Takes a causal model of transformers apart: its trunk, its blocks and its head."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+from ppo_gym.errors import InputError
+from ppo_gym.models import lora
+from ppo_gym.models.pretrained import load_config, load_model, portable_name, quiet_transformers
+
+
+def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> None:
+    """Refuse, from its config alone, a model that cannot be trained as asked."""
+    config = load_config(lora.adapter_base(name) or name, "model")
+    kinds = config.architectures or []
+    is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in kinds)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        raise InputError(
+            f'The model "{name}" is a {kinds[0] if kinds else config.model_type}, not a causal '
+            "language model. Name one that continues text, such as distilbert/distilgpt2."
+        )
+    _check_block_count(train_blocks, getattr(config.get_text_config(), "num_hidden_layers", None))
+
+
+def load_causal(name: str | os.PathLike) -> Any:
+    base = lora.adapter_base(name)
+    model = load_model(AutoModelForCausalLM, portable_name(base or name), "model")
+    return model if base is None else lora.load_adapter(model, name)
+
+
+def tokenizer_beside(name: str | os.PathLike) -> str:
+    """An adapter may have been saved without a tokenizer. Then it is its base model's."""
+    base = lora.adapter_base(name)
+    with quiet_transformers():
+        return str(name) if base is None or get_tokenizer_config(name) else base
+
+
+def trunk_of(model: Any) -> nn.Module:
+    """All of the model below its head."""
+    if model.base_model is not model:
+        return model.base_model
+    return next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
+
+
+def blocks_of(trunk: nn.Module) -> nn.ModuleList:
+    """The stack of transformer blocks: the list of modules that holds the most weights."""
+    lists = [module for module in trunk.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise InputError(f'Found no blocks in {type(trunk).__name__}. Set train_blocks to "all".')
+    return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
+
+
+def freeze_below_top(model: Any, count: int) -> None:
+    """Leave trainable only what already is so in the top `count` blocks."""
+    blocks = blocks_of(trunk_of(model))
+    _check_block_count(count, len(blocks))
+    top = {id(weight) for block in list(blocks)[-count:] for weight in block.parameters()}
+    for weight in model.parameters():
+        weight.requires_grad_(weight.requires_grad and id(weight) in top)
+
+
+@contextmanager
+def replacing_forward(
+    modules: Iterable[nn.Module], replace: Callable[[Any], Callable[..., Any]]
+) -> Iterator[None]:
+    """For a while, each module's `forward` is `replace(module)`."""
+    own = {module: vars(module).get("forward") for module in modules}
+    try:
+        for module in own:
+            module.forward = replace(module)
+        yield
+    finally:
+        for module, forward in own.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                module.forward = forward
+
+
+def recomputing(trunk: nn.Module) -> AbstractContextManager[None]:
+    """Gradient checkpointing. Transformers' own needs `train()`, which would turn dropout on."""
+    return replacing_forward(
+        blocks_of(trunk), lambda block: partial(checkpoint, block.forward, use_reentrant=False)
+    )
+
+
+def copy_trainable(trunk: nn.Module) -> nn.Module:
+    """A second trunk that shares the frozen weights of the first."""
+    frozen = {id(weight): weight for weight in trunk.parameters() if not weight.requires_grad}
+    return copy.deepcopy(trunk, frozen)
+
+
+def head_of(model: Any) -> Callable[[Tensor], Tensor]:
+    """The function from trunk outputs `[n, hidden]` to logits `[n, vocabulary]`.
+
+    It is the model's own forward pass with the trunk taken out, because `lm_head` alone would
+    miss what some models do around it (Gemma caps its logits; Cohere and Granite scale theirs).
+    """
+    headless = copy.copy(model)
+    headless._modules = {
+        name: _NoTrunk(module) if module is trunk_of(model) else module
+        for name, module in model._modules.items()
+    }
+    return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits.squeeze(0)
+
+
+class _NoTrunk:
+    """Stands in for a trunk, and hands its input back as its output."""
+
+    def __init__(self, trunk: nn.Module) -> None:
+        self._trunk = trunk
+
+    def __call__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> "_TrunkOutput":
+        return _TrunkOutput(inputs_embeds)
+
+    def __getattr__(self, name: str) -> Any:
+        return self if name == "decoder" else getattr(self._trunk, name)  # OPT calls `.decoder`
+
+
+class _TrunkOutput:
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _check_block_count(wanted: int | str, available: int | None) -> None:
+    if isinstance(wanted, int) and available is not None and wanted > available:
+        raise InputError(
+            f"train_blocks (--train-blocks) is {wanted}, but the model has {available} blocks. "
+            'Ask for fewer, or for "all".'
+        )

@@ -1,0 +1,1 @@
+"""What surrounds any training loop: callbacks, loggers, the monitor and the console."""

@@ -1,0 +1,95 @@
+"""What a run shows in the terminal: a progress bar, then a summary."""
+
+import sys
+import textwrap
+from collections import deque
+from itertools import zip_longest
+from statistics import fmean
+
+from tqdm import tqdm
+
+from ppo_gym.algorithm.evaluation import Evaluation
+from ppo_gym.training.report import Report
+
+_RECENT_EPISODES = 32
+_SAMPLES = 4
+_WIDTH = 96
+
+
+class ProgressBar:
+    def __init__(self, quiet: bool, spent: float) -> None:
+        self._scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self._kl = ""
+        self._bar = tqdm(
+            total=1.0,
+            initial=spent,
+            disable=quiet,
+            bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
+            mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every redraw
+            miniters=0,
+        )
+
+    def show(self, report: Report) -> None:
+        # Episodes are listed as they ended: a large rollout's last few are its longest.
+        self._scores.extend(
+            [report.metrics.get("charts/episodic_return", 0)] * len(report.all_episodes)
+        )
+        if "objective/kl" in report.metrics:
+            self._kl = f", KL {report.metrics['objective/kl']:.2f}"
+        score = f", return {_number(fmean(self._scores))}" if self._scores else ""
+        self.move(report.progress, f"{report.steps:,} steps{score}{self._kl}")
+
+    def move(self, progress: float, status: str) -> None:
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update(progress - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def summary(evaluations: dict[str, Evaluation]) -> str:
+    """Mean return under each heading and, where episodes have replies, a few side by side."""
+    episodes = next(iter(evaluations.values())).episodes
+    prompts = len({str(episode.info["prompt"]) for episode in episodes if "prompt" in episode.info})
+    repeats = f" on {prompts} different prompts" if 0 < prompts < len(episodes) else ""
+    lines = [
+        "",
+        f"Mean return of {len(episodes)} held-out episodes{repeats}, with its standard error:",
+    ]
+    for name, evaluation in evaluations.items():
+        mean, error = _number(evaluation.mean_return), _number(evaluation.standard_error)
+        kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
+        margin = f" +/- {error}" if len(episodes) > 1 else ""
+        lines.append(f"  {name:<8}{mean:>7}{margin}{kl}")
+    return "\n".join(lines + _side_by_side(evaluations))
+
+
+def _side_by_side(evaluations: dict[str, Evaluation]) -> list[str]:
+    width = _WIDTH // len(evaluations) - 2
+    lines = []
+    rows = zip(
+        *(evaluation.episodes[:_SAMPLES] for evaluation in evaluations.values()), strict=False
+    )
+    for episodes in rows:
+        if not all("completion" in episode.info for episode in episodes):
+            continue
+        lines += ["", *_wrap(episodes[0].info.get("prompt", ""), _WIDTH)]
+        cells = [
+            _wrap(f"{name} ({episode.score:.2f}): {episode.info['completion'].strip(' ')}", width)
+            for name, episode in zip(evaluations, episodes, strict=True)
+        ]
+        for parts in zip_longest(*cells, fillvalue=""):
+            lines.append("".join(f"  {part:<{width}}" for part in parts).rstrip())
+    return lines
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """Wrapped, with escapes for whatever would command the terminal or fail to encode."""
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    return textwrap.wrap(text, width, max_lines=4, placeholder=" ...")
+
+
+def _number(value: float) -> str:
+    return f"{value:.3f}" if abs(value) < 2 else f"{value:.1f}"

@@ -1,0 +1,98 @@
+"""The contents of `config.json`: every resolved setting, and what is needed to rebuild the run."""
+
+import json
+import os
+import platform
+import subprocess
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.vector import VectorEnv
+
+from ppo_gym.compute import ranks
+from ppo_gym.runs.names import recorded_name
+from ppo_gym.runs.spaces import space_to_json
+from ppo_gym.version import __version__
+
+if TYPE_CHECKING:
+    from ppo_gym.ppo import PPO
+
+_LIBRARIES = ("torch", "gymnasium", "numpy", "transformers")
+
+
+def describe_run(ppo: "PPO") -> dict[str, Any]:
+    agent = ppo.agent
+    description = {
+        "ppo": vars(ppo.config),
+        "ranks": ranks.world_size(),
+        "policy_loss": ppo.policy_loss,
+        "advantage": ppo.advantage,
+        "env": _describe_envs(ppo.envs),
+        "eval_env": ppo.eval_envs and _describe_eval_envs(ppo.eval_envs, ppo.envs),
+        "agent": {"class": type(agent), **getattr(agent, "describe", dict)()},
+    }
+    return with_provenance(description)
+
+
+def with_provenance(description: dict[str, Any]) -> dict[str, Any]:
+    """As plain JSON, with the versions of the code that ran."""
+    description = description | {
+        "versions": {
+            "ppo-gym": __version__,
+            "python": platform.python_version(),
+            **{name: metadata.version(name) for name in _LIBRARIES},
+        },
+        "git_commit": _git_commit(),
+    }
+    return json.loads(json.dumps(description, default=_name_of, skipkeys=True))
+
+
+def _describe_envs(envs: VectorEnv) -> dict[str, Any]:
+    spec = envs.unwrapped.spec
+    kwargs = dict(spec.kwargs) if spec else {}
+    kwargs.pop("num_envs", None)
+    plain = _is_plain(kwargs)
+    return {
+        "id": spec.id if spec else None,
+        "num_envs": envs.num_envs,
+        "kwargs": {
+            key: value if _is_plain(value) else _name_of(value) for key, value in kwargs.items()
+        },
+        # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
+        "rebuildable": spec is not None and envs is envs.unwrapped and plain,
+        "settings": getattr(envs.unwrapped, "describe", dict)(),
+        "observation_space": space_to_json(envs.single_observation_space),
+        "action_space": space_to_json(envs.single_action_space),
+    }
+
+
+def _describe_eval_envs(eval_envs: VectorEnv, envs: VectorEnv) -> dict[str, Any]:
+    """Whether a command can make them again: as `envs.held_out()`, or as more of the same."""
+    ours, theirs = _describe_envs(eval_envs), _describe_envs(envs)
+    alike = all(ours[key] == theirs[key] for key in ("id", "kwargs", "rebuildable"))
+    is_held_out = getattr(eval_envs, "held_out_of", None) is envs
+    follows = is_held_out if hasattr(envs, "held_out") else alike
+    return {"num_envs": eval_envs.num_envs, "follows_from_env": follows}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float | os.PathLike)
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
+    return recorded_name(value)
+
+
+def _git_commit() -> str | None:
+    """The commit of the working directory's repository, which holds the user's experiment."""
+    try:
+        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+    except OSError:
+        return None
+    return git.stdout.strip() if git.returncode == 0 else None
