@@ -1,5 +1,9 @@
 """What we say when the user has something to fix."""
 
+import sys
+import warnings
+from typing import Any
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the way out, and needs no traceback."""
@@ -27,3 +31,19 @@ def excerpt(value: object, width: int = 80) -> str:
     """The `repr` of a user's value, short enough for a message."""
     text = repr(value)
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def show_warnings_plainly() -> None:
+    """For a command: ours come as one line, without the place in our source."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, InputWarning | TrainingWarning):
+            from tqdm import tqdm
+
+            tqdm.write(f"ppo-gym: warning: {message}", file=sys.stderr)  # above the progress bar
+        else:
+            show_others(message, category, *args, **kwargs)
+
+    warnings.showwarning = show
+    warnings.simplefilter("always", TrainingWarning)  # once a run, and there may be several

@@ -1,15 +1,20 @@
 """Settings are dataclass fields that declare their type, default and range once."""
 
+import difflib
 import math
 import operator
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping
+from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, Self, TypeVar, Union, cast, get_args, get_origin
 
 from ppo_gym.errors import InputError, excerpt
 
 T = TypeVar("T")
+
+Values = dict[str, Any]
+"""Settings by name, as plain values."""
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -17,14 +22,53 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-_KINDS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+_NOUNS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
 
 
-@dataclass(frozen=True)
 class Unset:
-    """Marks a setting that was left out. It becomes `fallback` unless something else fills it."""
+    """The default of a setting that was left out. It computes, compares and prints as that
+    default, and survives `dataclasses.replace`, so that a lower layer can still fill it."""
 
-    fallback: Any
+    default: object
+
+    def __bool__(self) -> bool:
+        return bool(self.default)
+
+    def __eq__(self, other: object) -> bool:
+        return self.default == other
+
+    def __hash__(self) -> int:
+        return hash(self.default)
+
+    def __repr__(self) -> str:
+        return repr(self.default)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unset, (self.default,)
+
+
+class _UnsetInt(Unset, int): ...
+
+
+class _UnsetFloat(Unset, float): ...
+
+
+class _UnsetStr(Unset, str): ...
+
+
+def _unset(default: object) -> Unset:
+    marked: Unset
+    match default:
+        case int():  # a bool too, which cannot be subclassed
+            marked = _UnsetInt(default)
+        case float():
+            marked = _UnsetFloat(default)
+        case str():
+            marked = _UnsetStr(default)
+        case _:
+            marked = Unset()
+    marked.default = default
+    return marked
 
 
 def setting(default: T, **bounds: float) -> T:
@@ -32,37 +76,62 @@ def setting(default: T, **bounds: float) -> T:
     return field(default=default, metadata=bounds)
 
 
-def overridable(fallback: T, **bounds: float) -> T:
-    """A `setting` that remembers having been left out, so that an agent's default can fill it."""
-    unset: Any = Unset(fallback)
-    return setting(unset, **bounds)
+def overridable(default: T, **bounds: float) -> T:
+    """A `setting` that remembers having been left out, so that a preset or an agent can fill it."""
+    return setting(cast(T, _unset(default)), **bounds)
 
 
+@dataclass(frozen=True)
 class Settings:
     """Base of the settings dataclasses: checks every field against its type and range."""
 
     @classmethod
-    def of(cls, keywords: dict[str, Any]) -> Self:
-        """From the keywords of the class that these settings belong to."""
-        names = [declared.name for declared in fields(cls)]  # type: ignore[arg-type]
-        for name in keywords.keys() - names:
-            raise InputError(f'There is no setting "{name}" here. Use: {", ".join(names)}.')
-        return cls(**keywords)
+    def of(cls, values: Mapping[str, object]) -> Self:
+        """From keywords, of which an unknown one is refused with the nearest right one."""
+        check_names(values, cls.names())
+        return cls(**values)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [declared.name for declared in fields(cls)]
+
+    @classmethod
+    def among(cls, values: Mapping[str, object]) -> Values:
+        """Those of `values` that are this class's settings."""
+        return {name: values[name] for name in cls.names() if name in values}
 
     def __post_init__(self) -> None:
-        for declared in fields(self):  # type: ignore[arg-type]
-            value = getattr(self, declared.name)
-            if not isinstance(value, Unset):
-                value = checked(declared.name, value, declared.type, **declared.metadata)
-                object.__setattr__(self, declared.name, value)
+        for declared in fields(self):
+            value = vars(self)[declared.name]
+            if isinstance(value, Unset):
+                if isinstance(declared.default, Unset) and value == declared.default:
+                    continue
+                value = value.default  # it was copied from another setting
+            object.__setattr__(self, declared.name, checked_setting(declared, value))
 
 
-def checked(name: str, value: Any, annotation: Any, **bounds: float) -> Any:
+def check_names(given: Collection[str], known: Collection[str], where: str = "here") -> None:
+    unknown = [name for name in given if name not in known]
+    if not unknown:
+        return
+    nearest = difflib.get_close_matches(str(unknown[0]).lower(), known, n=1)
+    advice = f"Did you mean {nearest[0]}?" if nearest else f"Use: {', '.join(known)}."
+    raise InputError(f'There is no setting "{unknown[0]}" {where}. {advice}')
+
+
+def checked_setting(declared: Field, value: object) -> Any:
+    """As on the command line, one item will do for a list."""
+    if any(get_origin(kind) is tuple for kind in alternatives(declared.type)):
+        if isinstance(value, range):
+            value = tuple(value)
+        elif not isinstance(value, list | tuple | None):
+            value = (value,)
+    return checked(declared.name, value, declared.type, **declared.metadata)
+
+
+def checked(name: str, value: Any, annotation: object, **bounds: float) -> Any:
     """`value` as the annotated type (1e6 becomes an int), or an error that says what is allowed."""
-    if get_origin(annotation) is Annotated:
-        annotation = get_args(annotation)[0]
-    is_union = get_origin(annotation) in (Union, UnionType)
-    kinds = get_args(annotation) if is_union else (annotation,)
+    kinds = alternatives(annotation)
     for kind in kinds:
         if kind in (int, float):
             if _is_number(value, kind) and all(_BOUNDS[b](value, x) for b, x in bounds.items()):
@@ -79,18 +148,28 @@ def checked(name: str, value: Any, annotation: Any, **bounds: float) -> Any:
     raise InputError(f"{name_and_flag(name)} must be {allowed}, not {excerpt(value)}.")
 
 
+def alternatives(annotation: object) -> tuple[Any, ...]:
+    """The types of a union, or the one type that is none."""
+    is_union = get_origin(annotation) in (Union, UnionType)
+    return get_args(annotation) if is_union else (annotation,)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def name_and_flag(name: str) -> str:
     """A setting's name in both spellings, for a message that scripts and commands share."""
-    return f"{name} (--{name.replace('_', '-')})"
+    return f"{name} ({flag(name)})"
 
 
-def _is_number(value: Any, kind: type) -> bool:
+def _is_number(value: object, kind: type) -> bool:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         return False
     return kind is float or float(value).is_integer()
 
 
-def _describe(kind: Any, bounds: dict[str, float]) -> str:
+def _describe(kind: type, bounds: dict[str, float]) -> str:
     if kind is NoneType:
         return "None"
     if get_origin(kind) is Literal:
@@ -98,5 +177,5 @@ def _describe(kind: Any, bounds: dict[str, float]) -> str:
     if get_origin(kind) is tuple:
         return "a list"
     limits = " and ".join(f"{bound.replace('_', ' ')} {x}" for bound, x in bounds.items())
-    noun = _KINDS.get(kind, f"a {kind.__name__}")
+    noun = _NOUNS.get(kind, f"a {kind.__name__}")
     return f"{noun} ({limits})" if limits else noun

@@ -4,11 +4,12 @@ from .advantages import grpo as grpo
 from .advantages import normalize as normalize
 from .advantages import rloo as rloo
 from .agent import Agent as Agent
-from .agent import Store as Store
+from .declarations import needs as needs
 from .losses import PolicyBatch as PolicyBatch
 from .losses import clipped_loss as clipped_loss
 from .losses import clipped_objective as clipped_objective
 from .losses import kl_loss as kl_loss
 from .losses import step_weights as step_weights
 from .losses import value_loss as value_loss
+from .observations import Store as Store
 from .reference import shape_rewards as shape_rewards

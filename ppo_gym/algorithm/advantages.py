@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ppo_gym.algorithm.declarations import needs
+from ppo_gym.errors import InputError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
@@ -31,6 +34,7 @@ AdvantageEstimator = Callable[[Rollout], Tensor | tuple[Tensor, Tensor]]
 """Gives advantages, or advantages and the critic's targets, each `[steps, envs]`."""
 
 
+@needs(critic=True)
 def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation (Schulman et al., 2016): advantages and returns.
 
@@ -48,6 +52,8 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     return advantages, (advantages + rollout.values.detach()).where(valid, 0.0)
 
 
+# In a group of like scores, dividing by the std would scale a KL in the reward up to full size.
+@needs(groups=True, defaults={"kl_in": "loss"})
 def grpo(rollout: Rollout) -> Tensor:
     """(R - mean R) / (std R + 1e-4) over the episode's group (Shao et al., 2024), at every step.
 
@@ -58,6 +64,7 @@ def grpo(rollout: Rollout) -> Tensor:
     return (centred / (std + 1e-4)).float() * rollout.valid
 
 
+@needs(groups=True)
 def rloo(rollout: Rollout) -> Tensor:
     """R - the mean R of the rest of the episode's group (Ahmadian et al., 2024), at every step."""
     centred, others = _within_groups(rollout)
@@ -69,6 +76,11 @@ ESTIMATORS: dict[str, AdvantageEstimator] = {"gae": gae, "grpo": grpo, "rloo": r
 
 def _within_groups(rollout: Rollout) -> tuple[Tensor, Tensor]:
     """For each env: R - mean R, and the number of others in its group (at least 1)."""
+    if rollout.group.bincount().max() == 1:
+        raise InputError(
+            "grpo and rloo compare the episodes of a group, and every group here has one. Mark "
+            "your estimator with @ppo_gym.algorithm.needs(groups=True), or set group_size above 1."
+        )
     returns = rollout.rewards.where(rollout.valid, 0.0).sum(0).double()
     sizes = _group_sum(torch.ones_like(returns), rollout)
     return returns - _group_sum(returns, rollout) / sizes.clamp(min=1), (sizes - 1).clamp(min=1)

@@ -1,32 +1,29 @@
-"""All that PPO asks of a network."""
+"""All that PPO asks of a network: four members, and some hooks that it may add."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
+from ppo_gym.algorithm.hooks import Hooks
+from ppo_gym.algorithm.observations import Batch, StackedStore, Store
 from ppo_gym.compute import ranks, sharding
+from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
+from ppo_gym.settings import Values
+
+_REQUIRED = ("act", "evaluate", "value", "critic")
 
 
 class Agent(Protocol):
     """An `nn.Module` that acts and evaluates. PPO keeps it in `eval()` mode: dropout is off.
 
     Observations arrive as tensors on the agent's device, one row per step, in the dicts and
-    tuples of their space. These members are optional:
-
-    - `defaults`: a dict of the `PPOConfig` settings that suit this agent.
-    - `check_spaces(observation_space, action_space)`: raises if the env does not fit.
-    - `new_store()`: a `Store`, to keep observations some other way than stacked.
-    - `log_prob(batch, actions)`: the first result of `evaluate`, where that alone is cheaper.
-    - `update_statistics(batch)`: called with a rollout's observations after its update.
-    - `describe()`: a JSON-ready dict for the run's `config.json`.
-    - `describe_actions(actions)`: more columns for `report.inspect()`, as a dict of lists.
-    - `observes_on_cpu`: if true, `act` and the store get observations on the CPU.
-    - `blocks_to_shard()`: the modules that `shard` gathers one at a time. It sets `is_sharded`.
-    - `memory_advice`: what to say, besides PPO's own settings, when memory runs out.
+    tuples of their space. `AgentHooks` has the optional members.
     """
 
     @property
@@ -35,7 +32,7 @@ class Agent(Protocol):
         under a group baseline, which reads no value."""
 
     def act(
-        self, obs: Any, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
+        self, obs: Tree, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
     ) -> tuple[Tensor, ...]:
         """An action for each row, and its log-prob under exactly the distribution sampled from.
 
@@ -44,50 +41,77 @@ class Agent(Protocol):
         saves a pass over the rollout.
         """
 
-    def evaluate(self, batch: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate(self, batch: Batch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Log-prob, entropy and value, each `[steps]` and with gradients."""
 
-    def value(self, batch: Any) -> Tensor:
+    def value(self, batch: Batch) -> Tensor:
         """The values alone, `[steps]`."""
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
 
-    def buffers(self) -> Iterator[Tensor]: ...
+
+@dataclass(frozen=True, kw_only=True)
+class AgentHooks(Hooks):
+    """The optional members of an agent, each with what PPO takes if it is absent."""
+
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    """The `PPOConfig` settings that suit this agent."""
+    check_spaces: Callable[[Space, Space], None] | None = None
+    """Given an env's observation space and action space, raises if they do not fit."""
+    new_store: Callable[[], Store] = StackedStore
+    """Makes the store of a rollout's observations."""
+    observes_on_cpu: bool = False
+    """`act` and the store get observations on the CPU, wherever the agent is."""
+    log_prob: Callable[[Batch, Tensor], Tensor] | None = None
+    """The first result of `evaluate`, where that alone is cheaper."""
+    update_statistics: Callable[[Batch], None] | None = None
+    """Called with a rollout's observations after its update."""
+    describe: Callable[[], Values] = dict
+    """Its settings, for the run's `config.json`."""
+    describe_actions: Callable[[list[Any]], Mapping[str, list[str]]] | None = None
+    """More columns for `report.inspect()`."""
+    blocks_to_shard: Callable[[], list[nn.Module]] = list
+    """The modules that `shard` gathers one at a time."""
+    is_sharded: bool = False
+    """Set by PPO, once it has split the weights over the ranks."""
+    memory_advice: str = ""
+    """What to say, besides PPO's own settings, when memory runs out."""
 
 
-class Store(Protocol):
-    """The observations of one rollout. Rows are numbered in the order that they were added."""
-
-    def add(self, obs: Any, env_ids: np.ndarray) -> None:
-        """Keep one row for each of `env_ids`."""
-
-    def batch(self, rows: np.ndarray) -> Any:
-        """These rows, in the form that the agent's `evaluate` and `value` take."""
-
-    def units(self) -> np.ndarray | None:
-        """A label per row; rows with one label share a minibatch. None if any split will do."""
-
-
-def prepare(agent: Agent, device: torch.device, needs_critic: bool, shard: bool) -> None:
-    missing = [name for name in ("act", "evaluate", "value", "critic") if not hasattr(agent, name)]
-    if not isinstance(agent, nn.Module) or missing:
+def check_agent(agent: Agent, needs_critic: bool) -> None:
+    if not isinstance(agent, nn.Module) or not all(hasattr(agent, name) for name in _REQUIRED):
         raise InputError(
             f"{type(agent).__name__} is no agent: it must be an nn.Module with act, evaluate, "
             "value and critic. See ppo_gym.algorithm.Agent."
         )
+    AgentHooks.warn_of_misspellings(agent)
     if needs_critic and not critic_weights(agent):
         raise InputError(
-            "GAE and critic_warmup need a critic with weights to train, and this agent has none. "
-            "Build it with one, or set advantage (--advantage) to grpo or rloo."
+            "The advantage estimator or critic_warmup would need a critic with weights to train, "
+            "and this agent has none. Build it with one, or set advantage (--advantage) to grpo "
+            "or rloo."
         )
+
+
+def place(agent: Agent, device: torch.device, shard: bool) -> None:
+    """Put the agent on the device, with the same weights on every rank or split over them."""
+    module, hooks = module_of(agent), AgentHooks.of(agent)
     # Dropout would make the same action's probability differ between sampling and the update.
-    agent.eval()
-    if not getattr(agent, "is_sharded", False):
-        shard = shard and ranks.world_size() > 1
-        agent.to("cpu" if shard else device)  # whole, it may not fit on the device
-        ranks.broadcast([*agent.parameters(), *agent.buffers()])
-        if shard:
-            sharding.shard(agent, device)
+    module.eval()
+    if hooks.is_sharded:
+        return
+    shard = shard and ranks.world_size() > 1
+    module.to("cpu" if shard else device)  # whole, it may not fit on the device
+    ranks.broadcast([*module.parameters(), *module.buffers()])
+    if shard:
+        passes = ["act", "evaluate", "value"] + (["log_prob"] if hooks.log_prob else [])
+        sharding.shard(module, hooks.blocks_to_shard(), passes, device)
+        vars(module)["is_sharded"] = True
+
+
+def module_of(agent: Agent) -> nn.Module:
+    """The same object. A protocol cannot say that it is also an `nn.Module`."""
+    return cast(nn.Module, agent)
 
 
 def device_of(agent: Agent) -> torch.device:
@@ -95,10 +119,11 @@ def device_of(agent: Agent) -> torch.device:
 
 
 def observation_device(agent: Agent) -> torch.device:
-    return torch.device("cpu") if getattr(agent, "observes_on_cpu", False) else device_of(agent)
+    return torch.device("cpu") if AgentHooks.of(agent).observes_on_cpu else device_of(agent)
 
 
 def critic_weights(agent: Agent) -> list[nn.Parameter]:
     """Those that can be trained."""
-    weights = () if agent.critic is None else agent.critic.parameters()
-    return [weight for weight in weights if weight.requires_grad]
+    if agent.critic is None:
+        return []
+    return [weight for weight in agent.critic.parameters() if weight.requires_grad]

@@ -1,83 +1,171 @@
-"""Records a rollout step by step, then lays it out as `[steps, envs]`."""
+"""The record of one rollout. It is data, and runs no network."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.agent import Agent, observation_device
-from ppo_gym.algorithm.observations import as_batch, new_store, to_tensors
-from ppo_gym.algorithm.stepping import Transition
+from ppo_gym.algorithm.batching import renumber
+from ppo_gym.algorithm.env import Info
+from ppo_gym.algorithm.observations import Batch, Store, as_batch, to_tensors
+from ppo_gym.algorithm.stepping import Final, Transition
+from ppo_gym.compute.tensors import Tree, take
 from ppo_gym.errors import InputWarning
 
 
-class Tape:
-    """Each env has its own clock, which stops while it waits for an outcome. So an action and its
-    outcome share a step, and an episode has no gaps."""
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode."""
 
-    # Set by `stop`:
-    row: np.ndarray  # [steps, envs]: the row in `store`, or -1 where no action was taken
-    rewards: np.ndarray  # [steps, envs]
-    ends: np.ndarray  # [steps, envs]
-    cut: np.ndarray  # [steps, envs]
-    infos: list[dict[str, Any]]  # of each end
-    actions: Any  # [rows, ...]
-    log_probs: Any  # [rows]
-    values: Any  # [rows], or None if the agent gave none
+    score: float
+    """The sum of the environment's own rewards."""
+    length: int
+    info: Info
+    """What the environment said on the last step."""
 
-    def __init__(self, agent: Agent, num_envs: int) -> None:
-        self.device = observation_device(agent)
-        self.store, self.cut_store = new_store(agent), new_store(agent)
+
+class RolloutBuffer:
+    """Takes a rollout step by step, and `finish` lays it out as `[steps, envs]`.
+
+    Each env has its own clock, which stops while it waits for an outcome. So an action and its
+    outcome share a step, and an episode has no gaps. The valid steps are numbered in the order of
+    `tensor[valid]`: by time, then by env.
+    """
+
+    acted: np.ndarray  # [steps, envs]: an action was taken
+    valid: Tensor  # [steps, envs]: an action was taken, and its episode is not excluded
+    rewards: Tensor  # [steps, envs], in float64 so that scores add up exactly
+    log_probs: Tensor  # [steps, envs]
+    values: Tensor | None  # [steps, envs], if the agent gave them while it acted
+    ends: Tensor  # [steps, envs]
+    needs_bootstrap: Tensor  # [steps, envs]: the episode was truncated, or the rollout ran out
+    episode: Tensor  # [steps, envs]: a number for each episode of the rollout
+    final_infos: list[Info]  # in the order of `ends.nonzero()`
+    episodes: list[Episode]  # the valid ones that ended, in that order
+
+    all_actions: Tensor  # [rows of the store, ...]
+    actions: Tensor  # [valid steps, ...]
+    rows: np.ndarray  # [valid steps]: each step's row in `store`
+    units: np.ndarray  # [valid steps]: steps with the same number are never separated
+
+    def __init__(self, num_envs: int, new_store: Callable[[], Store], device: torch.device) -> None:
+        self.store = new_store()
+        self.bootstrap_store = new_store()  # the observation after each step that `needs_bootstrap`
+        self._device = device
         self._choices: list[tuple[Tensor, ...]] = []
-        self._clock = np.zeros(num_envs, int)
-        self._steps: list[tuple[np.ndarray, ...]] = []
-        self._finals: dict[tuple[int, int], tuple[Any, dict[str, Any]]] = {}  # by (step, env)
+        self._transitions: list[Transition] = []
+        self._clocks = [np.zeros(num_envs, int)]  # at each transition, and at the next
+        self._finals: dict[tuple[int, int], Final] = {}  # by step and env
 
-    def add_choice(self, obs: Any, env_ids: np.ndarray, choice: tuple[Tensor, ...]) -> None:
+    def add_actions(self, obs: Tree, env_ids: np.ndarray, choice: tuple[Tensor, ...]) -> None:
+        """`choice` is what `agent.act` gave for `obs`."""
         self.store.add(obs, env_ids)
         self._choices.append(choice)
 
-    def add_outcome(self, live: np.ndarray, step: Transition) -> None:
-        for env, final in step.finals.items():
-            self._finals[self._clock[env], env] = final
-        self._steps.append((self._clock, live, step.rewards, step.terminated, step.truncated))
-        self._clock = self._clock + ~step.waiting
+    def add_transition(self, transition: Transition) -> None:
+        clock = self._clocks[-1]
+        for env, final in transition.finals.items():
+            self._finals[clock[env], env] = final
+        self._transitions.append(transition)
+        self._clocks.append(clock + ~transition.waiting)
 
-    def stop(self, obs: Any, truncate: bool) -> None:
-        """Cut the episodes that are still going, and keep the observation after every cut."""
-        choices = [torch.cat(parts) for parts in zip(*self._choices, strict=True)]
-        self.actions, self.log_probs, self.values = (*(choices or [torch.empty(0)] * 2), None)[:3]
-        clock, live, *outcomes = map(np.array, zip(*self._steps, strict=True))
-        where = clock, np.arange(clock.shape[1])
-        self.row = np.full(clock.shape, -1)
-        self.row[clock[live], live.nonzero()[1]] = np.arange(live.sum())
-        self.rewards, terminated, truncated = (_by_clock(outcome, where) for outcome in outcomes)
-        self.ends, self.cut = terminated | truncated, truncated & ~terminated
+    def finish(self, last_obs: Tree, whole_episodes: bool) -> None:
+        clocks = np.array(self._clocks[:-1])
+        row = self._lay_out_outcomes(clocks, whole_episodes)
+        self._keep_bootstrap_observations(last_obs)
 
-        last = clock[-1], where[1]
-        going = (self.row[last] >= 0) & ~self.ends[last]
-        self.cut[last] |= going
-        if truncate and going.any():
-            self.ends[last] |= going
+        ends = self.ends.numpy()
+        finals = [self._finals.get((t, env)) for t, env in np.argwhere(ends)]
+        self.final_infos = [final.info if final else {} for final in finals]
+        excluded = np.array([info.get("exclude_episode", False) for info in self.final_infos], bool)
+        num_envs = ends.shape[1]
+        episode = (ends.cumsum(0) - ends) * num_envs + np.arange(num_envs)
+        valid = self.acted & ~np.isin(episode, episode[ends][excluded])
+        self.episode, self.valid = torch.from_numpy(episode), torch.from_numpy(valid)
+
+        self.rows = row[valid]
+        if whole_episodes:
+            self.units = renumber(episode[valid])
+        else:
+            labels = self.store.units()
+            self.units = renumber(self.rows if labels is None else labels[self.rows])
+        self._lay_out_choices()
+
+    def batch(self, steps: np.ndarray) -> Batch:
+        """The observations of these valid steps."""
+        return self.store.batch(self.rows[steps])
+
+    def _lay_out_outcomes(self, clocks: np.ndarray, whole_episodes: bool) -> np.ndarray:
+        """Gives each step's row in `store`, or -1 where no action was taken."""
+        transitions, envs = self._transitions, np.arange(clocks.shape[1])
+
+        def by_clock(outcomes: list[np.ndarray]) -> np.ndarray:
+            # A waiting env's outcomes are zero until the real one, so their sum is that one.
+            laid_out = np.zeros(clocks.shape, outcomes[0].dtype)
+            np.add.at(laid_out, (clocks, envs), np.array(outcomes))
+            return laid_out
+
+        acted = np.array([x.acted for x in transitions])
+        row = np.full(clocks.shape, -1)
+        row[clocks[acted], acted.nonzero()[1]] = np.arange(acted.sum())
+        terminated = by_clock([x.terminated for x in transitions])
+        truncated = by_clock([x.truncated for x in transitions])
+        ends, needs_bootstrap = terminated | truncated, truncated & ~terminated
+
+        last = clocks[-1], envs
+        unfinished = (row[last] >= 0) & ~ends[last]
+        needs_bootstrap[last] |= unfinished
+        if whole_episodes and unfinished.any():
+            ends[last] |= unfinished
             warnings.warn(
-                f"An episode was truncated at the episode_step_limit of {len(live):,} steps. "
+                f"An episode was truncated at the episode_step_limit of {len(clocks):,} steps. "
                 "Raise it, or give the env a time limit.",
                 InputWarning,
                 stacklevel=1,
             )
-        for t, env in np.argwhere(self.cut):
-            env_ids, final = np.array([env]), self._finals.get((t, env))
-            after = (
-                as_batch(final[0], self.device) if final else to_tensors(obs, env_ids, self.device)
-            )
-            self.cut_store.add(after, env_ids)
-        self.infos = [self._finals.get((t, env), (0, {}))[1] for t, env in np.argwhere(self.ends)]
+        self.acted = row >= 0
+        self.rewards = torch.from_numpy(by_clock([x.rewards for x in transitions]))
+        self.ends, self.needs_bootstrap = torch.from_numpy(ends), torch.from_numpy(needs_bootstrap)
+        return row
+
+    def _keep_bootstrap_observations(self, last_obs: Tree) -> None:
+        for t, env in np.argwhere(self.needs_bootstrap.numpy()):
+            env_ids = np.array([env])
+            if final := self._finals.get((t, env)):
+                self.bootstrap_store.add(as_batch(final.obs, self._device), env_ids)
+            else:
+                self.bootstrap_store.add(to_tensors(last_obs, env_ids, self._device), env_ids)
+
+    def _lay_out_choices(self) -> None:
+        def laid_out(by_row: Tensor) -> Tensor:
+            zeros = torch.zeros(self.valid.shape)
+            return zeros.masked_scatter(self.valid, by_row.float().cpu()[self.rows])
+
+        self.all_actions = log_probs = torch.empty(0)  # every step may have been a reset
+        values: list[Tensor] = []
+        if self._choices:
+            self.all_actions, log_probs, *values = map(torch.cat, zip(*self._choices, strict=True))
+        self.actions = take(self.all_actions, self.rows)
+        self.log_probs = laid_out(log_probs)
+        self.values = laid_out(values[0]) if values else None
 
 
-def _by_clock(outcome: np.ndarray, where: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """A waiting env's outcomes are zero until the real one, so adding them up gives that."""
-    laid_out = np.zeros_like(outcome)
-    np.add.at(laid_out, where, outcome)
-    return laid_out
+class EpisodeTotals:
+    """Adds up a quantity over each episode, across the rollouts that an episode spans."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.running = np.zeros(num_envs)
+
+    def add(self, per_step: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The totals of the episodes that ended, in the order of `ends.nonzero()`."""
+        cumulative = self.running + per_step.cumsum(0, dtype=float)
+        counted = np.zeros_like(self.running)
+        totals = []
+        for t, env in zip(*ends.nonzero(), strict=True):
+            totals.append(cumulative[t, env] - counted[env])
+            counted[env] = cumulative[t, env]
+        self.running = cumulative[-1] - counted
+        return np.array(totals)

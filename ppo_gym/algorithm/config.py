@@ -1,21 +1,16 @@
 """PPO's settings. Where CleanRL has a setting, ours has its name, meaning and default."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from ppo_gym.algorithm.declarations import Needs, needs_of
 from ppo_gym.errors import InputError
-from ppo_gym.settings import Settings, Unset, name_and_flag, overridable, setting
+from ppo_gym.settings import Settings, Unset, Values, name_and_flag, overridable, setting
 
 BUDGETS = ("total_timesteps", "num_iterations")
-_GROUP_DEFAULTS = {
-    "num_steps": None,
-    "group_size": 4,
-    "norm_adv": False,
-    "norm_reward": False,
-    "critic_warmup": 0,
-}
+LoggerName = Literal["csv", "wandb", "mlflow"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +21,8 @@ class PPOConfig(Settings):
     """Stop after the iteration that reaches this many environment steps."""
     num_iterations: int | None = overridable(None, at_least=1)
     """Stop after this many iterations: the easier budget when episodes change length."""
+    stop_at_return: float | None = overridable(None)
+    """Save and stop once the mean return of the last 32 training episodes reaches this."""
 
     num_steps: int | None = overridable(128, at_least=1)
     """Steps per env in a rollout. None collects one whole episode from every env."""
@@ -102,61 +99,115 @@ class PPOConfig(Settings):
     """CPU threads for torch. None leaves torch's choice."""
 
     seed: int = setting(1, at_least=0, below=2**63)
-    """Fixes the episodes, the sampled actions and the minibatches. On the command line, several
-    (--seed 1 2 3) make a run each."""
+    """Fixes the episodes, the sampled actions and the minibatches."""
     device: str = "auto"
     """A torch device. auto takes CUDA, then MPS, then the CPU."""
     shard: bool = False
     """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
     run_dir: str | Path | None = None
     """Where the run is written. None picks a new folder under runs/."""
+    init_from: str | Path | None = None
+    """Start from the weights and normalisers of this run, or of this folder in its checkpoints."""
+    log_to: tuple[LoggerName, ...] = ()
+    """Where the curves go besides TensorBoard."""
     quiet: bool = False
     """Print no progress bar and no summary."""
 
     @property
     def uses_critic(self) -> bool:
-        return self.advantage not in ("grpo", "rloo")
+        return estimator_needs(self.advantage).critic
 
-    def filled(self, defaults: Mapping[str, Any]) -> "PPOConfig":
-        """A copy in which `defaults` fill the settings that were left out."""
-        given = self.given()
-        if (advantage := given.get("advantage", defaults.get("advantage", "gae"))) != "gae":
-            # In a group of like scores, grpo would scale a KL in the reward up to full size.
-            kl_in = "loss" if advantage == "grpo" else "reward"
-            defaults = {"kl_in": kl_in, **defaults, **_GROUP_DEFAULTS}
-        if any(given.get(budget) for budget in BUDGETS):  # one budget replaces the other
-            given = dict.fromkeys(BUDGETS) | given
-        elif any(defaults.get(budget) for budget in BUDGETS):
-            defaults = {**dict.fromkeys(BUDGETS), **defaults}
-        return PPOConfig(**{**defaults, **given})
+    def given(self) -> Values:
+        """The settings that were not left out."""
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Unset)}
 
-    def resolved(self, defaults: Mapping[str, Any]) -> "PPOConfig":
-        """A copy with nothing left out, checked for settings that contradict each other."""
-        config = self.filled(defaults)
-        left_out = {k: v.fallback for k, v in vars(config).items() if isinstance(v, Unset)}
-        config = replace(config, **left_out)
-        if config.total_timesteps is None and config.num_iterations is None:
-            raise InputError(
-                f"Training needs a budget: set {' or '.join(map(name_and_flag, BUDGETS))}."
-            )
-        if config.adaptive_kl is not None and config.kl_coef == 0:
-            raise InputError(f"adaptive_kl scales {name_and_flag('kl_coef')}, so set that above 0.")
-        if config.group_size > 1 and config.num_steps is not None:
-            raise InputError(
-                f"Groups are of whole episodes: set {name_and_flag('num_steps')} to None."
-            )
-        if not config.uses_critic and (config.group_size == 1 or config.critic_warmup):
-            raise InputError(
-                f"{config.advantage} compares episodes that share a start, and has no critic. Set "
-                f"{name_and_flag('group_size')} above 1 and {name_and_flag('critic_warmup')} to 0."
-            )
-        if config.num_iterations is not None and config.critic_warmup >= config.num_iterations:
-            raise InputError(
-                f"{name_and_flag('critic_warmup')} is {config.critic_warmup}, which leaves none of the "
-                f"{config.num_iterations} iterations for the policy. Lower it."
-            )
+    def resolved(
+        self,
+        *defaults: Mapping[str, object],
+        estimator: Needs | None = None,
+        loss: Needs | None = None,
+    ) -> "PPOConfig":
+        """A copy with plain values throughout, checked for settings that contradict each other.
+
+        What was left out comes from the layers of `defaults`, of which the last counts most.
+        `estimator` stands in for the one that `advantage` names.
+        """
+        layers = [*defaults, self.given()]
+        chosen_at = len(defaults)
+        if estimator is None:
+            chosen_at = max((i for i, x in enumerate(layers) if "advantage" in x), default=0)
+            name = PPOConfig.of(merge_layers(layers)).advantage
+            estimator = estimator_needs(name)
+        declared = [estimator, loss] if loss else [estimator]
+        # The layers below the one that chose the estimator were tuned for another.
+        layers.insert(chosen_at, _ruled_out(estimator, loss))
+        own = {name: x.default for name, x in vars(PPOConfig()).items() if isinstance(x, Unset)}
+        config = PPOConfig.of(merge_layers([own, *map(_suited_to, declared), *layers]))
+        _check_needs(config, estimator, loss)
+        _check_consistent(config)
         return config
 
-    def given(self) -> dict[str, Any]:
-        """The settings that have a value."""
-        return {name: value for name, value in vars(self).items() if not isinstance(value, Unset)}
+
+def merge_layers(layers: Sequence[Mapping[str, object]]) -> Values:
+    """Later layers count more. One that gives a budget drops the other kind of budget below it."""
+    merged: Values = {}
+    for layer in layers:
+        if any(layer.get(budget) for budget in BUDGETS):
+            merged |= dict.fromkeys(BUDGETS)
+        merged |= layer
+    return merged
+
+
+def estimator_needs(name: str) -> Needs:
+    from ppo_gym.algorithm.advantages import ESTIMATORS  # imports torch, which --help must not
+
+    declared = needs_of(ESTIMATORS[name])
+    assert declared is not None
+    return declared
+
+
+def _suited_to(needs: Needs) -> Values:
+    # A group's baseline has already centred the advantages.
+    for_groups = {"group_size": 4, "norm_adv": False} if needs.groups else {}
+    return {**for_groups, **needs.defaults}
+
+
+def _ruled_out(estimator: Needs, loss: Needs | None) -> Values:
+    values: Values = {}
+    if estimator.whole_episodes or (loss and loss.whole_episodes):
+        values["num_steps"] = None
+    if not estimator.critic:
+        values |= {"critic_warmup": 0, "norm_reward": False}
+    return values
+
+
+def _check_needs(config: PPOConfig, estimator: Needs, loss: Needs | None) -> None:
+    for needs in filter(None, (estimator, loss)):
+        if needs.groups and config.group_size == 1:
+            raise InputError(
+                f"{needs.name} compares episodes that share a start. Set "
+                f"{name_and_flag('group_size')} above 1."
+            )
+        if needs.whole_episodes and config.num_steps is not None:
+            raise InputError(
+                f"{needs.name} needs whole episodes: set {name_and_flag('num_steps')} to None."
+            )
+    if config.critic_warmup and not estimator.critic:
+        raise InputError(
+            f"{estimator.name} has no critic to warm up. Set {name_and_flag('critic_warmup')} to 0."
+        )
+
+
+def _check_consistent(config: PPOConfig) -> None:
+    if config.total_timesteps is None and config.num_iterations is None:
+        budgets = " or ".join(map(name_and_flag, BUDGETS))
+        raise InputError(f"Training needs a budget: set {budgets}.")
+    if config.adaptive_kl is not None and config.kl_coef == 0:
+        raise InputError(f"adaptive_kl scales {name_and_flag('kl_coef')}, so set that above 0.")
+    if config.group_size > 1 and config.num_steps is not None:
+        raise InputError(f"Groups are of whole episodes: set {name_and_flag('num_steps')} to None.")
+    if config.num_iterations is not None and config.critic_warmup >= config.num_iterations:
+        raise InputError(
+            f"{name_and_flag('critic_warmup')} is {config.critic_warmup}, which leaves none of "
+            f"the {config.num_iterations} iterations for the policy. Lower it."
+        )

@@ -3,24 +3,24 @@
 import numpy as np
 from torch import Tensor
 
+from ppo_gym.algorithm.buffer import EpisodeTotals, RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.experience import EpisodeTotals, Experience
 from ppo_gym.compute import ranks
 
 
-class KLControl:
+class KLController:
     def __init__(self, config: PPOConfig, num_envs: int) -> None:
         self.coef = config.kl_coef
         self.totals = EpisodeTotals(num_envs)
         self._target = config.adaptive_kl
 
-    def track(self, experience: Experience, reference: Tensor, adapt: bool) -> dict[str, float]:
-        """Metrics of the episodes that ended."""
+    def track(self, buffer: RolloutBuffer, reference: Tensor, adapt: bool) -> dict[str, float]:
+        """Metrics of the episodes that ended, given the reference's log-probs."""
         metrics = {"objective/kl_coef": self.coef}
-        ends = experience.ends.numpy()
-        kls = self.totals.add((experience.log_probs - reference).numpy(), ends)
-        if scores := ranks.all_gather_list([episode.score for episode in experience.episodes]):
-            kl = float(np.mean(ranks.all_gather_list(kls[experience.valid.numpy()[ends]].tolist())))
+        ends = buffer.ends.numpy()
+        kls = self.totals.add((buffer.log_probs - reference).numpy(), ends)
+        if scores := ranks.all_gather_list([episode.score for episode in buffer.episodes]):
+            kl = float(np.mean(ranks.all_gather_list(kls[buffer.valid.numpy()[ends]].tolist())))
             score = float(np.mean(scores))
             metrics["objective/kl"] = kl
             metrics["objective/scores"] = score

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ppo_gym.algorithm.declarations import needs
 from ppo_gym.errors import InputError
 
 
@@ -26,6 +27,10 @@ class PolicyBatch:
     clip_coef: float
     clip_coef_high: float | None = None
     """The upper bound's epsilon, if it differs from the lower's."""
+    old_value: Tensor | None = None
+    """V(s) when the action was sampled."""
+    returns: Tensor | None = None
+    """The critic's targets, if the advantage estimator gave any."""
 
 
 PolicyLoss = Callable[[PolicyBatch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
@@ -56,6 +61,7 @@ def clipped_objective(
     return _clipped(log_ratio.exp(), advantage, epsilon, epsilon)
 
 
+@needs()
 def clipped_loss(batch: PolicyBatch) -> Tensor:
     """The default `policy_loss`: minus the clipped objective.
 

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.agent import Agent, critic_weights
-from ppo_gym.algorithm.experience import Experience
+from ppo_gym.algorithm import passes
+from ppo_gym.algorithm.agent import Agent, critic_weights, module_of
+from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.compute.sharding import is_dtensor, local_shard
 from ppo_gym.compute.tensors import trained_tensors
 
@@ -20,20 +21,18 @@ class Reference:
         critic = {id(weight) for weight in critic_weights(agent)}
         self.tensors = {
             name: tensor.detach().clone()
-            for name, tensor in trained_tensors(agent).items()
+            for name, tensor in trained_tensors(module_of(agent)).items()
             if id(tensor) not in critic
         }
 
-    def log_probs(self, experience: Experience) -> Tensor:
+    def log_probs(self, buffer: RolloutBuffer, micro_batch_size: int | None) -> Tensor:
         """log pi_ref of every action taken, `[steps, envs]`."""
-        agent = self._agent
-        log_prob = getattr(agent, "log_prob", lambda *args: agent.evaluate(*args)[0])
         with self.swapped_in():
-            return experience.per_step(log_prob)
+            return passes.log_probs(self._agent, buffer, micro_batch_size)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        live = trained_tensors(self._agent)
+        live = trained_tensors(module_of(self._agent))
         own = {name: _set_aside(live[name]) for name in self.tensors}
         try:
             _put(self.tensors, live)

@@ -1,24 +1,33 @@
 """Steps a Gymnasium vector env, so that its three autoreset modes look alike to the collector."""
 
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from ppo_gym.compute.tensors import map_leaves
+from ppo_gym.algorithm.env import EnvHooks, Info, Metadata, ResetOptions, StepInfo
+from ppo_gym.compute.tensors import Tree, map_leaves
 from ppo_gym.errors import InputError, brief
+
+
+class Final(NamedTuple):
+    """The true last observation of an episode, and what the env said with it."""
+
+    obs: Tree
+    info: Info
 
 
 class Transition(NamedTuple):
     """One step of every env. Arrays are `[envs]`, and zero for an env with no outcome to tell."""
 
+    acted: np.ndarray  # the env was live, and took an action on this step
     waiting: np.ndarray  # the env has had its action, and will give the outcome on a later step
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    finals: dict[int, tuple[Any, dict[str, Any]]]  # last observation and info, by env that ended
+    finals: dict[int, Final]  # by env that ended
 
 
 class Stepper:
@@ -31,15 +40,15 @@ class Stepper:
                 "gymnasium.make_vec(id, num_envs) or gymnasium.vector.SyncVectorEnv."
             )
         self.envs = envs
-        self.obs: Any = None
+        self.obs: Tree = None
         self.seconds = 0.0
         self.live = np.zeros(envs.num_envs, bool)
         self.waiting = np.zeros(envs.num_envs, bool)
         self._whole_episodes = whole_episodes
-        self._idles = whole_episodes and envs.metadata.get("can_idle", False)
-        declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", declared))
-        base = envs.unwrapped
+        base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
+        self._idles = whole_episodes and metadata.get("can_idle", False)
+        declared = metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(EnvHooks.of(base).autoreset_mode or declared)
         keeps_pending_reset = isinstance(base, AsyncVectorEnv) and not base.shared_memory
         if whole_episodes and keeps_pending_reset and self._mode == AutoresetMode.NEXT_STEP:
             raise InputError(
@@ -49,7 +58,7 @@ class Stepper:
 
     def reset(self, seed: int, group_size: int = 1) -> None:
         """Start an episode in every env, env i from `seed + i // group_size`."""
-        options = {"may_idle": True} if self._idles else None
+        options = dict(ResetOptions(may_idle=True)) if self._idles else None
         if group_size == 1:
             self.obs, _ = self.envs.reset(seed=seed, options=options)
         else:
@@ -73,15 +82,16 @@ class Stepper:
         actions, started = self._pad(live_actions), perf_counter()
         self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
         self.seconds += perf_counter() - started
-        live = self.live
+        acted = live = self.live
         if self._idles:
-            waiting = infos.get("waiting", np.zeros_like(live))
+            waiting = cast(StepInfo, infos).get("waiting", np.zeros_like(live))
             live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
         if not self._idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
-            return Transition(self.waiting, np.array(rewards, float), done, done, {})
+            return Transition(acted, self.waiting, np.array(rewards, float), done, done, {})
         finals = {env: self._final(env, infos) for env in (done & live).nonzero()[0].tolist()}
         transition = Transition(
+            acted,
             self.waiting,
             np.where(live, rewards, 0.0),
             np.logical_and(terminated, live),
@@ -109,10 +119,10 @@ class Stepper:
             actions[self.live] = live_actions
         return actions
 
-    def _final(self, env: int, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _final(self, env: int, infos: Info) -> Final:
         if self._mode == AutoresetMode.SAME_STEP:
-            return infos["final_obs"][env], _info_of(env, infos.get("final_info", {}))
-        return map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos)
+            return Final(infos["final_obs"][env], _info_of(env, infos.get("final_info", {})))
+        return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos))
 
 
 def within_bounds(actions: np.ndarray, space: Space) -> np.ndarray:
@@ -122,7 +132,7 @@ def within_bounds(actions: np.ndarray, space: Space) -> np.ndarray:
     return actions.astype(space.dtype, copy=False)
 
 
-def _info_of(env: int, infos: dict[str, Any]) -> dict[str, Any]:
+def _info_of(env: int, infos: Info) -> Info:
     """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
     return {
         key: _info_of(env, value) if isinstance(value, dict) else value[env]

@@ -32,10 +32,10 @@ class UpdateLog:
         self._pending = []
 
     def last_approx_kl(self) -> float:
-        return float(_approx_kl(_joined(self._log_ratios[-1]))) if self._log_ratios else 0.0
+        return float(_approx_kl(_all_ranks(self._log_ratios[-1]))) if self._log_ratios else 0.0
 
     def means(self) -> dict[str, float]:
-        log_ratio = _joined([part for parts in self._log_ratios for part in parts])
+        log_ratio = _all_ranks([part for parts in self._log_ratios for part in parts])
         change, (low, high) = log_ratio.expm1(), self._clip_range
         # A user's loss may give a metric on some ranks only.
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))
@@ -50,14 +50,14 @@ class UpdateLog:
             "approx_kl": _approx_kl(log_ratio),
             "clipfrac": ((change < -low) | (change > high)).float().mean(),
             # Before the first step, sampling and training run the same weights and should agree.
-            "sampler_gap": _joined(self._log_ratios[0]).abs().mean(),
+            "sampler_gap": _all_ranks(self._log_ratios[0]).abs().mean(),
             "gradient_norm": sum(self.norms) / len(self.norms),
             "skipped_minibatches": self.skipped,
         }
         return {f"losses/{name}": float(mean) for name, mean in means.items()}
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _all_ranks(parts: list[Tensor]) -> Tensor:
     return ranks.all_gather_cat(torch.cat(parts))
 
 

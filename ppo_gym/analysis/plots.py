@@ -1,8 +1,8 @@
 """Draws a comparison: returns with a band over seeds and, given a reference, score against KL."""
 
+import importlib.util
 import textwrap
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,23 +13,21 @@ from ppo_gym.runs.history import RETURN
 _KL = "objective/kl"
 
 
-def new_figure() -> Any:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise InputError("--plot needs matplotlib: pip install matplotlib") from error
-    return Figure(layout="constrained", dpi=110)
+def check_installed() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs matplotlib: pip install matplotlib")
 
 
-def draw(comparison: Comparison, figure: Any, path: Path) -> None:
+def draw(comparison: Comparison, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained", dpi=110)
     with_kl = [g for g in comparison.groups if all(_KL in run.curves for run in g.runs)]
     figure.set_size_inches(10 if with_kl else 6.5, 3.8 + 0.35 * len(comparison.groups))
     panels = figure.subplots(1, 2 if with_kl else 1, squeeze=False)[0]
     for number, group in enumerate(comparison.groups):
-        colour, label = (
-            f"C{number}",
-            textwrap.fill(f"n={len(group.runs)}: {group.label}", 80, max_lines=2),
-        )
+        colour = f"C{number}"
+        label = textwrap.fill(f"n={len(group.runs)}: {group.label}", 80, max_lines=2)
         steps, mean, margin = _band(comparison, group, RETURN)
         # Matplotlib reads dollar signs as mathematics, and hides a label that starts with "_".
         panels[0].plot(steps, mean, color=colour, label=" " + label.replace("$", r"\$"))

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
+from ppo_gym.algorithm.agent import Agent, AgentHooks
+from ppo_gym.algorithm.buffer import RolloutBuffer
+from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.runs.paths import check_new_file
+
+Step = dict[str, Any]
 
 _BETTER, _WORSE = "33, 102, 172", "214, 96, 77"  # blue and red, which the colour-blind tell apart
 
@@ -14,22 +21,16 @@ _BETTER, _WORSE = "33, 102, 172", "214, 96, 77"  # blue and red, which the colou
 class Trace:
     """`print` it, leave it last in a notebook's cell, `save` it, or give `rows` to pandas."""
 
-    rows: list[dict[str, Any]]
+    rows: list[Step]
     """For each step: its `action` and, for text, `token`; the env's own `reward`; `kl`, which is
     log pi - log pi_ref; the critic's `value`; and the `advantage` before it is normalised."""
     prompt: str | None
     scale: float
     """The advantage that gets full colour. It is the rollout's, so that episodes compare."""
 
-    @classmethod
-    def of(cls, columns: dict[str, Any], info: dict[str, Any], scale: float) -> "Trace":
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return cls(rows, str(info["prompt"]) if "prompt" in info else None, scale)
-
     def __repr__(self) -> str:
-        table = [list(self.rows[0]), *([_cell(x) for x in row.values()] for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in table)
+        cells = [{name: _cell(value) for name, value in row.items()} for row in self.rows]
+        return tabulate(cells, "keys", "plain", stralign="right", disable_numparse=True)
 
     def save(self, path: str | Path) -> None:
         """Write a new HTML file."""
@@ -59,9 +60,37 @@ class Trace:
         )
         return f'<pre style="white-space: pre-wrap">{html.escape(self.prompt or "")}{spans}</pre>'
 
-    def _colour(self, row: dict[str, Any]) -> str:
+    def _colour(self, row: Step) -> str:
         strength = 0.6 * min(1.0, abs(row["advantage"]) / (self.scale or 1.0))
         return f"background: rgba({_BETTER if row['advantage'] > 0 else _WORSE}, {strength:.2f})"
+
+
+class Tracer:
+    """Keeps the numbers of each valid step of a rollout. Its observations may be large, and go."""
+
+    def __init__(self, buffer: RolloutBuffer, batch: PolicyBatch, agent: Agent) -> None:
+        self._episodes, self._actions, self._batch = buffer.episodes, buffer.actions, batch
+        self._numbers = buffer.episode[buffer.ends & buffer.valid]
+        self._episode = buffer.episode[buffer.valid]
+        self._rewards = buffer.rewards[buffer.valid].float()
+        self._describe = AgentHooks.of(agent).describe_actions
+
+    def trace(self, index: int) -> Trace:
+        batch, info = self._batch, self._episodes[index].info
+        own = (self._episode == self._numbers[index]).nonzero().flatten()
+        actions = self._actions[own].tolist()
+        columns = {"step": range(len(own)), "action": actions}
+        if self._describe:
+            columns.update(self._describe(actions))
+        columns["reward"] = self._rewards[own].tolist()
+        if batch.reference_log_prob is not None:
+            columns["kl"] = (batch.old_log_prob - batch.reference_log_prob)[own].tolist()
+        if batch.returns is not None and batch.old_value is not None:
+            columns["value"] = batch.old_value[own].tolist()
+        columns["advantage"] = batch.advantage[own].tolist()
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        scale = 2 * float(batch.advantage.square().mean().sqrt())
+        return Trace(rows, str(info["prompt"]) if "prompt" in info else None, scale)
 
 
 def page(traces: list[Trace]) -> bytes:
@@ -73,7 +102,7 @@ def page(traces: list[Trace]) -> bytes:
     return "<hr>".join([top, *(trace._repr_html_() for trace in traces)]).encode(errors="replace")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_cell, value))}]"
     return f"{value:.3f}" if isinstance(value, float) else repr(value)

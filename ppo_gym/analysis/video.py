@@ -4,20 +4,17 @@ import importlib.util
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError, brief
-from ppo_gym.recipes.environments import make_renderer
 from ppo_gym.runs.paths import check_new_file
-
-if TYPE_CHECKING:
-    from ppo_gym.recipes.loading import Policy
 
 _FASTEST_GIF = 25  # frames a second; viewers slow down a GIF that asks for many more
 
@@ -25,12 +22,13 @@ _FASTEST_GIF = 25  # frames a second; viewers slow down a GIF that asks for many
 class Camera:
     """Checks that an env can be filmed to `path`, before any time goes into evaluating."""
 
-    def __init__(self, path: Path, env_id: str, kwargs: dict[str, Any]) -> None:
+    def __init__(self, path: Path, make_env: Callable[[], gym.Env]) -> None:
         self._path = check_new_file(path, "--video", (".gif", ".mp4"))
         self._is_gif = path.suffix.lower() == ".gif"
         if not self._is_gif and not importlib.util.find_spec("imageio_ffmpeg"):
             raise InputError("An .mp4 needs ffmpeg: pip install imageio-ffmpeg. Or name a .gif.")
-        self._env = make_renderer(env_id, kwargs)
+        self._env = make_env()
+        env_id = self._env.spec.id if self._env.spec else "The env"
         try:
             self._env.reset(seed=0)
             self._env.render()
@@ -42,21 +40,22 @@ class Camera:
                 "the variable MUJOCO_GL=egl or MUJOCO_GL=osmesa."
             ) from error
 
-    def film(self, policy: "Policy", seed: int, deterministic: bool, most_steps: int) -> None:
-        frames = islice(self._frames(policy, seed, deterministic), most_steps + 1)
+    def film(self, act: Callable[[Tree], Tree], seed: int, most_steps: int) -> None:
+        frames = islice(self._frames(act, seed), most_steps + 1)
         fps = self._env.metadata.get("render_fps") or 30
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._path.parent) as folder, self._env:
             partial = Path(folder, self._path.name)
-            (_write_gif if self._is_gif else _write_mp4)(frames, partial, fps)
+            write = _write_gif if self._is_gif else _write_mp4
+            write(frames, partial, fps)
             os.replace(partial, self._path)
 
-    def _frames(self, policy: "Policy", seed: int, deterministic: bool) -> Iterator[Any]:
+    def _frames(self, act: Callable[[Tree], Tree], seed: int) -> Iterator[Any]:
         obs, _ = self._env.reset(seed=seed)
         yield self._env.render()
         terminated = truncated = False
         while not (terminated or truncated):
-            obs, _, terminated, truncated, _ = self._env.step(policy.predict(obs, deterministic))
+            obs, _, terminated, truncated, _ = self._env.step(act(obs))
             yield self._env.render()
 
 

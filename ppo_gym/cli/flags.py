@@ -1,17 +1,146 @@
-"""Turns settings dataclasses into flat flags, and tells which of them the user typed."""
+"""Turns settings dataclasses into flat flags. Parsing gives only those that were typed."""
 
-import io
-import sys
-from contextlib import redirect_stderr
-from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields, make_dataclass
+from functools import cache, partial
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
+import docstring_parser
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from ppo_gym.errors import InputError
+from ppo_gym.settings import Values, alternatives
 
-T = TypeVar("T")
+_METAVARS = {int: "INT", float: "NUMBER", str: "TEXT", Path: "PATH"}
+_OWN_METAVARS = {
+    **dict.fromkeys(("run_dir", "init_from"), "RUN_DIR"),
+    **dict.fromkeys(("config", "prompts", "data", "csv", "plot", "video"), "FILE"),
+    **dict.fromkeys(("model", "critic_model"), "MODEL"),
+    **dict.fromkeys(("eval_prompts", "eval_data"), "SHARE_OR_FILE"),
+    **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
+    **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "env_kwargs": "KEY=VALUE...", "seed": "INT"},
+    **{"reward": "REWARD", "dialogue": "FILE:CLASS", "preset": "NAME", "device": "DEVICE"},
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    """The flags of one settings dataclass, under one heading of the help."""
+
+    title: str
+    settings: type
+    only: Collection[str] | None = None
+    defaults: Mapping[str, object] | None = field(default_factory=dict)
+    """What the help shows in place of the dataclass's own. None shows no defaults."""
+    repeated: Mapping[str, object] = field(default_factory=dict)
+    """The flags that may be given several times, each with the type of one occurrence."""
+
+
+def parse(
+    command: str,
+    args: Sequence[str],
+    description: str,
+    groups: Sequence[Group],
+    positional: Collection[str] = (),
+    *,
+    help_is_a_flag: bool = False,
+) -> Values:
+    """With `help_is_a_flag`, `--help` prints nothing and is given back as `help`."""
+    parts: list[Any] = []
+    taken: set[str] = set()
+    for group in groups:
+        flags, repeated = {}, []
+        for declared in fields(group.settings):
+            if declared.name in taken or not (group.only is None or declared.name in group.only):
+                continue
+            taken.add(declared.name)
+            annotation = _annotation(declared, group)
+            if declared.name in positional:
+                default = field(default=declared.default)
+                parts.append((declared.name, Annotated[annotation, tyro.conf.Positional], default))
+            elif declared.name in group.repeated:
+                repeated.append((declared.name, annotation, field(default=())))
+            else:
+                flags[declared.name] = annotation
+        # tyro leaves out of such a dict the flags that were not typed, but cannot repeat one there.
+        typed = TypedDict("Typed", flags, total=False)  # type: ignore[misc]
+        for kind in (make_dataclass("Repeated", repeated, namespace={"__doc__": " "}), typed):
+            parts.append((f"group_{len(parts)}", Annotated[kind, tyro.conf.arg(name=group.title)]))
+    if help_is_a_flag:
+        parts.append(("help", Annotated[bool, tyro.conf.arg(aliases=["-h"])], False))
+
+    parsed: object = tyro.cli(
+        make_dataclass("Command", parts, kw_only=True),
+        prog=f"ppo-gym {command}",
+        description=description,
+        args=args,
+        add_help=not help_is_a_flag,
+        config=(tyro.conf.OmitArgPrefixes,),
+        registry=_registry,
+    )
+    values: Values = {}
+    for name, value in vars(parsed).items():
+        if not name.startswith("group_"):
+            values[name] = value
+        elif isinstance(value, dict):
+            values |= value
+        else:
+            values |= {name: uses for name, uses in vars(value).items() if uses}
+    return values
+
+
+def _annotation(declared: Field, group: Group) -> object:
+    name, hint = declared.name, _default_hint(declared, group.defaults)
+    options: Values = {"help": partial(_help, group.settings, name), "help_behavior_hint": hint}
+    if declared.type is not bool:
+        options["metavar"] = _metavar(name, declared.type)
+    if name in group.repeated:
+        kind = tuple[group.repeated[name], ...]  # type: ignore[name-defined]
+        return Annotated[kind, tyro.conf.UseAppendAction, tyro.conf.arg(**options)]
+    return Annotated[declared.type, tyro.conf.arg(**options)]
+
+
+def _metavar(name: str, annotation: object) -> str:
+    """None is left out: a flag's help says where it means something."""
+    words: list[str] = []
+    for kind in alternatives(annotation):
+        if get_origin(kind) is Literal:
+            words += get_args(kind)
+        elif get_origin(kind) is tuple and name not in ("reward", "run_dirs"):
+            return f"{_metavar(name, get_args(kind)[0])}..."
+        elif name in _OWN_METAVARS:
+            return _OWN_METAVARS[name]
+        elif kind is not NoneType:
+            words.append(_METAVARS[kind])
+    return words[0] if len(words) == 1 else f"{{{','.join(words)}}}"
+
+
+def _default_hint(declared: Field, defaults: Mapping[str, object] | None) -> str:
+    if defaults is None or declared.default is MISSING:
+        return ""
+    default = defaults.get(declared.name, declared.default)
+    if str(default) == str(declared.default) == "None":  # the help says what is done without it
+        return ""
+    if isinstance(default, list | tuple):
+        return f"(default: {' '.join(map(str, default))})" if default else ""
+    return f"(default: {default})"
+
+
+def _help(settings: type, name: str) -> str:
+    docs = {
+        key: doc for kind in reversed(settings.__mro__[:-1]) for key, doc in _docs(kind).items()
+    }
+    return " ".join(docs[name].split())
+
+
+@cache
+def _docs(kind: type) -> dict[str, str]:
+    """The docstring under each field."""
+    parsed = docstring_parser.parse_from_object(kind)
+    return {param.arg_name: param.description or "" for param in parsed.params}
+
 
 _registry = ConstructorRegistry()
 
@@ -39,39 +168,8 @@ def _whole_number(word: str) -> int:
         return int(float(word))
 
 
-def parse(kind: type[T], command: str, args: list[str], default: Any = tyro.MISSING_NONPROP) -> T:
-    complaint = io.StringIO()
-    try:
-        with redirect_stderr(complaint):
-            return tyro.cli(
-                kind,
-                prog=f"ppo-gym {command}",
-                args=args,
-                default=default,
-                config=(tyro.conf.OmitArgPrefixes,),
-                registry=_registry,
-            )
-    except SystemExit as stop:
-        # tyro draws a box around whatever a dataclass raises. Ours go out like all our errors.
-        cause = stop.__context__
-        while cause is not None and not isinstance(cause, InputError):
-            cause = cause.__context__
-        if cause is not None:
-            raise cause from None
-        sys.stderr.write(complaint.getvalue())
-        raise
-
-
-def typed(settings: Any, args: list[str]) -> dict[str, Any]:
-    """The fields of `settings` that have a flag in `args`."""
-    names = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    return {
-        name: value
-        for name, value in values.items()
-        if not is_dataclass(value) and (name in names or f"no_{name}" in names)
-    }
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+@dataclass(frozen=True, kw_only=True)
+class ConfigFile:
+    config: str | None = None
+    """A TOML or YAML file of settings, named as the flags are but with underscores. Flags
+    override it."""

@@ -3,20 +3,21 @@
 import signal
 import sys
 import warnings
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
-import ppo_gym
+from ppo_gym.cli import compare, evaluate, export, resume, stages, train
 from ppo_gym.compute.launch import check_single_process
-from ppo_gym.errors import InputError, InputWarning, RankError, TrainingWarning, brief
+from ppo_gym.errors import InputError, RankError, brief, show_warnings_plainly
+from ppo_gym.version import __version__
 
-_COMMANDS = {  # and the module of each
-    "train": "train",
-    "resume": "resume",
-    "eval": "evaluate",
-    "export": "export",
-    "compare": "compare",
-    **dict.fromkeys(("sft", "reward-model", "dpo"), "stages"),
+_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "train": train.run,
+    "resume": resume.run,
+    "eval": evaluate.run,
+    "export": export.run,
+    "compare": compare.run,
+    **{stage: partial(stages.run, stage=stage) for stage in ("sft", "reward-model", "dpo")},
 }
 _HELP = """\
 usage: ppo-gym COMMAND [flags]
@@ -41,7 +42,7 @@ ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the 
 def main(argv: list[str] | None = None) -> None:
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
-        print(f"ppo-gym {ppo_gym.__version__}" if command == "--version" else _HELP)
+        print(f"ppo-gym {__version__}" if command == "--version" else _HELP)
         return
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # save, as on Ctrl-C
     try:
@@ -50,9 +51,8 @@ def main(argv: list[str] | None = None) -> None:
         if command not in ("train", "resume"):
             check_single_process(f"ppo-gym {command}")
         with warnings.catch_warnings():
-            _show_our_warnings_plainly()
-            module = import_module(f"ppo_gym.cli.{_COMMANDS[command]}")
-            module.run(args, command) if _COMMANDS[command] == "stages" else module.run(args)
+            show_warnings_plainly()
+            _COMMANDS[command](args)
     except InputError as error:
         _exit(f"error: {error}", error, 2)
     except RankError as error:
@@ -78,23 +78,8 @@ def _exit(message: str, error: BaseException, code: int) -> None:
 
 def _notes(error: BaseException) -> list[str]:
     """How to go on. Closing the envs may have raised another error on top of the one that says."""
-    return [note for cause in _chain(error) for note in getattr(cause, "__notes__", ())]
+    return [note for cause in _chain(error) for note in vars(cause).get("__notes__", ())]
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
     return [] if error is None else [error, *_chain(error.__context__)]
-
-
-def _show_our_warnings_plainly() -> None:
-    show_others = warnings.showwarning
-
-    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
-        if issubclass(category, InputWarning | TrainingWarning):
-            from tqdm import tqdm
-
-            tqdm.write(f"ppo-gym: warning: {message}", file=sys.stderr)  # above the progress bar
-        else:
-            show_others(message, category, *args, **kwargs)
-
-    warnings.showwarning = show
-    warnings.simplefilter("always", TrainingWarning)  # once a run, and there may be several

@@ -1,55 +1,50 @@
 """`ppo-gym sft`, `reward-model` and `dpo`: the stages before PPO."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, fields
 
-from ppo_gym.cli import flags
+from ppo_gym.cli.flags import ConfigFile, Group, parse
+from ppo_gym.errors import InputError
+from ppo_gym.recipes.config_files import with_config_file
 from ppo_gym.runs.paths import check_empty, user_path
-from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
+from ppo_gym.settings import checked_setting, flag
+from ppo_gym.supervised.settings import SETTINGS
+
+_PAIRS = 'the columns "chosen" and "rejected", with or without "prompt"'
+_DESCRIPTIONS = {
+    "sft": 'Fine-tune a model on the columns "prompt" and "completion", "messages" or "text".',
+    "reward-model": f"Train a reward model on {_PAIRS}.",
+    "dpo": f"Train a causal model on {_PAIRS}.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Stage:
-    model: str
+class _Sources:
+    model: str | None = None
     """The model to start from: a name on huggingface.co, or a folder."""
-    data: str
+    data: str | None = None
     """A .jsonl, .json, .csv, .tsv or .parquet file or, for sft, a .txt with a text a line."""
-    out: Path
+    out: str | None = None
     """A new or empty folder for the model. Curves and checkpoints go in its folder "run"."""
     eval_data: float | str = 0.05
-    """Held-out rows: a share or a count of --data, or a file. 0 skips evaluation."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SFT(_Stage):
-    """Fine-tune a causal model on the columns "prompt" and "completion", "messages" or "text"."""
-
-    settings: SFTSettings = field(default_factory=SFTSettings)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewardModel(_Stage):
-    """Train a reward model on the columns "chosen" and "rejected", with or without "prompt"."""
-
-    settings: RewardModelSettings = field(default_factory=RewardModelSettings)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DPO(_Stage):
-    """Train a causal model on the columns "chosen" and "rejected", with or without "prompt"."""
-
-    settings: DPOSettings = field(default_factory=DPOSettings)
-
-
-_COMMANDS = {"sft": SFT, "reward-model": RewardModel, "dpo": DPO}
+    """Held-out rows: a share or a count of --data, or a file, or 0 for none. It is 0.05 unless you
+    set it."""
 
 
 def run(args: list[str], stage: str) -> None:
-    command: Any = flags.parse(_COMMANDS[stage], stage, args)
-    check_empty(user_path(command.out))
+    groups = [
+        Group("stage", _Sources, defaults=None),
+        Group("file", ConfigFile, defaults=None),
+        Group("training", SETTINGS[stage]),
+    ]
+    example = f"ppo-gym {stage} --model MODEL --data FILE --out OUT_DIR"
+    typed = parse(stage, args, f"{_DESCRIPTIONS[stage]}\n\nexample:\n  {example}", groups)
+    declared = {x.name: x for kind in (_Sources, SETTINGS[stage]) for x in fields(kind)}
+    from_file, from_flags = with_config_file(typed, declared)
+    given = {k: checked_setting(declared[k], x) for k, x in (from_file | from_flags).items()}
+    if missing := [flag(name) for name in ("model", "data", "out") if not given.get(name)]:
+        raise InputError(f"{stage} needs {' and '.join(missing)}. See --help.")
+    check_empty(user_path(given["out"]))
 
     from ppo_gym.supervised.commands import run_stage
 
-    sources = command.model, command.data, command.out
-    run_stage(stage, *sources, eval_data=command.eval_data, **vars(command.settings))
+    run_stage(stage, **given)

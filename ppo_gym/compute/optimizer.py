@@ -2,21 +2,31 @@
 
 import math
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+from torch.optim.adam import adam
 
 from ppo_gym.compute import ranks
 from ppo_gym.compute.sharding import is_dtensor, local_shard
 from ppo_gym.errors import InputError
 
-_State = tuple[Tensor, ...]  # a weight, its gradient, and Adam's mean, square and count
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 4096  # of a sparse gradient
+
+
+class _State(NamedTuple):
+    weight: Tensor
+    gradient: Tensor
+    mean: Tensor
+    square: Tensor
+    step: Tensor
 
 
 class Optimizer:
-    """Calls torch's fused Adam as a function. The class `torch.optim.Adam` takes seconds to import
-    its compiler, and on a small network its bookkeeping takes longer than its arithmetic."""
+    """Calls torch's functional Adam. The class `torch.optim.Adam` takes seconds to import its
+    compiler, and on a small network its bookkeeping takes longer than its arithmetic."""
 
     def __init__(self, module: nn.Module, max_grad_norm: float, epsilon: float = 1e-5) -> None:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
@@ -35,49 +45,24 @@ class Optimizer:
         norm before clipping."""
         chosen = set(map(id, self.weights.values() if only is None else only))
         own = [name for name, w in self.weights.items() if w.grad is not None and id(w) in chosen]
-        used = list(
-            dict.fromkeys(ranks.all_gather_list(own))
-        )  # a rank's steps may not reach every weight
-        gradients = [_gradient(self.weights[name]) for name in used]
-        self.forget_gradients()
-        are_sharded = is_dtensor(self.weights[used[0]])
-        norm = _sum_over_ranks(gradients, are_sharded)
+        # One rank's steps may not reach every weight that another's do.
+        names = dict.fromkeys(ranks.all_gather_list(own))
+        states = [
+            _State(self.weights[name], _gradient(self.weights[name]), *self._moments[name])
+            for name in names
+        ]
+        self.zero_grad()
+        is_sharded = is_dtensor(states[0].weight)
+        if is_sharded:
+            states = [_State(*map(local_shard, state)) for state in states]
+        norm = _sum_over_ranks([state.gradient for state in states], is_sharded)
         if math.isfinite(norm):
             self.steps += 1
-            state: list[_State] = [
-                (self.weights[name], gradient, *self._moments[name])
-                for name, gradient in zip(used, gradients, strict=True)
-            ]
-            state = (
-                [tuple(map(local_shard, tensors)) for tensors in state] if are_sharded else state
-            )
-            counts = [tensors[-1] for tensors in state]
-            torch._foreach_add_(counts, [counts[0].new_ones(())] * len(counts))
-            excess = (norm + 1e-6) / self._max_grad_norm
-            for group in _dense_groups(state):
-                self._adam(group, learning_rate, excess)
+            for group in _dense_groups(states):
+                self._adam(group, learning_rate, excess=(norm + 1e-6) / self._max_grad_norm)
         return norm
 
-    def _adam(self, group: list[_State], learning_rate: float, excess: float) -> None:
-        weights, gradients, means, squares, counts = zip(*group, strict=True)
-        torch._fused_adam_(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            counts,
-            grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,
-            lr=learning_rate,
-            beta1=0.9,
-            beta2=0.999,
-            eps=self._epsilon,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
-
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
 
@@ -89,36 +74,57 @@ class Optimizer:
             for kind, tensor in zip(("mean", "square", "count"), moments, strict=True)
         }
 
+    def _adam(self, group: list[_State], learning_rate: float, excess: float) -> None:
+        weights, gradients, means, squares, steps = map(list, zip(*group, strict=True))
+        adam(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,  # which clips
+            lr=learning_rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=self._epsilon,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
 
 def _gradient(weight: Tensor) -> Tensor:
-    gradient = weight.grad
-    gradient = local_shard(torch.zeros_like(weight) if gradient is None else gradient)
+    gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
     if not gradient.is_sparse:
         return gradient
-    return (
-        gradient.coalesce() if gradient.is_cpu and ranks.world_size() == 1 else gradient.to_dense()
-    )
+    if gradient.is_cpu and ranks.world_size() == 1:
+        return gradient.coalesce()
+    return gradient.to_dense()
 
 
-def _dense_groups(state: list[_State]) -> Iterator[list[_State]]:
+def _dense_groups(states: list[_State]) -> Iterator[list[_State]]:
     """All dense gradients at once. A sparse one comes in slices, and never as a table of zeros."""
-    if dense := [tensors for tensors in state if not tensors[1].is_sparse]:
+    if dense := [state for state in states if not state.gradient.is_sparse]:
         yield dense
-    for weight, gradient, mean, square, count in state:
+    for weight, gradient, mean, square, step in states:
         if not gradient.is_sparse:
             continue
         for start in range(0, len(weight), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             part = gradient.narrow_copy(0, start, len(weight[rows])).to_dense()
-            yield [(weight[rows], part, mean[rows], square[rows], count)]
+            # Adam counts a step at each call, and the slices together are one.
+            yield [_State(weight[rows], part, mean[rows], square[rows], step.clone())]
+        step += 1
 
 
-def _sum_over_ranks(gradients: list[Tensor], are_sharded: bool) -> float:
+def _sum_over_ranks(gradients: list[Tensor], is_sharded: bool) -> float:
     """In place. Gives the norm of the sum, which is the update's one wait for the device."""
-    if are_sharded:
-        torch._foreach_mul_(gradients, ranks.world_size())  # FSDP2 has left the mean
+    if is_sharded:
+        for gradient in gradients:
+            gradient *= ranks.world_size()  # FSDP2 has left the mean
     else:
         ranks.all_reduce_sum(gradients)
-    entries = [x.values() if x.is_sparse else x for x in gradients]
-    norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(entries))))
-    return math.hypot(*ranks.all_gather(norm)) if are_sharded else norm
+    norm = float(get_total_norm([x.values() if x.is_sparse else x for x in gradients]))
+    return math.hypot(*ranks.all_gather(norm)) if is_sharded else norm

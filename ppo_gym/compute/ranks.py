@@ -6,7 +6,7 @@ Every rank must call these functions in the same order, or the others wait for i
 import atexit
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -66,7 +66,7 @@ def apply_globally(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor
 
 def on_rank_zero(function: Callable[[], T]) -> T:
     """Rank 0 calls `function`. All get its result or, if the input was bad, its error."""
-    result: Any = None
+    result = None
     error = None
     if rank() == 0:
         try:
@@ -76,7 +76,7 @@ def on_rank_zero(function: Callable[[], T]) -> T:
     result, error = all_gather((result, error))[0]
     if error is not None:
         raise error
-    return result
+    return cast(T, result)
 
 
 def all_reduce_sum(tensors: list[Tensor]) -> None:
@@ -88,7 +88,10 @@ def all_reduce_sum(tensors: list[Tensor]) -> None:
 
 @torch.no_grad()
 def broadcast(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors if world_size() > 1 else ():
+    """In place, each takes the values that it has on rank 0."""
+    if world_size() == 1:
+        return
+    for tensor in tensors:
         dense = tensor.contiguous()
         _communicate(dist.broadcast, dense, 0)
         tensor.copy_(dense)
@@ -106,7 +109,7 @@ def _has_joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _communicate(operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def _communicate(operation: Callable[..., T], *args: object, **kwargs: object) -> T:
     try:
         return operation(*args, **kwargs)
     except RuntimeError as error:

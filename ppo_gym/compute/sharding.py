@@ -1,50 +1,56 @@
-"""Splits an agent's weights over the ranks with FSDP2, and keeps the ranks' passes in step."""
+"""Splits a module's weights over the ranks with FSDP2, and keeps the ranks' passes in step."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ppo_gym.compute import ranks
 
-_PASSES = ("act", "evaluate", "value", "log_prob")
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
-def shard(agent: Any, device: torch.device) -> None:
-    """Each of `agent.blocks_to_shard()` is gathered only while it runs, and the rest for a pass."""
+def shard(
+    module: nn.Module,
+    blocks: Sequence[nn.Module],
+    passes: Sequence[str],
+    device: torch.device,
+) -> None:
+    """Each of `blocks` is gathered only while it runs, and the rest of `module` for one of
+    `passes`: the methods, by name, that it has in place of `forward`."""
     from torch.distributed.device_mesh import init_device_mesh  # slow to import
     from torch.distributed.fsdp import fully_shard
 
-    blocks = list(getattr(agent, "blocks_to_shard", list)())
-    for weight in agent.parameters():
+    for weight in module.parameters():
         weight.data = weight.data.contiguous()
-    mesh, root = init_device_mesh(device.type, (ranks.world_size(),)), _Root(agent)
-    for module in (*blocks, root):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
-    for name in _PASSES:
-        if hasattr(agent, name):
-            setattr(agent, name, partial(root.run, getattr(agent, name)))
-    agent.is_sharded = True
-    # It fears that an output is changed in place, which PPO never does.
+    mesh, root = init_device_mesh(device.type, (ranks.world_size(),)), _Root(module)
+    for part in (*blocks, root):
+        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+    for name in passes:
+        setattr(module, name, partial(root.run, getattr(module, name)))
+    # FSDP2 warns about in-place edits of outputs. PPO makes none.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
 
 
 class _Root(nn.Module):
-    """FSDP2 gathers weights around `forward`, and an agent has several methods in its place."""
+    """FSDP2 gathers weights around `forward`, so each pass goes through this one."""
 
-    def __init__(self, agent: nn.Module) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.agent, self._is_running = agent, False
+        self.module, self._is_running = module, False
 
-    def run(self, method: Callable[..., Any], *args: Any) -> Any:
-        # The arguments are bound first, or FSDP2 would hand the method a copy of `cache`.
-        return method(*args) if self._is_running else self(partial(method, *args))
+    def run(self, method: Callable[..., object], *args: object) -> object:
+        if self._is_running:
+            return method(*args)
+        # The arguments are bound first, or FSDP2 would hand the method a copy of its cache.
+        return self(partial(method, *args))
 
-    def forward(self, call: Callable[[], Any]) -> Any:
+    def forward(self, call: Callable[[], object]) -> object:
         self._is_running = True
         try:
             return call()
@@ -53,10 +59,10 @@ class _Root(nn.Module):
 
 
 @contextmanager
-def lockstep(agent: Any, dummy_pass: Callable[[], object]) -> Iterator[Callable[[], object]]:
+def lockstep(is_sharded: bool, dummy_pass: Callable[[], object]) -> Iterator[Callable[[], object]]:
     """A sharded pass needs every rank. Call what this yields before each of yours: a rank that has
     run out of them makes dummy passes until all have."""
-    if not getattr(agent, "is_sharded", False):
+    if not is_sharded:
         yield lambda: None
         return
     yield lambda: ranks.all_gather(True)
@@ -64,16 +70,17 @@ def lockstep(agent: Any, dummy_pass: Callable[[], object]) -> Iterator[Callable[
         dummy_pass()
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: Tensor) -> TypeGuard["DTensor"]:
     return type(tensor).__name__ == "DTensor"  # importing the class would take a second
 
 
-def local_shard(tensor: Any) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part, in the same memory."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
+    detached = tensor.detach()
+    return detached.to_local() if is_dtensor(detached) else tensor
 
 
-def shard_of(whole: Tensor, like: Any) -> Tensor:
+def shard_of(whole: Tensor, like: Tensor) -> Tensor:
     """What `local_shard(like)` holds of such a tensor."""
     if not is_dtensor(like):
         return whole
@@ -81,11 +88,13 @@ def shard_of(whole: Tensor, like: Any) -> Tensor:
     return whole[ranks.rank() * rows :][:rows]
 
 
-def full_tensors(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+def full_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whole tensors on rank 0, for saving. The other ranks help, and keep none."""
     kept = {}
     for name, tensor in tensors.items():
-        whole = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
+        whole = tensor.detach()
+        if is_dtensor(whole):
+            whole = whole.full_tensor().cpu()
         if ranks.rank() == 0:
-            kept[name] = whole.cpu() if is_dtensor(tensor) else whole
+            kept[name] = whole
     return kept

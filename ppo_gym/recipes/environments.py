@@ -1,23 +1,27 @@
-"""Makes the envs that a command names."""
+"""Makes the envs that settings or a run folder name."""
 
 import os
 import re
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
+from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.envs.registration import TEXT_VECTOR_ENV
 from ppo_gym.envs.user_code import import_module, names_code
 from ppo_gym.errors import InputError, brief
+from ppo_gym.recipes.settings import EnvSettings
+from ppo_gym.settings import Values
 
 _MOST_EVAL_ENVS = 20
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
+_AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
+_OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
 _PATHS = ("tokenizer", "prompts", "eval_prompts", "reward", "dialogue")
 
 
@@ -49,7 +53,29 @@ def is_text_env(spec: EnvSpec) -> bool:
     return spec.vector_entry_point == TEXT_VECTOR_ENV
 
 
-def make_envs(env_id: str, num_envs: int, kwargs: dict[str, Any]) -> VectorEnv:
+def vector_kwargs(settings: EnvSettings, needs_own_seeds: bool) -> Values:
+    """For `gymnasium.make_vec`."""
+    kwargs = dict(settings.env_kwargs or {})
+    if reserved := kwargs.keys() & _OF_MAKE_VEC:
+        raise InputError(
+            f'"{min(reserved)}" is no argument of the env itself. Leave it out: see --help.'
+        )
+    mode: str | None = settings.vectorization_mode
+    if needs_own_seeds or settings.autoreset_mode not in (None, "next-step"):
+        if mode == "native":
+            raise InputError(
+                "A native vector env has one seed and its own way to restart, so it takes no "
+                "groups and no --autoreset-mode. Use --vectorization-mode sync."
+            )
+        mode = mode or "sync"
+    if mode is not None:
+        kwargs["vectorization_mode"] = "vector_entry_point" if mode == "native" else mode
+    if settings.autoreset_mode is not None and mode in ("sync", "async"):
+        kwargs["vector_kwargs"] = {"autoreset_mode": _AUTORESET_MODES[settings.autoreset_mode]}
+    return kwargs
+
+
+def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
     spec = find_spec(env_id)
     if is_text_env(spec):
         paths = [key for key in _PATHS if isinstance(kwargs.get(key), str) or key == "reward"]
@@ -61,10 +87,11 @@ def make_envs(env_id: str, num_envs: int, kwargs: dict[str, Any]) -> VectorEnv:
     return envs
 
 
-def close(envs: VectorEnv) -> None:
+def close_envs(envs: VectorEnv) -> None:
     """Async envs may have been interrupted in mid-step, and their workers may be dead."""
     if not isinstance(envs, AsyncVectorEnv):
-        return envs.close()
+        envs.close()
+        return
     try:
         envs.close(timeout=2)
     except (ConnectionError, EOFError):
@@ -73,20 +100,27 @@ def close(envs: VectorEnv) -> None:
             process.terminate()
 
 
-def try_a_step(env_id: str, kwargs: dict[str, Any]) -> None:
+@contextmanager
+def closing_envs(*several: VectorEnv | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for envs in filter(None, several):
+            stack.callback(close_envs, envs)
+        yield
+
+
+def try_a_step(env_id: str, kwargs: Values) -> None:
     """Many envs first use an argument when they step."""
-    in_this_process = (
-        {"vectorization_mode": "sync"} if kwargs.get("vectorization_mode") == "async" else {}
-    )
+    if kwargs.get("vectorization_mode") == "async":
+        kwargs = kwargs | {"vectorization_mode": "sync"}
     with (
-        closing(make_envs(env_id, 1, kwargs | in_this_process)) as envs,
+        closing(make_envs(env_id, 1, kwargs)) as envs,
         _making(find_spec(env_id)),
     ):
         envs.reset(seed=0)
         envs.step(envs.action_space.sample())
 
 
-def make_renderer(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
+def make_renderer(env_id: str, kwargs: Values) -> gym.Env:
     """A single env that draws pictures, from the arguments of a vector env."""
     spec = find_spec(env_id)
     own = {key: value for key, value in kwargs.items() if not key.startswith("vector")}
@@ -101,17 +135,19 @@ def make_renderer(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
         return gym.make(spec, **own)
 
 
-def held_out_envs(envs: Any, episodes: int, num_envs: int | None = None) -> VectorEnv | None:
+def held_out_envs(envs: VectorEnv, episodes: int, num_envs: int | None = None) -> VectorEnv | None:
     """Text envs on their held-out prompts, or a second set of any others."""
-    kwargs = {key: value for key, value in envs.spec.kwargs.items() if key != "num_envs"}
-    if episodes == 0:
+    spec, held_out = envs.spec, EnvHooks.of(envs).held_out
+    if episodes == 0 or spec is None:
         return None
-    if is_text_env(envs.spec):
-        return envs.held_out() if kwargs.get("eval_prompts") or kwargs.get("dialogue") else None
-    return make_envs(envs.spec.id, num_envs or min(episodes, _MOST_EVAL_ENVS), kwargs)
+    kwargs = {key: value for key, value in spec.kwargs.items() if key != "num_envs"}
+    if held_out and is_text_env(spec):
+        has_some = kwargs.get("dialogue") or not _is_nothing(kwargs.get("eval_prompts"))
+        return held_out() if has_some else None
+    return make_envs(spec.id, num_envs or min(episodes, _MOST_EVAL_ENVS), kwargs)
 
 
-def code_named(env_id: str, kwargs: dict[str, Any]) -> list[str]:
+def code_named(env_id: str, kwargs: Values) -> list[str]:
     """The files and modules that making this env would import, beyond its registered ones."""
     if ":" in env_id:
         return [env_id.rpartition(":")[0]]
@@ -121,7 +157,7 @@ def code_named(env_id: str, kwargs: dict[str, Any]) -> list[str]:
         for key in ("reward", "dialogue")
         if kwargs.get(key) != registered.get(key) and key in kwargs
     ]
-    return [source.rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
+    return [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
 
 
 @contextmanager
@@ -155,7 +191,7 @@ def _making(spec: EnvSpec) -> Iterator[None]:
         raise InputError(f"Cannot make {spec.id} ({cause}). {advice}") from error
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[object]:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item)
@@ -163,7 +199,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _absolute(source: Any) -> Any:
+def _absolute(source: object) -> object:
     """Files and folders by absolute path, so that the run can be evaluated from anywhere."""
     if isinstance(source, list | tuple):
         return [_absolute(item) for item in source]
@@ -172,3 +208,8 @@ def _absolute(source: Any) -> Any:
     path = source.rpartition(":")[0] if names_code(source) else source.partition("#")[0]
     is_module = names_code(source) and not path.endswith(".py")
     return source if is_module or not os.path.exists(path) else os.path.abspath(source)
+
+
+def _is_nothing(eval_prompts: object) -> bool:
+    """A data frame has no truth value to ask for."""
+    return isinstance(eval_prompts, int | float | None) and not eval_prompts

@@ -6,13 +6,18 @@ from typing import Any
 
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.errors import InputError
+from ppo_gym.settings import Values
+
+CLEANRL = ("cleanrl", "cleanrl-continuous")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
+    """What `ppo-gym train` starts from."""
+
     num_envs: int | None = None
     """None leaves it to the kind of env."""
-    agent: dict[str, Any] = field(default_factory=dict)
+    agent: Values = field(default_factory=dict)
     """Keyword arguments for the agent."""
     config: PPOConfig = field(default_factory=PPOConfig)
 
@@ -41,7 +46,7 @@ _CONTROL = {
 
 def _control(num_envs: int, *row: Any) -> Preset:
     *values, log_std, normalised = row
-    settings: dict[str, Any] = dict(zip(_COLUMNS, values, strict=True))
+    settings: Values = dict(zip(_COLUMNS, values, strict=True))
     return Preset(
         num_envs=num_envs,
         agent={"norm_obs": "obs" in normalised, "log_std_init": log_std},
@@ -102,3 +107,7 @@ def preset(name: str) -> Preset:
     if name not in PRESETS:
         raise InputError(f'There is no preset "{name}". Choose one of: {", ".join(PRESETS)}.')
     return copy.deepcopy(PRESETS[name])
+
+
+def usual_num_envs(preset: Preset, is_text: bool) -> int:
+    return preset.num_envs or (32 if is_text else 4)

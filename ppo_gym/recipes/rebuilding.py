@@ -1,20 +1,29 @@
-"""Makes the envs of a run again from its `config.json`, running no code that it was not told to."""
+"""Makes a run's envs and agent again from its `config.json`, running no code unasked.
 
-from typing import TYPE_CHECKING, Any
+`in_a_script` says what to do where that cannot be done from here.
+"""
 
 from gymnasium.vector import VectorEnv
 
+from ppo_gym import agents
+from ppo_gym.algorithm.agent import Agent
+from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.errors import InputError
-from ppo_gym.recipes.environments import code_named, make_envs
+from ppo_gym.recipes.environments import code_named, find_spec, is_text_env, make_envs
+from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
+from ppo_gym.runs.spaces import space_from_json
 
-if TYPE_CHECKING:
-    from ppo_gym.runs.folder import RunFolder
 
-
-def recorded_envs(folder: "RunFolder", trust_code: bool, in_a_script: str) -> VectorEnv:
-    """`in_a_script` says what to do if they cannot be made from here."""
+def check_is_ppo(folder: RunFolder) -> None:
     if "ppo" not in folder.config:
         raise InputError(f"{folder.path} is no PPO run. Its model is in the folder above it.")
+
+
+def rebuild_envs(
+    folder: RunFolder, trust_code: bool, in_a_script: str, fast_paths: bool | None = None
+) -> VectorEnv:
+    check_is_ppo(folder)
     env = folder.config["env"]
     if not env["rebuildable"]:
         raise InputError(
@@ -24,19 +33,48 @@ def recorded_envs(folder: "RunFolder", trust_code: bool, in_a_script: str) -> Ve
     if not trust_code and (code := code_named(env["id"], env["kwargs"])):
         raise InputError(
             f"{folder.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing "
-            "that runs it. If you trust it, add --trust-code."
+            "that runs it. If you trust it, add --trust-code, or trust_code=True."
         )
-    envs: Any = make_envs(env["id"], env["num_envs"], env["kwargs"])
-    recorded = env["settings"].get("held_out_fingerprint")
-    if recorded and recorded != envs.describe()["held_out_fingerprint"]:
+    kwargs = dict(env["kwargs"])
+    if fast_paths is not None and is_text_env(find_spec(env["id"])):
+        kwargs["fast_paths"] = fast_paths
+    envs = make_envs(env["id"], env["num_envs"], kwargs)
+
+    then, now = env["settings"], EnvHooks.of(envs).describe()
+
+    def has_changed(fingerprint: str) -> bool:
+        return bool(then.get(fingerprint)) and then[fingerprint] != now[fingerprint]
+
+    if has_changed("held_out_fingerprint"):
         raise InputError(
             f"The prompts have changed since {folder.path} was trained, so other ones would be "
             "held out. Put the original file back."
         )
-    judges = env["settings"].get("reward_fingerprints")
-    if judges and judges != envs.describe()["reward_fingerprints"]:
+    if has_changed("reward_fingerprints"):
         raise InputError(
             f"A reward model has changed since {folder.path} was trained, so scores would not "
             "compare. Put the original back, or export the run and train that on the new reward."
         )
     return envs
+
+
+def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None = None) -> Agent:
+    """As it was before training."""
+    recorded, env = folder.config["agent"], folder.config["env"]
+    settings = dict(recorded.get("settings", {}))
+    if fast_paths is not None:
+        settings["fast_paths"] = fast_paths
+    if recorded["class"] == MLP_AGENT:
+        observation_space = space_from_json(env["observation_space"])
+        return agents.MLPAgent(observation_space, space_from_json(env["action_space"]), **settings)
+    if recorded["class"] != LANGUAGE_AGENT or not (settings["model"] and settings["tokenizer"]):
+        raise InputError(
+            f"The agent of {folder.path} ({recorded['class']}) was built in a script. {in_a_script}"
+        )
+    agent = agents.LanguageAgent(**settings)
+    if agent.frozen_fingerprint != recorded["frozen_weights"]:
+        raise InputError(
+            f'"{settings["model"]}" has changed since {folder.path} was trained on top of it. Put '
+            'the original back, or point "model" in config.json to it.'
+        )
+    return agent

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
+from ppo_gym.settings import Values
 
 WEIGHTS, OPTIMIZER, STATE = "agent.safetensors", "optimizer.safetensors", "state.json"
 _CHECKSUMS = "checksums.json"
@@ -25,7 +25,7 @@ class Checkpoint:
     def iteration(self) -> int:
         return int(self.path.name)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Values:
         return json.loads((self.path / STATE).read_bytes())
 
     def load(self, file: str, tensors: Mapping[str, Tensor]) -> None:
@@ -49,7 +49,7 @@ class Checkpoints:
         return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.iteration)
 
     def save(
-        self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor], state: dict[str, Any]
+        self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor], state: Values
     ) -> None:
         partial = self._folder / "partial"
         shutil.rmtree(partial, ignore_errors=True)
@@ -72,8 +72,8 @@ class Checkpoints:
                 # Renamed first, so that a kill leaves no half of it under its name.
                 shutil.rmtree(checkpoint.path.rename(self._folder / "partial"))
 
-    def choose(self, which: str | int = "last") -> Checkpoint:
-        """The last with whole weights, the best by evaluation, or the one of an iteration."""
+    def choose(self, which: str | int, *files: str) -> Checkpoint:
+        """The last that has `files` whole, the best by evaluation, or the one of an iteration."""
         checkpoints = self.all()
         if not checkpoints:
             raise InputError(
@@ -81,14 +81,14 @@ class Checkpoints:
                 "killed, resume it."
             )
         if which == "last":
-            return self._last_whole(WEIGHTS)
+            return self._last_whole(*files)
         by_name = {str(checkpoint.iteration): checkpoint for checkpoint in checkpoints}
         by_name |= {"best": best} if (best := self._best()) else {}
         if (chosen := by_name.get(str(which).lstrip("0"))) is None:
             raise InputError(
                 f'{self._run_dir} has no checkpoint "{which}". Use last, {", ".join(by_name)}.'
             )
-        if not chosen.is_whole(WEIGHTS):
+        if not chosen.is_whole(*files):
             raise InputError(f"{chosen.path} is damaged. Choose another checkpoint.")
         return chosen
 

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -25,13 +24,12 @@ class Curves:
         if resumed_at is not None:  # a TensorBoard that is open has already read what was cut off
             self._write(step=resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def add_settings(self, settings: Mapping[str, Any], run_dir: Path) -> None:
+    def add_settings(self, settings: Mapping[str, object], run_dir: Path) -> None:
         """For the HParams tab."""
         plain = {
-            name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
+            name: value if isinstance(value, bool | int | float) else _as_text(value)
             for name, value in settings.items()
         }
-        plain = {name: _encodable(value) for name, value in plain.items()}
         self._write(summary=hparams_pb(plain, trial_id=_encodable(str(run_dir))))
 
     def add_numbers(self, numbers: Mapping[str, float], step: int) -> None:
@@ -41,7 +39,7 @@ class Curves:
     def add_markdown(self, tag: str, markdown: str, step: int) -> None:
         self._write(step=step, summary=text_pb(tag, _encodable(markdown)))
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._journal.append(self._file, record.getvalue())
@@ -52,5 +50,9 @@ def literal(text: str) -> str:
     return "\n".join("    " + line for line in re.split(r"\r\n|\r|\n", str(text)))
 
 
-def _encodable(value: Any) -> Any:
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+def _as_text(value: object) -> str:
+    return _encodable(value if isinstance(value, str) else json.dumps(value))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,13 +1,13 @@
 """The run folder: JSON and safetensors, so that opening one runs no code. See docs/runs.md."""
 
 import itertools
+import os
 import re
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,7 +16,15 @@ from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import Checkpoints
 from ppo_gym.runs.paths import LOCK, RUN_FILES, STAGE_RUN, check_free, user_path
-from ppo_gym.runs.recorded import FORMAT_VERSION, changes_to_training, read_config
+from ppo_gym.runs.recorded import (
+    CHANGEABLE,
+    ENDS,
+    FORMAT_VERSION,
+    differences,
+    own_name,
+    read_config,
+)
+from ppo_gym.settings import Values
 
 _FINGERPRINTS = {
     "fingerprint": "the rows of its data or eval_data have",
@@ -29,15 +37,16 @@ _FINGERPRINTS = {
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+    def __init__(self, path: Path, config: Values) -> None:
         self.path, self.config = path, config
         self.checkpoints = Checkpoints(path)
         self.reference = path / "reference.safetensors"
         self.is_new = False
+        self._changes: list[Values] = []  # of this resume, until they are recorded
         self._lock = FileLock(path / LOCK, blocking=False)
 
     @classmethod
-    def open(cls, run_dir: str | Path) -> "RunFolder":
+    def open(cls, run_dir: str | os.PathLike) -> "RunFolder":
         """To read."""
         path = user_path(run_dir)
         path = path / STAGE_RUN if (path / STAGE_RUN / "config.json").is_file() else path
@@ -45,26 +54,26 @@ class RunFolder:
 
     @classmethod
     def claim(
-        cls, run_dir: str | Path | None, description: dict[str, Any], resume: bool
+        cls, run_dir: str | Path | None, description: Values, resume: bool, allow_changes: bool
     ) -> "RunFolder":
         """To write, for rank 0 alone until `close`. None picks a new folder under `runs/`."""
+        if resume and run_dir is None:
+            raise InputError("Resuming needs the run's folder: set run_dir.")
         claimed = []
 
-        def claim() -> tuple[Path, dict[str, Any], bool]:
-            claimed.append(folder := cls._claim(run_dir, description, resume))
-            return folder.path, folder.config, folder.is_new
+        def claim() -> tuple[Path, Values, bool, list[Values]]:
+            claimed.append(folder := cls._claim(run_dir, description, resume, allow_changes))
+            return folder.path, folder.config, folder.is_new, folder._changes
 
-        path, config, is_new = ranks.on_rank_zero(claim)
+        path, config, is_new, changes = ranks.on_rank_zero(claim)
         folder = claimed[0] if claimed else cls(path, config)
-        folder.is_new = is_new
+        folder.is_new, folder._changes = is_new, changes
         return folder
 
     @classmethod
     def _claim(
-        cls, run_dir: str | Path | None, description: dict[str, Any], resume: bool
+        cls, run_dir: str | Path | None, description: Values, resume: bool, allow_changes: bool
     ) -> "RunFolder":
-        if resume and run_dir is None:
-            raise InputError("Resuming needs the run's folder: set run_dir.")
         try:
             path = _new_path(description) if run_dir is None else user_path(run_dir)
             if not resume:
@@ -73,7 +82,12 @@ class RunFolder:
             folder = cls(path, {"format_version": FORMAT_VERSION, **description})
             folder.lock()
             try:
-                folder._record(resume)
+                folder.is_new = not (resume and (path / "config.json").exists())
+                if folder.is_new:
+                    check_free(path)  # again: another run may have come and gone before the lock
+                    storage.write_json(folder.config, path / "config.json")
+                else:
+                    folder._take_over(read_config(path), allow_changes)
             except BaseException:
                 folder.close()
                 raise
@@ -84,10 +98,20 @@ class RunFolder:
             ) from error
         return folder
 
-    def record_changes(self) -> None:
-        """Such as a new budget, once it is clear that a resumed run has training left to do."""
-        if not self.is_new:
-            ranks.on_rank_zero(lambda: storage.write_json(self.config, self.path / "config.json"))
+    def record_changes(self, iteration: int) -> list[Values]:
+        """Writes down the settings that a resumed run goes on with, and gives what is new."""
+        if self.is_new:
+            return []
+        changes = [{"iteration": iteration, **change} for change in self._changes]
+        if changes:
+            self.config["changes"] = [*self.config.get("changes", ()), *changes]
+        ranks.on_rank_zero(lambda: storage.write_json(self.config, self.path / "config.json"))
+        return [change for change in changes if change["setting"] in CHANGEABLE]
+
+    def has_changed(self, setting: str, since: int) -> bool:
+        """Whether a resume has changed it after the checkpoint of that iteration was saved."""
+        recorded = [x for x in self.config.get("changes", ()) if x["iteration"] >= since]
+        return any(change["setting"] == setting for change in (*recorded, *self._changes))
 
     def lock(self) -> None:
         """The system lets go of the lock when the process dies, so none is ever stale."""
@@ -122,28 +146,39 @@ class RunFolder:
             with suppress(OSError):
                 self.path.rmdir()
 
-    def _record(self, resume: bool) -> None:
-        file = self.path / "config.json"
-        self.is_new = not (resume and file.exists())
-        if self.is_new:
-            check_free(self.path)  # again: another run may have come and gone before the lock
-            storage.write_json(self.config, file)
-        else:
-            recorded = read_config(self.path)
-            for name, (then, now) in changes_to_training(recorded, self.config).items():
-                if (what := _FINGERPRINTS.get(name.rpartition(".")[2])) is not None:
-                    raise InputError(
-                        f"Since {self.path} was trained, {what} changed. To resume, put the "
-                        "original back."
-                    )
+    def _take_over(self, recorded: Values, allow_changes: bool) -> None:
+        """Refuses settings that the recorded run cannot go on with."""
+        for name, (then, now) in differences(recorded, self.config).items():
+            setting = own_name(name)
+            if setting in ENDS or (setting in CHANGEABLE and allow_changes):
+                self._changes.append({"setting": setting, "from": then, "to": now})
+            elif what := _FINGERPRINTS.get(name.rpartition(".")[2]):
+                raise InputError(
+                    f"Since {self.path} was trained, {what} changed. To resume, put the original "
+                    "back."
+                )
+            else:
+                other_way = "start a new run from this one with init_from (--init-from)"
+                if setting in CHANGEABLE:
+                    other_way = "pass allow_changes=True"
                 raise InputError(
                     f"{self.path} was trained with {name} = {excerpt(then)}, and now it is "
-                    f"{excerpt(now)}. To resume, put it back. Only the budget may change."
+                    f"{excerpt(now)}. To resume, put it back, or {other_way}."
                 )
-            self.config |= {name: recorded[name] for name in ("versions", "git_commit")}
+        if "ppo" in recorded:
+            self.check_reference_for(recorded["ppo"], self.config["ppo"])
+        kept = ("versions", "git_commit", "changes", "parent")
+        self.config |= {name: recorded[name] for name in kept if name in recorded}
+
+    def check_reference_for(self, then: Values, now: Values) -> None:
+        if now["kl_coef"] and not (then["kl_coef"] or then["log_kl"] or self.reference.exists()):
+            raise InputError(
+                f"{self.path} kept no reference to measure a KL from. Start a new run from it, "
+                f"which becomes the reference: --init-from {self.path} --kl-coef {now['kl_coef']:g}"
+            )
 
 
-def _new_path(description: dict[str, Any]) -> Path:
+def _new_path(description: Values) -> Path:
     name = re.sub(r"[^\w.-]+", "_", (description["env"]["id"] or "run").split("/")[-1])
     stem = f"{name}-seed{description['ppo']['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)

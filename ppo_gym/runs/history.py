@@ -1,21 +1,23 @@
 """The settings and curves of a run, read back from our folders and from CleanRL's."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
 
 from ppo_gym.algorithm.config import BUDGETS
 from ppo_gym.errors import InputError
 from ppo_gym.runs.paths import EVENTS, user_path
 from ppo_gym.runs.recorded import read_config, short_settings
+from ppo_gym.settings import Values
 
 RETURN = "charts/episodic_return"
 # CleanRL's settings that say nothing about the result, or that follow from others.
@@ -35,7 +37,7 @@ class Curve:
 @dataclass(frozen=True)
 class History:
     path: Path
-    settings: dict[str, Any]
+    settings: Values
     """Without the seed."""
     curves: dict[str, Curve]
     """By tag. `time/total` is the seconds of training so far."""
@@ -43,12 +45,15 @@ class History:
     @property
     def is_finished(self) -> bool:
         clock, (steps, iterations) = self.curves["time/total"], map(self.settings.get, BUDGETS)
+        target = self.settings.get("stop_at_return")
+        if target is not None and self.curves[RETURN].values.max() >= target:
+            return True
         if self.settings.get("library") != "ppo-gym":  # theirs end with their last episode
             return not steps or clock.steps[-1] >= 0.9 * steps
         return clock.steps[-1] >= (steps or np.inf) or len(clock.steps) >= (iterations or np.inf)
 
 
-def read_runs(folders: Iterable[str | Path]) -> list[History]:
+def read_runs(folders: Iterable[str | os.PathLike]) -> list[History]:
     """The runs in or below `folders` that have played an episode."""
     runs: dict[bytes, History] = {}
     for folder in map(user_path, folders):
@@ -88,19 +93,19 @@ def _read_run(path: Path) -> History:
     return History(path, settings, curves)
 
 
-def _events(path: Path) -> Iterator[Any]:
+def _events(path: Path) -> Iterator[Event]:
     """A file that a kill cut short gives what it has."""
     for file in sorted(path.glob(EVENTS)):
         with suppress(DecodeError):
             yield from LegacyEventFileLoader(str(file.absolute())).Load()
 
 
-def _from_table(markdown: str) -> dict[str, Any]:
+def _from_table(markdown: str) -> Values:
     rows = re.findall(r"^\|(\w+)\|(.*)\|$", markdown, re.MULTILINE)[1:]  # after the header
     return {name: _parsed(text) for name, text in rows if name not in _NOT_SETTINGS}
 
 
-def _parsed(text: str) -> Any:
+def _parsed(text: str) -> object:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)

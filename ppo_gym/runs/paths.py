@@ -7,10 +7,14 @@ from ppo_gym.errors import InputError
 
 ACTIONS = "actions.{rank}.bin"
 ADVANTAGES, EPISODES, LOCK = "advantages.html", "episodes.jsonl", ".lock"
+METRICS, TRACKER_ID = "curves.csv", "{tracker}-run-id.json"
 STAGE_RUN = "run"  # inside a model's folder, whose own config.json is transformers'
 EVENTS = "events.out.tfevents.*"
 JOURNAL_FILES = (EVENTS, ACTIONS.format(rank="*"), EPISODES)
-RUN_FILES = ("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, *JOURNAL_FILES)
+RUN_FILES = (
+    *("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, METRICS),
+    *(TRACKER_ID.format(tracker="*"), *JOURNAL_FILES),
+)
 
 
 def user_path(path: str | os.PathLike) -> Path:
@@ -44,7 +48,7 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {nearest} {problem}. Choose another folder.")
 
 
-def check_new_file(path: str | Path, flag: str, suffixes: tuple[str, ...]) -> Path:
+def check_new_file(path: str | os.PathLike, flag: str, suffixes: tuple[str, ...]) -> Path:
     """Refuse a file that exists, that cannot be written, or that is of another kind."""
     path = user_path(path)
     if path.suffix.lower() not in suffixes:

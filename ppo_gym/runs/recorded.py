@@ -3,24 +3,36 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from ppo_gym.errors import InputError, brief
+from ppo_gym.settings import Values
 
 FORMAT_VERSION = 1
 _SECTIONS = {"ppo": ("ppo", "env", "agent"), "supervised": ("stage", "settings", "data")}
-# They change where and how a run is watched, and leave what it learns alone.
-_INCIDENTAL = {
-    *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable"),
-    *("run_dir", "out", "quiet", "device", "num_threads", "micro_batch_size"),
-    *("eval_every", "checkpoint_every", "keep_checkpoints", "agent.precision"),
-    *("shard", "ranks", "env.settings.reward_device", "env.kwargs.reward_device"),
+# They change where and how a run is trained and watched, and not what it learns.
+INCIDENTAL = (
+    *("device", "shard", "num_threads", "micro_batch_size", "fast_paths", "quiet", "log_to"),
+    *("eval_every", "checkpoint_every", "keep_checkpoints"),
+)
+# They say when a run ends, so any resume may change them.
+ENDS = ("total_timesteps", "num_iterations", "epochs", "stop_at_return")
+# They change what is learned from here on, and leave the meaning of all that is saved.
+CHANGEABLE = (
+    *("learning_rate", "anneal_lr", "max_grad_norm", "update_epochs", "num_minibatches"),
+    *("kl_coef", "adaptive_kl", "target_kl", "ent_coef", "vf_coef"),
+    *("clip_coef", "clip_coef_high", "clip_vloss", "gae_lambda", "norm_adv"),
+)
+_NOT_SETTINGS = {
+    *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable", "ranks"),
+    *("run_dir", "out", "init_from", "parent.iteration", "parent.steps", "changes"),
+    *("agent.precision", "reward_device", *INCIDENTAL),
 }
 _SECTION = re.compile(r"^(ppo|settings|env|agent)\.(settings\.|kwargs\.)?")
-_BUDGETS = {"total_timesteps", "num_iterations", "epochs"}
+_SHORT_NAMES = {"env.id": "env_id", "parent.run_dir": "init_from"}
+_OWN_SECTION = re.compile(r"^(ppo|settings)\.|^(env|agent)\.\w+\.(?=reward_device|fast_paths)")
 
 
-def read_config(run_dir: Path) -> dict[str, Any]:
+def read_config(run_dir: Path) -> Values:
     try:
         config = json.loads((run_dir / "config.json").read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -44,41 +56,46 @@ def read_config(run_dir: Path) -> dict[str, Any]:
     return config
 
 
-def settings_of(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def settings_of(config: Values, prefix: str = "") -> Values:
     """What decides the result, by dotted name."""
-    flat: dict[str, Any] = {}
+    flat: Values = {}
     for key, value in config.items():
         name = prefix + key
-        if name not in _INCIDENTAL and _own_name(name) not in _INCIDENTAL:
+        if own_name(name) not in _NOT_SETTINGS:
             flat |= settings_of(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 
-def short_settings(config: dict[str, Any]) -> dict[str, Any]:
+def short_settings(config: Values) -> Values:
     """`settings_of`, for people: under the names of their flags, and without what follows."""
-    short: dict[str, Any] = {}
+    short: Values = {}
     for name, value in settings_of(config).items():
         if name in ("advantage", "policy_loss") and str(value).startswith("ppo_gym."):
             value = value.rpartition(".")[2]
         if not re.search(r"_space\.|fingerprint|frozen_weights", name):
-            own = "env_id" if name == "env.id" else _SECTION.sub("", name)
+            own = _SHORT_NAMES.get(name) or _SECTION.sub("", name)
             if own != "seed" or name.startswith("ppo.") or "seed" not in short:
                 short[own if short.get(own, value) == value else name] = value
+    if short.get("stop_at_return") is None:  # a run from before that setting is alike
+        short.pop("stop_at_return", None)
+    changes = [x for x in config.get("changes", ()) if x["setting"] in CHANGEABLE]
+    if changes:
+        template = "{setting} was {from} until iteration {iteration}"
+        short["changes"] = ", ".join(map(template.format_map, changes))
     return short
 
 
-def changes_to_training(then: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """What differs, budgets aside. A setting that a later release added is no difference."""
+def differences(then: Values, now: Values) -> dict[str, tuple[object, object]]:
+    """Among what decides the result. A setting that a later release added is no difference."""
     old, new = settings_of(then), settings_of(now)
-    added = {name for name in new.keys() - old.keys() if name.startswith("env.kwargs.")}
+    added = [x for x in new if x.startswith(("env.kwargs.", "parent.", "ppo.stop_at_return"))]
     return {
         name: (old.get(name), new.get(name))
-        for name in (*old, *sorted(added))
-        # As JSON, so that NaN equals itself.
-        if json.dumps(old.get(name)) != json.dumps(new.get(name))
-        and _own_name(name) not in _BUDGETS
+        for name in (*old, *added)
+        if json.dumps(old.get(name)) != json.dumps(new.get(name))  # so that NaN equals itself
     }
 
 
-def _own_name(name: str) -> str:
-    return name.removeprefix("ppo.").removeprefix("settings.")
+def own_name(name: str) -> str:
+    """A dotted name as the setting is called, if it is one of the trainer's."""
+    return _OWN_SECTION.sub("", name)

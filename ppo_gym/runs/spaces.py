@@ -1,12 +1,12 @@
 """Gymnasium spaces as JSON, so that a saved agent can be rebuilt without its env."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import Space, spaces
 
+from ppo_gym.settings import Values
 
-def space_to_json(space: Space) -> dict[str, Any]:
+
+def space_to_json(space: Space) -> Values:
     match space:
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
@@ -26,7 +26,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
     return {"type": type(space).__name__}
 
 
-def space_from_json(data: dict[str, Any]) -> Space:
+def space_from_json(data: Values) -> Space:
     match data["type"]:
         case "Discrete":
             return spaces.Discrete(data["n"], start=data["start"])
@@ -47,7 +47,7 @@ def space_from_json(data: dict[str, Any]) -> Space:
     return Space()
 
 
-def _bound_to_json(bound: np.ndarray) -> Any:
+def _bound_to_json(bound: np.ndarray) -> object:
     """One number if all are equal. JSON has no infinity, so that is written as a string."""
     values = bound.astype(object)
     values[np.isinf(bound)] = bound[np.isinf(bound)].astype(str)

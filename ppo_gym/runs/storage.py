@@ -5,9 +5,9 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,7 +18,7 @@ from ppo_gym.compute.sharding import local_shard, shard_of
 from ppo_gym.errors import InputError, brief
 
 
-def write_json(data: Any, path: Path) -> None:
+def write_json(data: object, path: Path) -> None:
     write_bytes((json.dumps(data, indent=2) + "\n").encode(), path)
 
 
@@ -37,20 +37,32 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     publish(_partial(path), path)
 
 
+def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with _opened(path) as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
 @torch.no_grad()
-def read_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Fill `tensors` from the file, or change none of them."""
+def read_tensors(tensors: Mapping[str, Tensor], path: Path, skip: Collection[str] = ()) -> None:
+    """Fill `tensors` from the file, or change none. Either may have or lack the names in `skip`."""
+    shapes = tensor_shapes(path)
+    names = sorted({*tensors, *shapes}.difference(skip))
+    for name in names:
+        if name not in tensors or shapes.get(name) != tensors[name].shape:
+            raise InputError(
+                f'{path} does not fit this agent: they differ at "{name}". Build the agent as it '
+                "was built for training, on an env with the same spaces."
+            )
+    with _opened(path) as file:
+        for name in names:
+            local_shard(tensors[name]).copy_(shard_of(file.get_tensor(name), like=tensors[name]))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
     try:
         with safe_open(path, "pt") as file:
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            for name in sorted(tensors.keys() | shapes.keys()):
-                if name not in tensors or shapes.get(name) != tensors[name].shape:
-                    raise InputError(
-                        f'{path} does not fit this agent: they differ at "{name}". Build the '
-                        "agent as it was built for training."
-                    )
-            for name, tensor in tensors.items():
-                local_shard(tensor).copy_(shard_of(file.get_tensor(name), like=tensor))
+            yield file
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path} is missing or damaged ({brief(error)}). Restore it, or train again."

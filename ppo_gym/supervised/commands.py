@@ -6,9 +6,13 @@ import tempfile
 import time
 import warnings
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
+
+import torch
+from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.compute.devices import choose_device, explaining_memory
 from ppo_gym.compute.launch import check_single_process
@@ -26,9 +30,17 @@ from ppo_gym.runs import storage
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
 from ppo_gym.supervised.encoding import Example, for_judge, for_policy
-from ppo_gym.supervised.loop import Loop
+from ppo_gym.supervised.loop import Loop, Report
 from ppo_gym.supervised.objectives import DPO, SFT, Objective, RewardModel
-from ppo_gym.supervised.settings import SETTINGS
+from ppo_gym.supervised.options import DPOOptions, RewardModelOptions, SFTOptions
+from ppo_gym.supervised.settings import (
+    SETTINGS,
+    DPOSettings,
+    RewardModelSettings,
+    SFTSettings,
+    StageSettings,
+)
+from ppo_gym.training.callbacks import Callback, checked_callbacks
 from ppo_gym.training.description import with_provenance
 from ppo_gym.training.session import open_session
 
@@ -44,51 +56,52 @@ class Result:
     """`loss` and, on pairs, `accuracy`, `chosen_score` and `rejected_score`."""
 
 
-def sft(model: Location, data: Any, out: Location, **options: Any) -> Result:
+def sft(model: Location, data: object, out: Location, **options: Unpack[SFTOptions]) -> Result:
     """Fine-tune a causal model on prompts and completions, messages or text.
 
-    `data` is a file, a list of rows or a dataset. The options are `eval_data` (the same, or a share
-    or count of `data`), `resume`, and any of `SFTSettings`.
+    `data` is a file, a list of rows or a dataset, and the model is written to the folder `out`.
+    `resume`, `allow_changes` and `callbacks` work as in `PPO.train`.
     """
     return run_stage("sft", model, data, out, **options)
 
 
-def reward_model(model: Location, data: Any, out: Location, **options: Any) -> Result:
-    """Train a model to score `chosen` above `rejected`. As `sft`, with `RewardModelSettings`."""
+def reward_model(
+    model: Location, data: object, out: Location, **options: Unpack[RewardModelOptions]
+) -> Result:
+    """Train a model to score `chosen` above `rejected`. The arguments are as in `sft`."""
     return run_stage("reward-model", model, data, out, **options)
 
 
-def dpo(model: Location, data: Any, out: Location, **options: Any) -> Result:
-    """Train a causal model to prefer `chosen` to `rejected`. As `sft`, with `DPOSettings`."""
+def dpo(model: Location, data: object, out: Location, **options: Unpack[DPOOptions]) -> Result:
+    """Train a causal model to prefer `chosen` to `rejected`. The arguments are as in `sft`."""
     return run_stage("dpo", model, data, out, **options)
 
 
 def run_stage(
     stage: str,
     model: Location,
-    data: Any,
+    data: object,
     out: Location,
     *,
-    eval_data: Any = 0.05,
+    eval_data: object = 0.05,
     resume: bool = False,
-    **options: Any,
+    allow_changes: bool = False,
+    callbacks: Sequence[Callback[Report]] = (),
+    **options: object,
 ) -> Result:
     started, model, out = time.perf_counter(), portable_name(model), user_path(out)
-    settings: Any = SETTINGS[stage].of(options)
+    settings, callbacks = SETTINGS[stage].of(options), checked_callbacks(callbacks)
     check_single_process(stage)
     device = choose_device(settings.device)
     if not (resume and (out / STAGE_RUN).is_dir()):
         check_empty(out)
     layouts = rows_of.DEMONSTRATIONS if stage == "sft" else rows_of.PREFERENCES
     both = rows_of.split(rows_of.read_rows(data, layouts), eval_data, layouts)
-    tokenizer, (training, held_out) = _encoded(stage, model, both, settings)
+    tokenizer, (training, held_out) = _encoded(model, both, settings)
 
-    objective: Objective
-    if stage == "reward-model":
-        objective = RewardModel(model, tokenizer, settings, device)
-    else:
-        objective = (DPO if stage == "dpo" else SFT)(model, settings, device)
-    loop = Loop(objective, settings, settings.learning_rate or _usual_rate(stage, model, settings))
+    objective = _objective(model, tokenizer, settings, device)
+    learning_rate = settings.learning_rate or _usual_rate(model, settings)
+    loop = Loop(objective, settings, learning_rate, training, held_out)
     description = {
         "stage": {"name": stage, "model": model, "model_fingerprint": fingerprint(model)},
         "settings": vars(settings),
@@ -98,20 +111,30 @@ def run_stage(
             "fingerprint": _fingerprint(training + held_out),
         },
     }
-    folder = RunFolder.claim(out / STAGE_RUN, with_provenance(description), resume)
+    folder = RunFolder.claim(out / STAGE_RUN, with_provenance(description), resume, allow_changes)
     with open_session(folder, objective.model, loop.optimizer, settings) as session:
         with explaining_memory(_MEMORY_ADVICE):
-            metrics = loop.train(session, training, held_out)
+            metrics = loop.train(session, callbacks)
         _publish(objective, out, loop.iteration)
-    if not settings.quiet:
-        print(
-            f"Trained on {len(training):,} rows for {loop.iteration} steps in "
-            f"{time.perf_counter() - started:.0f} s. The model is in {out}"
-        )
-        if metrics:
-            shown = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in metrics.items())
-            print(f"On {len(held_out):,} held-out rows: {shown}")
+    session.say(
+        f"Trained on {len(training):,} rows for {loop.iteration} steps in "
+        f"{time.perf_counter() - started:.0f} s. The model is in {out}"
+    )
+    if metrics:
+        shown = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in metrics.items())
+        session.say(f"On {len(held_out):,} held-out rows: {shown}")
     return Result(out, metrics)
+
+
+def _objective(
+    model: str, tokenizer: PreTrainedTokenizerBase, settings: StageSettings, device: torch.device
+) -> Objective:
+    if isinstance(settings, RewardModelSettings):
+        return RewardModel(model, tokenizer, settings, device)
+    if isinstance(settings, DPOSettings):
+        return DPO(model, settings, device)
+    assert isinstance(settings, SFTSettings)
+    return SFT(model, settings, device)
 
 
 def _publish(objective: Objective, out: Path, iteration: int) -> None:
@@ -136,19 +159,21 @@ def _publish(objective: Objective, out: Path, iteration: int) -> None:
     storage.write_json(iteration, marker)
 
 
-def _encoded(stage: str, model: str, both: Any, settings: Any) -> tuple[Any, list[list[Example]]]:
+def _encoded(
+    model: str, both: Sequence[list[rows_of.Row]], settings: StageSettings
+) -> tuple[PreTrainedTokenizerBase, list[list[Example]]]:
     """The tokenizer and the examples. Whatever is wrong with a row shows before weights load."""
-    if stage == "reward-model":
-        load_config(model, "model")
-    else:
+    if isinstance(settings, SFTSettings):
         causal_lm.check_causal(model, settings.train_blocks)
+    else:
+        load_config(model, "model")
     tokenizer = load_tokenizer(causal_lm.tokenizer_beside(model), "model")
     limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
 
     def encode(row: rows_of.Row) -> Example:
-        if stage == "reward-model":
-            return for_judge(row, tokenizer, limit)
-        return for_policy(row, tokenizer, limit, settings.chat_template)
+        if isinstance(settings, SFTSettings):
+            return for_policy(row, tokenizer, limit, settings.chat_template)
+        return for_judge(row, tokenizer, limit)
 
     examples = [list(map(encode, rows)) for rows in both]
     if cut := sum(any(x.was_cut for x in example) for part in examples for example in part):
@@ -157,13 +182,14 @@ def _encoded(stage: str, model: str, both: Any, settings: Any) -> tuple[Any, lis
     return tokenizer, examples
 
 
-def _usual_rate(stage: str, model: str, settings: Any) -> float:
-    has_adapter = getattr(settings, "lora_rank", None) or lora.adapter_base(model)
-    trains_all = settings.train_blocks == "all" and not has_adapter
-    return (1e-5 if stage == "dpo" else 5e-5) * (1 if trains_all else 6)
+def _usual_rate(model: str, settings: StageSettings) -> float:
+    adds_adapter = isinstance(settings, SFTSettings) and settings.lora_rank
+    trains_all = settings.train_blocks == "all" and not (adds_adapter or lora.adapter_base(model))
+    rate = 1e-5 if isinstance(settings, DPOSettings) else 5e-5
+    return rate if trains_all else 6 * rate
 
 
-def _recorded(source: Any) -> str | float | None:
+def _recorded(source: object) -> str | float | None:
     """A file by its path and a share as it is. None stands for data that a script built."""
     if isinstance(source, str | os.PathLike):
         return os.path.abspath(user_path(source))

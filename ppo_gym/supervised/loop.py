@@ -1,61 +1,97 @@
-"""The one supervised loop: shuffled batches, a step on each, and PPO's run folder around it."""
+"""The one supervised loop: shuffled batches, a step on each, and PPO's callbacks around it."""
 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.runs.curves import Curves
-from ppo_gym.runs.recorded import short_settings
 from ppo_gym.supervised.encoding import Example
 from ppo_gym.supervised.objectives import Objective
 from ppo_gym.supervised.settings import StageSettings
+from ppo_gym.training.callbacks import (
+    Callback,
+    LogMetrics,
+    SaveCheckpoints,
+    UserCallbacks,
+    run_loop,
+)
 from ppo_gym.training.console import ProgressBar
 from ppo_gym.training.session import Session
 
 _WARM_UP = 0.05  # of the run
+_CHECKPOINTS = 4
 _MOST_SKIPPED = 10  # steps in a row
 
 
+@dataclass(frozen=True)
+class Report:
+    """What a callback gets after each optimiser step."""
+
+    iteration: int
+    steps: int
+    """Rows so far."""
+    progress: float
+    metrics: dict[str, float]
+    """By TensorBoard tag. What a callback adds is logged too."""
+
+
 class Loop:
-    def __init__(self, objective: Objective, settings: StageSettings, learning_rate: float) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        settings: StageSettings,
+        learning_rate: float,
+        training: list[Example],
+        held_out: list[Example],
+    ) -> None:
         self._objective, self._settings, self._learning_rate = objective, settings, learning_rate
+        self._training, self._held_out = training, held_out
+        self._total = settings.epochs * math.ceil(len(training) / settings.batch_size)
         self.optimizer = Optimizer(objective.model, settings.max_grad_norm, epsilon=1e-8)
         self.iteration = self.rows = 0
         self._skipped = 0
 
-    def train(
-        self, session: Session, training: list[Example], held_out: list[Example]
-    ) -> dict[str, float]:
+    def train(self, session: Session, callbacks: Sequence[Callback[Report]]) -> dict[str, float]:
         """To the end, from the session's checkpoint if it has one. Gives the held-out metrics."""
-        settings, state = self._settings, session.restore()
-        curves = Curves(session.journal, state["steps"] if state else None)
-        if state:
+        if state := session.start(lambda: {"iteration": self.iteration, "steps": self.rows}):
             self.iteration, self.rows = state["iteration"], state["steps"]
-        else:
-            curves.add_settings(short_settings(session.folder.config), session.folder.path)
-        total = settings.epochs * math.ceil(len(training) / settings.batch_size)
-        if self.iteration < total:
-            session.folder.record_changes()
-        with closing(ProgressBar(settings.quiet, min(1.0, self.iteration / total))) as bar:
-            for batch in self._batches(training):
-                metrics = self._step(batch, total)
-                self.iteration, self.rows = self.iteration + 1, self.rows + len(batch)
-                curves.add_numbers({f"train/{k}": v for k, v in metrics.items()}, self.rows)
-                bar.move(self.iteration / total, f"{self.rows:,} rows, loss {metrics['loss']:.3f}")
-                score, every = None, settings.eval_every
-                if held_out and every and self.iteration % every == 0 and self.iteration < total:
-                    score = -self._evaluate(held_out, curves)["loss"]
-                session.mark({"iteration": self.iteration, "steps": self.rows}, score)
-                session.save_if_due((self.iteration - 1) / total, self.iteration / total, parts=4)
-        self._objective.finish(training)
-        return self._evaluate(held_out, curves) if held_out else {}
+        progress = min(1.0, self.iteration / self._total)
+        if progress < 1:
+            session.record_changes()
+        with closing(ProgressBar(self._settings.quiet, progress)) as bar:
+            in_order: list[Callback[Report]] = [
+                LogMetrics(session),
+                lambda report: bar.move(report.progress, _status(report)),
+                lambda report: session.mark(),
+                partial(self._evaluate_if_due, session),
+                UserCallbacks(session, callbacks),
+                SaveCheckpoints(session, _CHECKPOINTS, progress),
+            ]
+            run_loop(session, self._iterate(), in_order)
+        self._objective.finish(self._training)
+        return self._evaluate(session) if self._held_out else {}
+
+    def _iterate(self) -> Iterator[Report]:
+        for batch in self._batches(self._training):
+            metrics = {f"train/{name}": x for name, x in self._step(batch, self._total).items()}
+            self.iteration, self.rows = self.iteration + 1, self.rows + len(batch)
+            yield Report(self.iteration, self.rows, self.iteration / self._total, metrics)
+
+    def _evaluate_if_due(self, session: Session, report: Report) -> None:
+        """The last evaluation is of the finished model, and is not made here."""
+        every = self._settings.eval_every
+        if self._held_out and every and report.iteration % every == 0 and report.progress < 1:
+            metrics = self._evaluate(session)
+            report.metrics.update(_tagged(metrics))
+            session.mark(eval_score=-metrics["loss"])
 
     def _batches(self, examples: list[Example]) -> Iterator[list[Example]]:
         """Those that are still to come. Their order depends on the seed and the epoch alone."""
@@ -82,9 +118,9 @@ class Loop:
         return metrics | {"learning_rate": rate, "gradient_norm": norm}
 
     @torch.no_grad()
-    def _evaluate(self, examples: list[Example], curves: Curves) -> dict[str, float]:
-        metrics = self._means(examples)
-        curves.add_numbers({f"eval/{name}": value for name, value in metrics.items()}, self.rows)
+    def _evaluate(self, session: Session) -> dict[str, float]:
+        metrics = self._means(self._held_out)
+        session.log(_tagged(metrics), self.rows)
         return metrics
 
     def _means(self, examples: list[Example]) -> dict[str, float]:
@@ -100,3 +136,11 @@ class Loop:
             for name, values in terms.items():
                 sums[name] += float(values.detach().sum())
         return {name: value / count for name, value in sums.items()}
+
+
+def _status(report: Report) -> str:
+    return f"{report.steps:,} rows, loss {report.metrics['train/loss']:.3f}"
+
+
+def _tagged(held_out: dict[str, float]) -> dict[str, float]:
+    return {f"eval/{name}": value for name, value in held_out.items()}

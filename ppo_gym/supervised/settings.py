@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.settings import Settings, setting
 
 
@@ -36,6 +37,8 @@ class StageSettings(Settings):
     """Fixes the order of the rows, and any new weights."""
     device: str = "auto"
     """A torch device. auto takes CUDA, then MPS, then the CPU."""
+    log_to: tuple[LoggerName, ...] = ()
+    """Where the curves go besides TensorBoard."""
     quiet: bool = False
     """Print no progress bar and no summary."""
 

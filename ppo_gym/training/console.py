@@ -2,42 +2,27 @@
 
 import sys
 import textwrap
-from collections import deque
 from itertools import zip_longest
-from statistics import fmean
 
 from tqdm import tqdm
 
-from ppo_gym.algorithm.evaluation import Evaluation
+from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.training.report import Report
 
-_RECENT_EPISODES = 32
 _SAMPLES = 4
 _WIDTH = 96
 
 
 class ProgressBar:
-    def __init__(self, quiet: bool, spent: float) -> None:
-        self._scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self._kl = ""
+    def __init__(self, quiet: bool, progress: float) -> None:
         self._bar = tqdm(
             total=1.0,
-            initial=spent,
+            initial=progress,
             disable=quiet,
-            bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
+            bar_format="{desc}{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left{postfix}",
             mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every redraw
             miniters=0,
         )
-
-    def show(self, report: Report) -> None:
-        # Episodes are listed as they ended: a large rollout's last few are its longest.
-        self._scores.extend(
-            [report.metrics.get("charts/episodic_return", 0)] * len(report.all_episodes)
-        )
-        if "objective/kl" in report.metrics:
-            self._kl = f", KL {report.metrics['objective/kl']:.2f}"
-        score = f", return {_number(fmean(self._scores))}" if self._scores else ""
-        self.move(report.progress, f"{report.steps:,} steps{score}{self._kl}")
 
     def move(self, progress: float, status: str) -> None:
         self._bar.set_postfix_str(status, refresh=False)
@@ -45,6 +30,15 @@ class ProgressBar:
 
     def close(self) -> None:
         self._bar.close()
+
+
+def status(report: Report, recent_return: float | None) -> str:
+    parts = [f"{report.steps:,} steps"]
+    if recent_return is not None:
+        parts.append(f"return {_number(recent_return)}")
+    if "objective/kl" in report.metrics:
+        parts.append(f"KL {report.metrics['objective/kl']:.2f}")
+    return ", ".join(parts)
 
 
 def summary(evaluations: dict[str, Evaluation]) -> str:
@@ -86,7 +80,7 @@ def _side_by_side(evaluations: dict[str, Evaluation]) -> list[str]:
 def _wrap(text: str, width: int) -> list[str]:
     """Wrapped, with escapes for whatever would command the terminal or fail to encode."""
     text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    encoding = sys.stdout.encoding or "utf-8"
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     return textwrap.wrap(text, width, max_lines=4, placeholder=" ...")
 

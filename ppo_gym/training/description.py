@@ -5,36 +5,38 @@ import os
 import platform
 import subprocess
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector import VectorEnv
 
+from ppo_gym.algorithm.agent import AgentHooks
+from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.compute import ranks
 from ppo_gym.runs.names import recorded_name
 from ppo_gym.runs.spaces import space_to_json
+from ppo_gym.settings import Values
+from ppo_gym.training.trainer import Trainer
 from ppo_gym.version import __version__
-
-if TYPE_CHECKING:
-    from ppo_gym.ppo import PPO
 
 _LIBRARIES = ("torch", "gymnasium", "numpy", "transformers")
 
 
-def describe_run(ppo: "PPO") -> dict[str, Any]:
+def describe_run(ppo: Trainer) -> Values:
     agent = ppo.agent
-    description = {
+    description: Values = {
         "ppo": vars(ppo.config),
         "ranks": ranks.world_size(),
         "policy_loss": ppo.policy_loss,
         "advantage": ppo.advantage,
         "env": _describe_envs(ppo.envs),
         "eval_env": ppo.eval_envs and _describe_eval_envs(ppo.eval_envs, ppo.envs),
-        "agent": {"class": type(agent), **getattr(agent, "describe", dict)()},
+        "agent": {"class": type(agent), **AgentHooks.of(agent).describe()},
     }
+    if ppo.parent:
+        description["parent"] = ppo.parent
     return with_provenance(description)
 
 
-def with_provenance(description: dict[str, Any]) -> dict[str, Any]:
+def with_provenance(description: Values) -> Values:
     """As plain JSON, with the versions of the code that ran."""
     description = description | {
         "versions": {
@@ -47,7 +49,7 @@ def with_provenance(description: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(description, default=_name_of, skipkeys=True))
 
 
-def _describe_envs(envs: VectorEnv) -> dict[str, Any]:
+def _describe_envs(envs: VectorEnv) -> Values:
     spec = envs.unwrapped.spec
     kwargs = dict(spec.kwargs) if spec else {}
     kwargs.pop("num_envs", None)
@@ -60,22 +62,22 @@ def _describe_envs(envs: VectorEnv) -> dict[str, Any]:
         },
         # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
         "rebuildable": spec is not None and envs is envs.unwrapped and plain,
-        "settings": getattr(envs.unwrapped, "describe", dict)(),
+        "settings": EnvHooks.of(envs.unwrapped).describe(),
         "observation_space": space_to_json(envs.single_observation_space),
         "action_space": space_to_json(envs.single_action_space),
     }
 
 
-def _describe_eval_envs(eval_envs: VectorEnv, envs: VectorEnv) -> dict[str, Any]:
+def _describe_eval_envs(eval_envs: VectorEnv, envs: VectorEnv) -> Values:
     """Whether a command can make them again: as `envs.held_out()`, or as more of the same."""
     ours, theirs = _describe_envs(eval_envs), _describe_envs(envs)
     alike = all(ours[key] == theirs[key] for key in ("id", "kwargs", "rebuildable"))
-    is_held_out = getattr(eval_envs, "held_out_of", None) is envs
-    follows = is_held_out if hasattr(envs, "held_out") else alike
+    is_held_out = EnvHooks.of(eval_envs).held_out_of is envs
+    follows = is_held_out if EnvHooks.of(envs).held_out else alike
     return {"num_envs": eval_envs.num_envs, "follows_from_env": follows}
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -83,7 +85,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float | os.PathLike)
 
 
-def _name_of(value: Any) -> str:
+def _name_of(value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.path.abspath(value)
     return recorded_name(value)

@@ -4,9 +4,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
 
 from ppo_gym.compute import ranks
+
+Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class Interrupts:
@@ -16,7 +18,7 @@ class Interrupts:
     def __init__(self, is_safe: Callable[[], bool]) -> None:
         self._is_safe = is_safe
         self._pending = self.stopped_together = False
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Handler] = {}
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
@@ -37,7 +39,9 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _handle(self, number: int, _: object) -> None:
-        impatient = self._pending and number == signal.SIGINT
+        if self._pending and number == signal.SIGTERM:  # the run is already on its way out
+            return
+        impatient = self._pending
         self._pending = True
         if impatient or (ranks.world_size() == 1 and self._is_safe()):
             raise KeyboardInterrupt

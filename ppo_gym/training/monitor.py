@@ -6,13 +6,12 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from gymnasium import Space, spaces
 
+from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.evaluation import Evaluation
-from ppo_gym.algorithm.experience import Episode
+from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.compute import ranks
 from ppo_gym.errors import TrainingWarning
 from ppo_gym.settings import name_and_flag
@@ -35,14 +34,14 @@ class Memory:
     best_evaluation: list[float] = field(default_factory=list)  # mean, error, training return
     warned: list[str] = field(default_factory=list)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         """A copy that later iterations leave alone: they replace the inner lists."""
         return {name: copy.copy(value) for name, value in vars(self).items()}
 
 
 class Monitor:
-    def __init__(self, config: PPOConfig, action_space: Space, memory: Memory) -> None:
-        self.memory, self._config, self._action_space = memory, config, action_space
+    def __init__(self, config: PPOConfig, action_space: Space) -> None:
+        self.memory, self._config, self._action_space = Memory(), config, action_space
         self._news: list[str] = []
 
     def after_iteration(

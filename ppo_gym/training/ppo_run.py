@@ -1,174 +1,190 @@
-"""`PPO.train()`: the loop with logging, evaluation, the monitor and saving around it."""
+"""`PPO.train()`: opens the run, and lines up the callbacks around the loop."""
 
 import time
 import warnings
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from ppo_gym.algorithm.evaluation import Evaluation
-from ppo_gym.algorithm.experience import Episode
-from ppo_gym.analysis import trace
+from ppo_gym.algorithm.agent import module_of
+from ppo_gym.algorithm.buffer import Episode
+from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.compute import ranks
 from ppo_gym.compute.sharding import full_tensors
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
-from ppo_gym.runs.curves import Curves, literal
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.paths import ACTIONS, ADVANTAGES, EPISODES
-from ppo_gym.runs.recorded import short_settings
-from ppo_gym.training import replies
-from ppo_gym.training.console import ProgressBar, summary
+from ppo_gym.settings import Values, name_and_flag
+from ppo_gym.training import console
+from ppo_gym.training.callbacks import (
+    Callback,
+    LogMetrics,
+    SaveCheckpoints,
+    UserCallbacks,
+    checked_callbacks,
+    run_loop,
+)
 from ppo_gym.training.description import describe_run
-from ppo_gym.training.monitor import Memory, Monitor
+from ppo_gym.training.monitor import Memory
+from ppo_gym.training.ppo_callbacks import Evaluate, LogReplies, RecentReturn, Watch
+from ppo_gym.training.ppo_state import PPOState
 from ppo_gym.training.report import Report
-from ppo_gym.training.session import Session, is_due, open_session
+from ppo_gym.training.session import Session, open_session
+from ppo_gym.training.trainer import Trainer
 
-if TYPE_CHECKING:
-    from ppo_gym.ppo import PPO
-
-_EVALUATIONS, _TRACES = 4, 8
+_CHECKPOINTS = 10
 
 
 @dataclass(frozen=True)
 class Result:
+    """What a run came to."""
+
     run_dir: Path
     before: Evaluation | None
     """The held-out episodes before training, if there are `eval_envs`."""
     after: Evaluation | None
     warnings: list[str]
     """The topics on which the monitor warned."""
+    steps: int = 0
+    """Valid environment steps, since the run began."""
+    iterations: int = 0
+    stopped_early: bool = False
+    """A callback or `stop_at_return` ended it before its budget was spent."""
 
 
-def train(ppo: "PPO", resume: bool) -> Result:
+def train(
+    ppo: Trainer,
+    reports: Iterable[Report],
+    resume: bool,
+    callbacks: Sequence[Callback[Report]],
+    allow_changes: bool,
+) -> Result:
     config, started = ppo.config, time.perf_counter()
+    callbacks = checked_callbacks(callbacks)
     if ppo.iteration and not resume:
         raise InputError("This PPO has already trained. Make a new one, or pass resume=True.")
-    folder = RunFolder.claim(config.run_dir, describe_run(ppo), resume)
-    with open_session(folder, ppo.agent, ppo.learner.optimizer, config) as session:
+    folder = RunFolder.claim(config.run_dir, describe_run(ppo), resume, allow_changes)
+    with open_session(folder, module_of(ppo.agent), ppo.learner.optimizer, config) as session:
         run = _Run(ppo, session)
-        was_finished = ppo.progress >= 1
-        if not was_finished:
-            folder.record_changes()
-        run.to_the_end()
+        has_work = ppo.progress < 1 and not run.recent.has_reached_target
+        result = run.finish(reports, callbacks) if has_work else run.as_it_stands()
+
     if ppo.iteration <= config.critic_warmup:
-        message = "The budget ran out during critic_warmup, so the policy has not changed."
+        message = "Training ended during critic_warmup, so the policy has not changed."
         warnings.warn(message, InputWarning, stacklevel=1)
-    if not config.quiet and ranks.rank() == 0:
-        took = f" in {time.perf_counter() - started:.0f} s" if folder.is_new else " in all"
-        print(
-            f"Trained for {ppo.steps:,} steps ({ppo.iteration} iterations){took}. "
-            f"The run is in {folder.path}"
+    took = f"in {time.perf_counter() - started:.0f} s" if folder.is_new else "in all"
+    session.say(
+        f"Trained for {ppo.steps:,} steps ({ppo.iteration} iterations) {took}. "
+        f"The run is in {folder.path}"
+    )
+    if result.stopped_early and run.recent.has_reached_target:
+        session.say(
+            f"It has reached a return of {config.stop_at_return:g}. To go on, resume with a higher "
+            f"{name_and_flag('stop_at_return')}, or with None."
         )
-        if was_finished:
-            print("Its budget was already spent. To extend it, give a budget above those counts.")
-        if run.after:
-            print(summary(({"before": run.before} if run.before else {}) | {"after": run.after}))
-    return Result(folder.path, run.before, run.after, run.monitor.memory.warned)
+    elif result.stopped_early:
+        session.say("A callback stopped it.")
+    elif not has_work:
+        session.say("Its budget was already spent. To extend it, give a budget above those counts.")
+    if result.after:
+        before = {"before": result.before} if result.before else {}
+        session.say(console.summary(before | {"after": result.after}))
+    return result
 
 
 class _Run:
-    def __init__(self, ppo: "PPO", session: Session) -> None:
+    def __init__(self, ppo: Trainer, session: Session) -> None:
         self._ppo, self._session = ppo, session
-        self._evaluates = ppo.eval_envs is not None and ppo.config.eval_episodes > 0
-        self._actions: list[bytes] = []  # of the iteration under way
-        self.before: Evaluation | None = None
-        self.after: Evaluation | None = None
-        state, folder = session.restore(), session.folder
-        memory = Memory(**state["monitor"]) if state else Memory()
-        self.monitor = Monitor(ppo.config, ppo.envs.single_action_space, memory)
-        self._curves = Curves(session.journal, state["steps"] if state else None)
-        self._is_evaluated = bool(state and state["eval_score"] is not None)
-        if state:
-            if ppo.reference is not None:
-                storage.read_tensors(ppo.reference.tensors, folder.reference)
-            ppo.restore(state["ppo"], session.journal.read(ACTIONS.format(rank=ranks.rank())))
-            self.before = state["before"] and _evaluation_from_json(state["before"])
-        else:
+        self._state = PPOState(ppo, session.journal)
+        self._replies, self._watch = LogReplies(ppo, session), Watch(ppo, session)
+        self.recent = RecentReturn(ppo.config.stop_at_return)
+        self._before: Evaluation | None = None
+        saved = session.start(self._to_json)
+        if saved:
+            self._restore(saved)
+        self._evaluate = Evaluate(ppo, session, [self._replies, self._watch])
+        if not saved:
             self._begin()
-        self._before_as_json = self.before and _evaluation_to_json(self.before)
+        self._before_as_json = _evaluation_to_json(self._before) if self._before else None
 
-    def to_the_end(self) -> None:
-        ppo = self._ppo
-        ppo.collector.action_log.write = self._actions.append
+    def finish(self, reports: Iterable[Report], callbacks: Sequence[Callback[Report]]) -> Result:
+        ppo, session = self._ppo, self._session
+        session.record_changes()
+        bar = console.ProgressBar(ppo.config.quiet or ranks.rank() > 0, ppo.progress)
+        ppo.collector.on_rollout = self._state.action_log.add_rollout
+        in_order: list[Callback[Report]] = [
+            self._state,
+            self._replies,
+            LogMetrics(session),
+            self._watch,
+            self.recent,
+            lambda report: bar.move(report.progress, console.status(report, self.recent.mean)),
+            lambda report: session.mark(),  # from here on, an error loses nothing
+            self._evaluate,
+            UserCallbacks(session, callbacks),
+            self._evaluate.if_ending,
+            self._replies.trace_if_ending,
+            SaveCheckpoints(session, _CHECKPOINTS, ppo.progress),
+        ]
         try:
-            with closing(ProgressBar(ppo.config.quiet or ranks.rank() > 0, ppo.progress)) as bar:
-                spent = ppo.progress
-                for report in ppo.iterate():
-                    bar.show(report)
-                    self._after_iteration(report, spent)
-                    spent = report.progress
+            run_loop(session, reports, in_order)
         finally:
-            ppo.collector.action_log.write = len
-        if self._evaluates and self.after is None:  # it was stopped after its last iteration
-            self.after = ppo.evaluate() if self._is_evaluated else self._evaluate()
+            ppo.collector.on_rollout = None
+            bar.close()
+        return self._result(self._evaluate.latest)
+
+    def as_it_stands(self) -> Result:
+        if not self._evaluate.is_on:
+            return self._result(None)
+        if self._session.is_evaluated:
+            return self._result(self._ppo.evaluate())
+        return self._result(self._evaluate.now())  # it was stopped during its last evaluation
 
     def _begin(self) -> None:
         ppo, folder = self._ppo, self._session.folder
         if ppo.iteration:
             raise InputError(f"{folder.path} has no checkpoint for this PPO. Make a new one.")
-        self._curves.add_settings(short_settings(folder.config), folder.path)
-        self.before = self._evaluate() if self._evaluates else None
+        if self._evaluate.is_on:
+            self._before = self._evaluate.now()
         if ppo.reference is not None:
             tensors = full_tensors(ppo.reference.tensors)
             ranks.on_rank_zero(lambda: storage.write_tensors(tensors, folder.reference))
 
-    def _after_iteration(self, report: Report, spent_before: float) -> None:
-        metrics, progress = dict(report.metrics), report.progress
-        for rank, actions in enumerate(ranks.all_gather(b"".join(self._actions))):
-            if actions:
-                self._session.journal.append(ACTIONS.format(rank=rank), actions)
-        self._actions.clear()
-        if texts := replies.with_replies(report.all_episodes):
-            metrics |= replies.reply_metrics(texts)
-            self._add_replies(texts, "train")
-        self._curves.add_numbers(metrics, report.steps)
-        self._add_warnings(self.monitor.after_iteration(metrics, report.all_episodes, progress))
-        self._mark()
-        every = self._ppo.config.eval_every
-        if self._evaluates and is_due(
-            report.iteration, every, spent_before, progress, _EVALUATIONS
-        ):
-            self.after = self._evaluate()
-            self._mark(self.after.mean_return)
-        if texts and progress >= 1 and ranks.rank() == 0:
-            traces = [report.inspect(i) for i in range(len(report.episodes))[:_TRACES]]
-            storage.write_bytes(trace.page(traces), self._session.folder.path / ADVANTAGES)
-        self._session.save_if_due(spent_before, progress)
+    def _restore(self, saved: Values) -> None:
+        ppo, folder = self._ppo, self._session.folder
+        if ppo.reference is not None:
+            storage.read_tensors(ppo.reference.tensors, folder.reference)
+        has_new_kl_coef = folder.has_changed("kl_coef", since=saved["iteration"])
+        self._state.restore(saved["ppo"], keep_kl_coef=not has_new_kl_coef)
+        self._watch.monitor.memory = Memory(**saved["monitor"])
+        self.recent.scores.extend(saved.get("recent_returns", ()))
+        if saved["before"]:
+            self._before = _evaluation_from_json(saved["before"])
 
-    def _evaluate(self) -> Evaluation:
-        evaluation = self._ppo.evaluate()
-        numbers = {"eval/episodic_return": evaluation.mean_return}
-        numbers |= {} if evaluation.kl is None else {"eval/kl": evaluation.kl}
-        self._curves.add_numbers(numbers, self._ppo.steps)
-        if texts := replies.with_replies(evaluation.episodes):
-            self._add_replies(texts, "eval")
-        self._add_warnings(self.monitor.after_evaluation(evaluation))
-        return evaluation
-
-    def _add_replies(self, episodes: list[Episode], split: str) -> None:
-        iteration, steps = self._ppo.iteration, self._ppo.steps
-        self._curves.add_markdown(f"samples/{split}", replies.samples(episodes), steps)
-        lines = replies.json_lines(episodes, split=split, iteration=iteration, steps=steps)
-        self._session.journal.append(EPISODES, lines)
-
-    def _add_warnings(self, messages: list[str]) -> None:
-        if messages:
-            self._curves.add_markdown("warnings", literal("\n".join(messages)), self._ppo.steps)
-
-    def _mark(self, eval_score: float | None = None) -> None:
-        state = {
+    def _to_json(self) -> Values:
+        return {
             "iteration": self._ppo.iteration,
             "steps": self._ppo.steps,
-            "ppo": self._ppo.state(),
-            "monitor": self.monitor.memory.as_json(),
+            "ppo": self._state.to_json(),
+            "monitor": self._watch.monitor.memory.as_json(),
+            "recent_returns": list(self.recent.scores),
             "before": self._before_as_json,
         }
-        self._session.mark(state, eval_score)
+
+    def _result(self, after: Evaluation | None) -> Result:
+        ppo = self._ppo
+        return Result(
+            run_dir=self._session.folder.path,
+            before=self._before,
+            after=after,
+            warnings=self._watch.monitor.memory.warned,
+            steps=ppo.steps,
+            iterations=ppo.iteration,
+            stopped_early=ppo.progress < 1,
+        )
 
 
-def _evaluation_to_json(evaluation: Evaluation) -> dict[str, Any]:
+def _evaluation_to_json(evaluation: Evaluation) -> Values:
     episodes = [
         (e.score, e.length, {k: str(e.info[k]) for k in ("prompt", "completion") if k in e.info})
         for e in evaluation.episodes
@@ -176,5 +192,5 @@ def _evaluation_to_json(evaluation: Evaluation) -> dict[str, Any]:
     return {"episodes": episodes, "kl": evaluation.kl}
 
 
-def _evaluation_from_json(data: dict[str, Any]) -> Evaluation:
+def _evaluation_from_json(data: Values) -> Evaluation:
     return Evaluation([Episode(*episode) for episode in data["episodes"]], data["kl"])

@@ -3,9 +3,11 @@
 import json
 from itertools import pairwise
 from statistics import fmean
-from typing import Any
 
-from ppo_gym.algorithm.experience import Episode
+import numpy as np
+from torch import Tensor
+
+from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.runs.curves import literal
 
 _SAMPLES = 4
@@ -34,7 +36,7 @@ def samples(episodes: list[Episode]) -> str:
     return "\n\n".join(map(_sample, episodes[:: len(episodes) // _SAMPLES or 1][:_SAMPLES]))
 
 
-def json_lines(episodes: list[Episode], **labels: Any) -> bytes:
+def json_lines(episodes: list[Episode], **labels: object) -> bytes:
     rows = (
         {
             **labels,
@@ -52,8 +54,8 @@ def json_lines(episodes: list[Episode], **labels: Any) -> bytes:
     return "".join(lines).encode(errors="replace")
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else str(value)
 
 
 def _sample(episode: Episode) -> str:

@@ -1,31 +1,37 @@
-"""Keeps a run safe while it trains: saves at intervals, and on the way out."""
+"""An open run: it logs, and keeps the run safe by saving on request and on the way out."""
 
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Protocol
+from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.compute import ranks
 from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.compute.sharding import full_tensors
 from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
+from ppo_gym.runs.curves import Curves
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.journal import Journal
-from ppo_gym.runs.recorded import FORMAT_VERSION
+from ppo_gym.runs.recorded import FORMAT_VERSION, short_settings
+from ppo_gym.settings import Values
 from ppo_gym.training.interrupts import Interrupts
-
-_LONGEST_UNSAVED = 600  # seconds
+from ppo_gym.training.loggers import Loggers
 
 
 class Options(Protocol):
+    """The settings that `PPOConfig` and the supervised stages have in common."""
+
     @property
     def checkpoint_every(self) -> int | None: ...
     @property
     def keep_checkpoints(self) -> int: ...
+    @property
+    def log_to(self) -> tuple[LoggerName, ...]: ...
     @property
     def quiet(self) -> bool: ...
 
@@ -34,45 +40,73 @@ class Session:
     """A trainer calls `mark` between its iterations. Only a marked state is ever saved, and only
     while the optimiser has taken no step since, so every checkpoint resumes exactly."""
 
+    curves: Curves  # set by `start`
+
     def __init__(
-        self, folder: RunFolder, model: Any, optimizer: Optimizer, options: Options
+        self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, options: Options
     ) -> None:
-        self.folder, self.journal = folder, Journal(folder.path)
+        self.folder, self.journal, self.options = folder, Journal(folder.path), options
         self.interrupts = Interrupts(lambda: self._can_save() and not self._saving)
-        self._model, self._optimizer, self._options = model, optimizer, options
-        self._marked: dict[str, Any] = {"iteration": 0}
+        self.loggers = Loggers()
+        self.is_ending = False  # the budget is spent, or a callback has asked to stop
+        self.saved_at = time.monotonic()
+        self._model, self._optimizer = model, optimizer
+        self._get_state: Callable[[], Values] = dict
+        self._marked: Values = {"iteration": 0, "eval_score": None}
         self._marked_at_step = optimizer.steps
-        self._saved_iteration, self._saved_at = 0, time.monotonic()
+        self._saved_iteration = 0
         self._saving = False
 
-    def restore(self) -> dict[str, Any] | None:
-        """Load the last whole checkpoint, if there is one, and give the trainer's state."""
+    def start(self, get_state: Callable[[], Values]) -> Values | None:
+        """Load the last whole checkpoint, if there is one, and give the trainer's state in it.
+
+        `get_state` gives that state for later checkpoints, with `iteration` and `steps`.
+        """
+        self._get_state = get_state
         checkpoint, state = ranks.on_rank_zero(self.folder.checkpoints.to_resume), None
         if checkpoint is not None:
             checkpoint.load(WEIGHTS, trained_tensors(self._model))
             checkpoint.load(OPTIMIZER, self._optimizer.tensors())
             self._marked = state = checkpoint.state()
             self._saved_iteration = checkpoint.iteration
-            if not self._options.quiet and ranks.rank() == 0:
-                print(f"Resuming from {checkpoint.path}", flush=True)
+            self.say(f"Resuming from {checkpoint.path}")
         ranks.on_rank_zero(lambda: self.journal.rewind(state["files"] if state else {}))
+
+        resumed_at = state["steps"] if state else None
+        settings = short_settings(self.folder.config)
+        self.curves = Curves(self.journal, resumed_at)
+        if state is None:
+            self.curves.add_settings(settings, self.folder.path)
+        if ranks.rank() == 0:
+            self.loggers.open(self.options.log_to, self.folder.path, settings, resumed_at)
         return state
 
-    def mark(self, state: dict[str, Any], eval_score: float | None = None) -> None:
+    def record_changes(self) -> None:
+        """Once it is clear that a resumed run has training left to do."""
+        for change in self.folder.record_changes(self._marked["iteration"]):
+            self.say("{setting} changes from {from} to {to}.".format_map(change))
+
+    def log(self, numbers: Mapping[str, float], step: int) -> None:
+        self.curves.add_numbers(numbers, step)
+        self.loggers.write(numbers, step)
+
+    def say(self, message: str) -> None:
+        if not self.options.quiet and ranks.rank() == 0:
+            print(message, flush=True)
+
+    def mark(self, eval_score: float | None = None) -> None:
+        """Note the state as it is now. An iteration keeps its `eval_score` through later marks."""
+        state = self._get_state()
+        if eval_score is None and state["iteration"] == self._marked["iteration"]:
+            eval_score = self._marked["eval_score"]
         extra = {"eval_score": eval_score, "files": dict(self.journal.sizes)}
         self._marked = {"format_version": FORMAT_VERSION, **state, **extra}
         self._marked_at_step = self._optimizer.steps
         self.interrupts.check()
 
-    def save_if_due(self, before: float, after: float, parts: int = 10) -> None:
-        """Given the share of the budget that was spent before and after the last iteration."""
-        every = self._options.checkpoint_every
-        overdue = every is None and time.monotonic() - self._saved_at > _LONGEST_UNSAVED
-        overdue = any(ranks.all_gather(overdue))
-        evaluated = self._marked["eval_score"] is not None
-        if overdue or evaluated or is_due(self._marked["iteration"], every, before, after, parts):
-            self._save()
-            self.interrupts.check()
+    def save(self) -> None:
+        self._save()
+        self.interrupts.check()
 
     def rescue(self, error: BaseException) -> None:
         """Save what can be saved, and say on the error how to go on."""
@@ -80,6 +114,8 @@ class Session:
         if self._can_save() and (ranks.world_size() == 1 or self.interrupts.stopped_together):
             with suppress(OSError):
                 self._save()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.add_note(f"Make room for {self.folder.path}.")
         if self._saved_iteration:
             error.add_note(
                 f"The run is saved up to iteration {self._saved_iteration}. To go on: ppo-gym "
@@ -90,30 +126,33 @@ class Session:
     def has_trained(self) -> bool:
         return self._marked["iteration"] > 0
 
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether the last marked iteration has a held-out score."""
+        return self._marked["eval_score"] is not None
+
     def _can_save(self) -> bool:
         return self._marked_at_step == self._optimizer.steps
 
     def _save(self) -> None:
-        if self._marked["iteration"] > self._saved_iteration:
-            self._saving = True
-            tensors = [
-                full_tensors(x) for x in (trained_tensors(self._model), self._optimizer.tensors())
-            ]
-            ranks.on_rank_zero(lambda: self._write(*tensors))
-            self._saved_iteration, self._saved_at = self._marked["iteration"], time.monotonic()
-            ranks.on_rank_zero(
-                lambda: self.folder.checkpoints.prune(self._options.keep_checkpoints)
-            )
-            self._saving = False
+        if self._marked["iteration"] <= self._saved_iteration:
+            return
+        self._saving = True
+        weights = full_tensors(trained_tensors(self._model))
+        moments = full_tensors(self._optimizer.tensors())
+        ranks.on_rank_zero(lambda: self._write(weights, moments))
+        self._saved_iteration, self.saved_at = self._marked["iteration"], time.monotonic()
+        ranks.on_rank_zero(lambda: self.folder.checkpoints.prune(self.options.keep_checkpoints))
+        self._saving = False
 
-    def _write(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
+    def _write(self, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
         self.journal.sync()
-        self.folder.checkpoints.save(weights, optimizer, self._marked)
+        self.folder.checkpoints.save(weights, moments, self._marked)
 
 
 @contextmanager
 def open_session(
-    folder: RunFolder, model: Any, optimizer: Optimizer, options: Options
+    folder: RunFolder, model: nn.Module, optimizer: Optimizer, options: Options
 ) -> Iterator[Session]:
     """Takes over a folder that `RunFolder.claim` gave, and lets go of it at the end."""
     session = Session(folder, model, optimizer, options)
@@ -122,19 +161,9 @@ def open_session(
             yield session
         except BaseException as error:
             session.rescue(error)
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                error.__notes__ = [
-                    f"Make room for {folder.path}.",
-                    *getattr(error, "__notes__", ()),
-                ]
+            session.loggers.close(succeeded=False)
             if folder.is_new and not session.has_trained and ranks.rank() == 0:
                 session.journal.close()
                 folder.discard()  # nothing was learned, and the corrected command needs the name
             raise
-
-
-def is_due(iteration: int, every: int | None, before: float, after: float, parts: int) -> bool:
-    """At the end, and `every` iterations or else as each of `parts` of the budget is spent."""
-    return after >= 1 or (
-        iteration % every == 0 if every else int(after * parts) > int(before * parts)
-    )
+        session.loggers.close(succeeded=True)

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.algorithm.collect import Collector
 from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.experience import Episode
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute import ranks
 from ppo_gym.compute.seeding import derive_seed, seeded
@@ -17,11 +17,18 @@ from ppo_gym.errors import InputError
 _FIRST_SEED = 2**31  # above the seeds of training episodes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
+    """How an agent did on held-out episodes."""
+
     episodes: list[Episode]
     kl: float | None
     """The mean over episodes of the summed log pi - log pi_ref, if there is a reference."""
+
+    def __repr__(self) -> str:
+        kl = "" if self.kl is None else f", KL {self.kl:.2f}"
+        margin = f"{self.mean_return:.4g} +/- {self.standard_error:.3g}"
+        return f"Evaluation({len(self.episodes)} episodes, mean return {margin}{kl})"
 
     @property
     def mean_return(self) -> float:
@@ -33,7 +40,7 @@ class Evaluation:
         return float(np.std(scores, ddof=1) / len(scores) ** 0.5) if len(scores) > 1 else 0.0
 
 
-def evaluate(
+def play_held_out(
     envs: VectorEnv, agent: Agent, config: PPOConfig, reference: Reference | None, seed: int = 0
 ) -> Evaluation:
     """Play `config.eval_episodes` episodes. Each env plays whole ones, so none is favoured."""
@@ -44,15 +51,15 @@ def evaluate(
     own = ranks.rank() * envs.num_envs  # each rank plays its share of a round
     with seeded(first_seed + own, device_of(agent), config.num_threads):
         for played in range(own, config.eval_episodes + own, ranks.world_size() * envs.num_envs):
-            experience = collector.collect(first_seed + played, config.eval_deterministic)
+            buffer = collector.collect(first_seed + played, config.eval_deterministic)
             # Episodes are listed as they ended. Going by env instead keeps the long ones too.
-            env_of = (experience.ends & experience.valid).nonzero()[:, 1].tolist()
+            env_of = (buffer.ends & buffer.valid).nonzero()[:, 1].tolist()
             wanted = sorted(env for env in env_of if played + env < config.eval_episodes)
             episodes += ranks.all_gather_list(
-                [experience.episodes[env_of.index(env)] for env in wanted]
+                [buffer.episodes[env_of.index(env)] for env in wanted]
             )
             if reference is not None:
-                kl = experience.log_probs - reference.log_probs(experience)
+                kl = buffer.log_probs - reference.log_probs(buffer, config.micro_batch_size)
                 kls += ranks.all_gather_list(kl.sum(0)[wanted].tolist())
     if not episodes:
         raise InputError("No held-out episode was scored. Check the reward and eval_episodes.")

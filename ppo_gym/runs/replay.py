@@ -4,8 +4,6 @@ A Gymnasium env cannot be saved, but most are deterministic given their seed and
 """
 
 import zlib
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,24 +12,28 @@ from ppo_gym.compute.tensors import map_leaves
 
 
 class ActionLog:
-    """Hands each rollout's actions to `write`, and keeps only a checksum of where they led."""
+    """Takes each rollout's actions for the run folder, and keeps a checksum of where they led."""
 
     def __init__(self, stepper: Stepper, num_steps: int) -> None:
-        self.write: Callable[[bytes], object] = len
+        self.state = {"seed": 0, "rollouts": 0, "bytes": 0, "checksum": 0}
         self._stepper, self._num_steps = stepper, num_steps
-        self.start(0)
+        self._unwritten: list[bytes] = []
 
-    def start(self, seed: int) -> None:
-        self.state = {"seed": seed, "rollouts": 0, "bytes": 0, "checksum": 0}
-
-    def add_rollout(self, actions: np.ndarray) -> None:
+    def add_rollout(self, actions: np.ndarray, reset_with: int | None) -> None:
+        """`reset_with` is the seed, if the rollout began with a reset."""
+        if reset_with is not None:
+            self.state = {"seed": reset_with, "rollouts": 0, "bytes": 0, "checksum": 0}
         data = within_bounds(actions, self._stepper.envs.single_action_space).tobytes()
-        self.write(data)
+        self._unwritten.append(data)
         self.state = self.state | {
             "rollouts": self.state["rollouts"] + 1,
             "bytes": self.state["bytes"] + len(data),
             "checksum": self._checksum(self.state["checksum"]),
         }
+
+    def take_unwritten(self) -> bytes:
+        data, self._unwritten = b"".join(self._unwritten), []
+        return data
 
     def replay(self, state: dict[str, int], written: bytes) -> bool:
         """Whether the envs went through the same observations as when `state` was taken."""
@@ -54,6 +56,6 @@ class ActionLog:
         return checksum == state["checksum"]
 
     def _checksum(self, so_far: int) -> int:
-        leaves: list[Any] = []
+        leaves: list[np.ndarray] = []
         map_leaves(leaves.append, self._stepper.obs)
         return zlib.crc32(b"".join(leaf.tobytes() for leaf in leaves), so_far)

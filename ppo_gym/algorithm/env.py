@@ -1,0 +1,56 @@
+"""What a vector env may offer PPO beyond Gymnasium's API. A plain one needs none of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from ppo_gym.algorithm.hooks import Hooks
+from ppo_gym.settings import Values
+
+Info = dict[str, Any]
+"""Gymnasium's `info`, in which an env may put anything."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvHooks(Hooks):
+    """Optional members of the unwrapped vector env."""
+
+    set_progress: Callable[[int, int], None] | None = None
+    """Told the iterations so far and those expected in all, before each rollout."""
+    describe: Callable[[], Values] = dict
+    """Its settings, for the run's `config.json`."""
+    held_out: Callable[[], VectorEnv] | None = None
+    """Makes the envs to evaluate on."""
+    held_out_of: VectorEnv | None = None
+    """On such envs: those that made them."""
+    autoreset_mode: AutoresetMode | None = None
+    """Counts before the metadata's, which Gymnasium shares between its own vector envs."""
+
+
+class Metadata(TypedDict, total=False):
+    autoreset_mode: AutoresetMode
+    """Next-step, if it is left out."""
+    can_idle: bool
+    """The env takes the reset option `may_idle`."""
+
+
+class ResetOptions(TypedDict, total=False):
+    may_idle: bool
+    """One episode is wanted of each env, so a finished env need not start another."""
+
+
+class StepInfo(TypedDict, total=False):
+    waiting: np.ndarray
+    """`[envs]`, after `may_idle`: these have had their action, and give its outcome later."""
+
+
+class FinalInfo(TypedDict, total=False):
+    """Of one env, on the last step of an episode."""
+
+    exclude_episode: bool
+    """The episode stays out of the update and the curves."""
+    metrics: dict[str, float]
+    """Averaged over the episodes and logged by name."""

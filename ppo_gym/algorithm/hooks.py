@@ -1,0 +1,33 @@
+"""Reads the optional members of a user's object into a dataclass that has their defaults."""
+
+import difflib
+import warnings
+from dataclasses import dataclass, fields
+from typing import Self
+
+from ppo_gym.errors import InputWarning
+
+_MISSING = object()
+_COMMON_NAMES = {"log_probs", "logprobs", "logprob"}  # near `log_prob`, and rarely meant as it
+
+
+@dataclass(frozen=True)
+class Hooks:
+    @classmethod
+    def of(cls, owner: object) -> Self:
+        members = {hook.name: getattr(owner, hook.name, _MISSING) for hook in fields(cls)}
+        return cls(**{name: member for name, member in members.items() if member is not _MISSING})
+
+    @classmethod
+    def warn_of_misspellings(cls, owner: object) -> None:
+        """A member whose name is nearly a hook's would otherwise be skipped in silence."""
+        names = [hook.name for hook in fields(cls)]
+        for member in sorted(set(dir(owner)) - set(names) - _COMMON_NAMES):
+            nearest = difflib.get_close_matches(member, names, n=1, cutoff=0.88)
+            if nearest and not member.startswith("_"):
+                warnings.warn(
+                    f"PPO does not read {type(owner).__name__}.{member}. If you meant "
+                    f"{nearest[0]}, rename it.",
+                    InputWarning,
+                    stacklevel=1,
+                )

@@ -1,0 +1,78 @@
+"""Passes of the agent over a finished rollout, without gradients and in micro-batches."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_gym.algorithm.agent import Agent, AgentHooks
+from ppo_gym.algorithm.batching import micro_batches
+from ppo_gym.algorithm.buffer import RolloutBuffer
+from ppo_gym.algorithm.observations import Batch
+from ppo_gym.compute.sharding import lockstep
+from ppo_gym.compute.tensors import take
+
+_MOST_STEPS_AT_ONCE = 4096  # where no micro-batch size is set
+_FIRST_ROW = np.zeros(1, int)  # for a dummy pass: a rank may have no valid step at all
+
+
+def log_probs(agent: Agent, buffer: RolloutBuffer, micro_batch_size: int | None) -> Tensor:
+    """log pi(a|s) of the actions taken, `[steps, envs]`."""
+    cheaper = AgentHooks.of(agent).log_prob
+
+    def log_prob(batch: Batch, actions: Tensor) -> Tensor:
+        return cheaper(batch, actions) if cheaper else agent.evaluate(batch, actions)[0]
+
+    flat = _in_micro_batches(
+        agent,
+        buffer.units,
+        micro_batch_size,
+        lambda steps: log_prob(buffer.batch(steps), take(buffer.actions, steps)),
+        dummy_pass=lambda: log_prob(buffer.store.batch(_FIRST_ROW), buffer.all_actions[:1]),
+    )
+    return _laid_out(flat, buffer.valid)
+
+
+def values(
+    agent: Agent, buffer: RolloutBuffer, micro_batch_size: int | None
+) -> tuple[Tensor, Tensor]:
+    """V(s_t) and V(s_t+1), each `[steps, envs]`."""
+
+    def value_of(observations: Callable[[np.ndarray], Batch], units: np.ndarray) -> Tensor:
+        return _in_micro_batches(
+            agent,
+            units,
+            micro_batch_size,
+            lambda steps: agent.value(observations(steps)),
+            dummy_pass=lambda: agent.value(buffer.store.batch(_FIRST_ROW)),
+        )
+
+    current = buffer.values
+    if current is None:
+        current = _laid_out(value_of(buffer.batch, buffer.units), buffer.valid)
+    rows = np.arange(int(buffer.needs_bootstrap.sum()))
+    bootstrap = _laid_out(value_of(buffer.bootstrap_store.batch, rows), buffer.needs_bootstrap)
+    goes_on = ~(buffer.ends | buffer.needs_bootstrap)
+    return current, current.roll(-1, 0).where(goes_on, bootstrap)
+
+
+@torch.no_grad()
+def _in_micro_batches(
+    agent: Agent,
+    units: np.ndarray,
+    size: int | None,
+    one_pass: Callable[[np.ndarray], Tensor],
+    dummy_pass: Callable[[], Tensor],
+) -> Tensor:
+    results = torch.zeros(len(units))
+    with lockstep(AgentHooks.of(agent).is_sharded, dummy_pass) as announce_pass:
+        if len(units):
+            for steps in micro_batches(np.arange(len(units)), units, size or _MOST_STEPS_AT_ONCE):
+                announce_pass()
+                results[steps] = one_pass(steps).float().cpu()
+    return results
+
+
+def _laid_out(flat: Tensor, mask: Tensor) -> Tensor:
+    return torch.zeros(mask.shape).masked_scatter(mask, flat)

@@ -1,0 +1,162 @@
+"""From one run's settings to its `PPO`, with the cheap checks before the slow loads."""
+
+from contextlib import ExitStack, closing
+
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from ppo_gym import agents
+from ppo_gym.agents.control.settings import MLPSettings
+from ppo_gym.agents.language.settings import LanguageSettings
+from ppo_gym.algorithm.agent import Agent, AgentHooks
+from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.compute.devices import choose_device
+from ppo_gym.envs.settings import TextSettings
+from ppo_gym.errors import InputError
+from ppo_gym.ppo import PPO
+from ppo_gym.recipes import presets
+from ppo_gym.recipes.environments import (
+    close_envs,
+    find_spec,
+    held_out_envs,
+    is_text_env,
+    make_envs,
+    try_a_step,
+    vector_kwargs,
+)
+from ppo_gym.recipes.settings import FOR_CONTROL, FOR_TEXT, EnvSettings, TextSources, given_for
+from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
+from ppo_gym.settings import Values, flag
+from ppo_gym.training.parent import check_same_policy, open_parent
+
+_NOT_INHERITED = ("seed", "fast_paths", "precision", "gradient_checkpointing")
+
+
+def build(given: Values) -> PPO:
+    """`given` is what `gather_settings` gives, with a single `seed`."""
+    spec = find_spec(given["env_id"])
+    is_text = is_text_env(spec)
+    other_kind, not_ours = ("control", FOR_CONTROL) if is_text else ("text", FOR_TEXT)
+    if names := given_for(not_ours, given):
+        raise InputError(
+            f"{flag(names[0])} is for {other_kind} tasks, and {given['env_id']} is not one. Leave "
+            "it out."
+        )
+    preset = presets.preset(_preset_name(given, spec))
+    given = {"num_envs": presets.usual_num_envs(preset, is_text)} | given
+    if given.get("preset") in presets.CLEANRL:
+        given = _as_in_cleanrl(given, preset)
+
+    envs, agent = _text_task(given, preset, spec) if is_text else _control_task(given, preset)
+    with ExitStack() as on_failure:
+        on_failure.callback(close_envs, envs)
+        config = _config(given, preset, dict(AgentHooks.of(agent).defaults))
+        eval_envs = held_out_envs(envs, config.eval_episodes)
+        if eval_envs is not None:
+            on_failure.callback(close_envs, eval_envs)
+        ppo = PPO(envs, agent, config, eval_envs=eval_envs)
+        on_failure.pop_all()
+    return ppo
+
+
+def _config(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
+    return PPOConfig(**PPOConfig.among(given)).resolved(of_agent, preset.config.given())
+
+
+def _preset_name(given: Values, spec: EnvSpec) -> str:
+    """The one asked for, the env's own, or else the one for its kind of action."""
+    asked = given.get("preset")
+    if is_text_env(spec):
+        if asked in presets.CLEANRL:
+            raise InputError("CleanRL has no settings for text. Leave out --preset.")
+        return asked or (spec.id if spec.id in presets.PRESETS else "none")
+    if asked not in (None, "cleanrl"):
+        return str(asked)
+    if asked is None and spec.id in presets.PRESETS:
+        return spec.id
+    kwargs = vector_kwargs(EnvSettings(**EnvSettings.among(given)), needs_own_seeds=False)
+    with closing(make_envs(given["env_id"], 1, kwargs)) as probe:
+        continuous = isinstance(probe.single_action_space, spaces.Box)
+    if asked == "cleanrl":
+        return "cleanrl-continuous" if continuous else "cleanrl"
+    return "continuous" if continuous else "discrete"
+
+
+def _as_in_cleanrl(given: Values, preset: presets.Preset) -> Values:
+    """There every step of a batch is a transition, and the budget is cut to whole batches."""
+    given, config = dict(given), _config(given, preset, {})
+    if given.get("vectorization_mode") != "native" and given.get("autoreset_mode") is None:
+        given["autoreset_mode"] = "same-step"
+    if config.total_timesteps and config.num_steps:
+        batch = given["num_envs"] * config.num_steps
+        given["total_timesteps"] = max(1, config.total_timesteps // batch) * batch
+    return given
+
+
+def _agent_settings(given: Values, preset: presets.Preset, agent_class: str) -> Values:
+    """The preset's, under those of the run that this one starts from, under the user's."""
+    if given.get("init_from") is None:
+        return preset.agent | given
+    parent, _ = open_parent(given["init_from"])
+    if parent.config["agent"].get("class") != agent_class:
+        raise InputError(
+            f"{parent.path} trained another kind of agent than {given['env_id']} takes. Start from "
+            "a run of such a task or, for an agent of your own, pass PPOConfig(init_from=...)."
+        )
+    check_same_policy(parent, given)
+    recorded = parent.config["agent"].get("settings", {})
+    inherited = {name: x for name, x in recorded.items() if name not in _NOT_INHERITED}
+    if inherited.get("critic") == "none":
+        del inherited["critic"]
+    return preset.agent | inherited | given
+
+
+def _control_task(given: Values, preset: presets.Preset) -> tuple[VectorEnv, Agent]:
+    settings = MLPSettings.among(_agent_settings(given, preset, MLP_AGENT))
+    config = _config(given, preset, {})
+    env = EnvSettings(**EnvSettings.among(given))
+    kwargs = vector_kwargs(env, needs_own_seeds=config.group_size > 1)
+    if env.env_kwargs:
+        try_a_step(given["env_id"], kwargs)
+    envs = make_envs(given["env_id"], given["num_envs"], kwargs)
+    agent = agents.MLPAgent(
+        envs.single_observation_space,
+        envs.single_action_space,
+        seed=config.seed,
+        critic="separate" if config.uses_critic else "none",
+        **settings,
+    )
+    return envs, agent
+
+
+def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> tuple[VectorEnv, Agent]:
+    layered = _agent_settings(given, preset, LANGUAGE_AGENT)
+    settings = LanguageSettings.among(layered)
+    config = _config(given, preset, LanguageSettings(**settings).ppo_defaults())
+    if not config.uses_critic and "critic" not in given:
+        settings["critic"] = "none"
+    if config.uses_critic == (LanguageSettings(**settings).critic == "none"):
+        raise InputError(
+            f"--critic {settings['critic']} does not go with --advantage {config.advantage}: gae "
+            "needs a critic, and the others have none. Leave out --critic."
+        )
+
+    kwargs = TextSources.among(given) | TextSettings.among(given)
+    kwargs.pop("model", None)
+    model = layered.get("model", spec.kwargs.get("tokenizer"))
+    sources = {**spec.kwargs, **kwargs, "model": model}
+    needed = ("model",) if sources.get("dialogue") else ("model", "prompts", "reward")
+    if missing := [flag(name) for name in needed if sources.get(name) is None]:
+        raise InputError(f"{given['env_id']} needs {' and '.join(missing)}. See --help.")
+    if kwargs.get("prompts") is not None:
+        kwargs.setdefault("eval_prompts", TextSources.eval_prompts)
+
+    # A control run never imports transformers.
+    from ppo_gym.models.causal_lm import check_causal, tokenizer_beside
+
+    choose_device(config.device)
+    check_causal(sources["model"], settings.get("train_blocks", "all"))
+    kwargs["tokenizer"] = tokenizer_beside(sources["model"])
+    envs = make_envs(given["env_id"], given["num_envs"], kwargs)
+    return envs, agents.LanguageAgent(sources["model"], seed=config.seed, **settings)

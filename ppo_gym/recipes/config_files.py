@@ -1,0 +1,71 @@
+"""Settings from a TOML or YAML file, whose keys are the flags with underscores."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import Field
+from pathlib import Path
+from types import NoneType
+
+from ppo_gym.data.text_files import read_text
+from ppo_gym.errors import InputError, excerpt
+from ppo_gym.runs.paths import user_path
+from ppo_gym.settings import Values, alternatives, check_names
+
+
+def with_config_file(keywords: Mapping[str, object], declared: Mapping[str, Field]) -> list[Values]:
+    """Two layers of known settings: the file that the keyword `config` names, and the others."""
+    own = dict(keywords)
+    source = own.pop("config", None)
+    if not isinstance(source, str | os.PathLike | None):
+        raise InputError(
+            f"config names a TOML or YAML file, and is not {excerpt(source, 40)}. Pass settings "
+            "as keywords, or a PPOConfig to PPO."
+        )
+    from_file: Values = {}
+    if source is not None:
+        from_file = known_settings(_read(user_path(source)), declared, f"for {source} to give")
+        for name, value in from_file.items():
+            # TOML has no null, so there the word stands for it, as on the command line.
+            if value == "None" and NoneType in alternatives(declared[name].type):
+                from_file[name] = None
+    return [from_file, known_settings(own, declared, "here")]
+
+
+def known_settings(given: Values, declared: Mapping[str, Field], where: str) -> Values:
+    """A switch may be named as its negative flag is: `no_fast_paths = true`."""
+    known = {}
+    for name, value in given.items():
+        switch = str(name).removeprefix("no_")
+        if name not in declared and switch in declared and declared[switch].type is bool:
+            if switch in given or not isinstance(value, bool):
+                raise InputError(f"Give {name} or {switch}, once, as true or false.")
+            name, value = switch, not value
+        known[name] = value
+    for name, value in known.items():
+        if name not in declared and isinstance(value, dict):
+            raise InputError(
+                f'There is no section "{name}" {where}. Put its settings at the top level.'
+            )
+    check_names(known, declared, where)
+    return known
+
+
+def _read(path: Path) -> Values:
+    from ruamel.yaml import YAML, YAMLError
+
+    # YAML 1.2, in which 3e-4 is a number and "no" is a word. PyYAML reads 1.1.
+    yaml, suffix = YAML(typ="safe", pure=True), path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise InputError(f"Cannot read settings from {path}. Name a .toml, .yaml or .yml file.")
+    try:
+        text = read_text(path)
+        settings = tomllib.loads(text) if suffix == ".toml" else yaml.load(text)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (tomllib.TOMLDecodeError, YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).replace('"<unicode string>"', path.name).split())
+        raise InputError(f"{path} cannot be parsed: {cause[:300]}. Fix that place.") from error
+    if not isinstance(settings, dict | None):
+        raise InputError(f"{path} holds {excerpt(settings)}. Give it a setting on each line.")
+    return settings or {}

@@ -1,0 +1,97 @@
+"""`ppo_gym.make`: what `ppo-gym train` sets up, from a script."""
+
+import gc
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import overload
+
+from ppo_gym.errors import InputError
+from ppo_gym.ppo import PPO
+from ppo_gym.recipes.building import build
+from ppo_gym.recipes.environments import closing_envs, find_spec
+from ppo_gym.recipes.jobs import run_jobs
+from ppo_gym.recipes.settings import RunSettings, gather_settings
+from ppo_gym.runs.paths import check_free, user_path
+from ppo_gym.settings import Values
+from ppo_gym.training.callbacks import Callback
+from ppo_gym.training.ppo_run import Result
+from ppo_gym.training.report import Report
+
+Location = str | os.PathLike
+
+
+class SeedRuns:
+    """A run for each seed. Each is built when its turn comes, so one model is in memory a job."""
+
+    def __init__(self, given: Values) -> None:
+        run = RunSettings(**RunSettings.among(given))
+        if run.env_id is None or not run.seed:
+            raise InputError("Name an env, such as CartPole-v1, and at least one seed if any.")
+        self._spec, self._jobs = find_spec(run.env_id), run.jobs
+        self._run_dir = given.get("run_dir")
+        self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
+        if len(self.settings) > 1 and self._run_dir is not None:
+            for settings in self.settings:
+                settings["run_dir"] = Path(self._run_dir, f"seed{settings['seed']}")
+
+    def train(
+        self,
+        resume: bool = False,
+        *,
+        callbacks: Sequence[Callback[Report]] = (),
+        allow_changes: bool = False,
+    ) -> list[Result]:
+        """`PPO.train` for each seed. With `jobs`, each process calls its own copy of a callback."""
+        if self._run_dir is not None and not resume:
+            for run_dir in (self._run_dir, *(settings["run_dir"] for settings in self.settings)):
+                check_free(user_path(run_dir))
+        options: Values = {"resume": resume, "callbacks": callbacks, "allow_changes": allow_changes}
+        options = {name: value for name, value in options.items() if value}
+        jobs = {f"seed {x['seed']}": partial(_train, x, options) for x in self.settings}
+        return run_jobs(jobs, self._jobs, [self._spec])
+
+
+@overload
+def make(
+    env_id: str | None = None,
+    *,
+    config: Location | None = None,
+    seed: int | None = None,
+    **settings: object,
+) -> PPO: ...
+@overload
+def make(
+    env_id: str | None = None,
+    *,
+    config: Location | None = None,
+    seed: Sequence[int],
+    **settings: object,
+) -> SeedRuns: ...
+def make(
+    env_id: str | None = None,
+    *,
+    config: Location | None = None,
+    seed: int | Sequence[int] | None = None,
+    **settings: object,
+) -> PPO | SeedRuns:
+    """The `PPO` that `ppo-gym train ENV_ID` would train, with its preset, agent and held-out envs.
+
+    Every flag is a keyword, with underscores: `total_timesteps`, `run_dir`, `num_envs`,
+    `learning_rate`, `init_from`, and for text `model`, `prompts` and `reward`. `config` is a TOML
+    or YAML file of more, which keywords override. Given several seeds, the result has just
+    `train()`, which trains a run for each, `jobs` at a time, and gives their results.
+    """
+    named = {"env_id": env_id, "config": config, "seed": seed}
+    runs = SeedRuns(gather_settings({k: x for k, x in named.items() if x is not None} | settings))
+    if len(runs.settings) > 1 or isinstance(seed, Sequence):
+        return runs
+    return build(runs.settings[0])
+
+
+def _train(given: Values, options: Values) -> Result:
+    gc.collect()  # the last seed's model may still be in memory
+    ppo = build(given)
+    with closing_envs(ppo.envs, ppo.eval_envs):
+        return ppo.train(**options)

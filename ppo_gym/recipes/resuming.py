@@ -1,0 +1,156 @@
+"""`ppo_gym.resume`: continues a run from its last whole checkpoint, or extends it."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+
+from ppo_gym.algorithm.config import BUDGETS, PPOConfig, merge_layers
+from ppo_gym.errors import InputError
+from ppo_gym.ppo import PPO
+from ppo_gym.recipes.config_files import known_settings
+from ppo_gym.recipes.environments import close_envs, held_out_envs
+from ppo_gym.recipes.jobs import run_jobs
+from ppo_gym.recipes.rebuilding import rebuild_agent, rebuild_envs
+from ppo_gym.recipes.settings import RunSettings
+from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.names import CLIPPED_LOSS, ESTIMATOR
+from ppo_gym.runs.paths import user_path
+from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL
+from ppo_gym.settings import Values, checked, checked_setting, name_and_flag
+from ppo_gym.supervised.settings import SETTINGS, StageSettings
+from ppo_gym.training.callbacks import Callback
+from ppo_gym.training.ppo_run import Result
+
+if TYPE_CHECKING:
+    from ppo_gym.supervised.commands import Result as StageResult
+
+_IN_A_SCRIPT = "Resume it there, with .train(resume=True)."
+_MAY_CHANGE = (*ENDS, *CHANGEABLE, *INCIDENTAL)
+_LEFT_OUT_IF_NONE = (*BUDGETS, "epochs", "checkpoint_every", "micro_batch_size", "device")
+_DECLARED = {x.name: x for kind in (RunSettings, StageSettings, PPOConfig) for x in fields(kind)}
+
+
+def resume(
+    run_dir: str | os.PathLike,
+    *,
+    callbacks: Sequence[Callback[Any]] = (),
+    trust_code: bool = False,
+    jobs: int = 1,
+    **changes: object,
+) -> Any:
+    """Continue a run as `ppo-gym resume` does, and give its `Result`.
+
+    `changes` are a new budget (`total_timesteps`, `num_iterations`, or a stage's `epochs`), which
+    counts from the run's start, and such settings as `learning_rate` and `kl_coef`. The run records
+    them. Code that the run names is imported only with `trust_code`. A folder of seeds is resumed
+    whole, `jobs` at a time, and gives a list.
+    """
+    changes = _checked(changes)
+    path = user_path(run_dir)
+    if (path / "config.json").exists() or not any(path.glob("seed*/config.json")):
+        return _resume(path, changes, callbacks, trust_code)
+    runs = sorted(file.parent for file in path.glob("seed*/config.json"))
+    each = {run.name: partial(_resume, run, changes, callbacks, trust_code) for run in runs}
+    env_id = RunFolder.open(runs[0]).config.get("env", {}).get("id")
+    envs = [gym.registry[env_id]] if env_id in gym.registry else []
+    return run_jobs(each, checked("jobs", jobs, int, at_least=1), envs)
+
+
+def _checked(changes: Values) -> Values:
+    changes = known_settings(changes, _DECLARED, "here")
+    if fixed := [name for name in changes if name not in _MAY_CHANGE]:
+        raise InputError(
+            f"A resumed run keeps its {name_and_flag(fixed[0])}. To change that, start a new run "
+            "from this one with init_from (--init-from)."
+        )
+    given = {
+        name: x for name, x in changes.items() if x is not None or name not in _LEFT_OUT_IF_NONE
+    }
+    return {name: checked_setting(_DECLARED[name], value) for name, value in given.items()}
+
+
+def _resume(
+    path: Path, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
+) -> "Result | StageResult":
+    folder = RunFolder.open(path)
+    if os.environ.get("RANK", "0") == "0":
+        folder.lock()  # only to refuse before a large model loads
+        folder.close()
+    is_ppo = "ppo" in folder.config
+    own = [*PPOConfig.names(), "fast_paths"] if is_ppo else [*StageSettings.names(), "shard"]
+    if foreign := [name for name in changes if name not in own]:
+        budget = "--total-timesteps or --num-iterations" if is_ppo else "--epochs"
+        raise InputError(
+            f"{folder.path} has no setting {name_and_flag(foreign[0])}. Its budget is {budget}."
+        )
+    if is_ppo:
+        return _resume_ppo(folder, changes, callbacks, trust_code)
+    return _resume_stage(folder, changes, callbacks)
+
+
+def _resume_ppo(
+    folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
+) -> Result:
+    switch = {"fast_paths": changes["fast_paths"]} if "fast_paths" in changes else {}
+    with ExitStack() as opened:
+        with folder.reading():
+            recorded, parent = folder.config["ppo"], folder.config.get("parent")
+            # Once there is a checkpoint, the run no longer needs the one that it started from.
+            init_from = None
+            if parent and not folder.checkpoints.all():
+                init_from = Path(parent["run_dir"], "checkpoints", str(parent["iteration"]))
+            here = {"run_dir": folder.path, "init_from": init_from, "quiet": False}
+            config = PPOConfig(
+                **merge_layers([recorded, here, PPOConfig.among(changes)])
+            ).resolved()
+            _check_built_in(folder, config)
+            folder.check_reference_for(recorded, vars(config))
+
+            envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT, **switch)
+            opened.callback(close_envs, envs)
+            held_out = folder.config["eval_env"]
+            eval_envs = held_out and held_out_envs(envs, config.eval_episodes, held_out["num_envs"])
+            if eval_envs:
+                opened.callback(close_envs, eval_envs)
+            agent = rebuild_agent(folder, _IN_A_SCRIPT, **switch)
+        ppo = PPO(envs, agent, config, eval_envs=eval_envs)
+        ppo.parent, ppo.config = parent, replace(config, init_from=recorded.get("init_from"))
+        return ppo.train(resume=True, callbacks=callbacks, allow_changes=True)
+
+
+def _resume_stage(
+    folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]]
+) -> "StageResult":
+    from ppo_gym.supervised.commands import run_stage  # a control run never imports transformers
+
+    with folder.reading():
+        name, model = folder.config["stage"]["name"], folder.config["stage"]["model"]
+        data, eval_data = folder.config["data"]["data"], folder.config["data"]["eval_data"]
+        given = folder.config["settings"] | {"quiet": False} | StageSettings.among(changes)
+        settings = vars(SETTINGS[name].of(given))
+    if data is None or eval_data is None:
+        raise InputError(
+            f"The data of {folder.path} was built in a script. Resume it there, with resume=True."
+        )
+    out = folder.path.resolve().parent
+    options = {"eval_data": eval_data, "callbacks": callbacks, **settings}
+    return run_stage(name, model, data, out, resume=True, allow_changes=True, **options)
+
+
+def _check_built_in(folder: RunFolder, config: PPOConfig) -> None:
+    built_in = {"policy_loss": CLIPPED_LOSS, "advantage": ESTIMATOR.format(name=config.advantage)}
+    for name, function in built_in.items():
+        if folder.config[name] != function:
+            raise InputError(
+                f"The {name} of {folder.path} ({folder.config[name]}) is from a script, and a run "
+                f"folder holds no code. {_IN_A_SCRIPT}"
+            )
+    held_out = folder.config["eval_env"]
+    if held_out and not held_out["follows_from_env"]:
+        raise InputError(f"The eval_envs of {folder.path} were built in a script. {_IN_A_SCRIPT}")

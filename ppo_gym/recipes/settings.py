@@ -1,0 +1,114 @@
+"""Every setting of a run, by one flat name: a flag, a keyword of `make` and a key of a file."""
+
+import ast
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import Field, dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from ppo_gym.agents.control.settings import MLPSettings
+from ppo_gym.agents.language.settings import LanguageSettings
+from ppo_gym.algorithm.config import PPOConfig, merge_layers
+from ppo_gym.envs.settings import TextSettings
+from ppo_gym.errors import InputError, excerpt
+from ppo_gym.recipes.config_files import with_config_file
+from ppo_gym.settings import Settings, Values, checked_setting, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """Which runs to make."""
+
+    env_id: str | None = None
+    """Any Gymnasium id, or module:Id to import the module that registers it."""
+    preset: str | None = None
+    """Start from another env's preset, or from "cleanrl", or from "none"."""
+    num_envs: int = setting(4, at_least=1)
+    """Environments that are stepped together."""
+    seed: tuple[int, ...] = setting((1,), at_least=0, below=2**63)
+    """Fixes the first weights, the episodes, the actions and the minibatches. Several seeds make a
+    run each."""
+    jobs: int = setting(1, at_least=1)
+    """Train this many seeds side by side, each on its share of the cores."""
+    fast_paths: bool = True
+    """Take the shortcuts that make training quicker. Without them, models run as they came."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings):
+    """How the envs of a control task are made."""
+
+    env_kwargs: dict | None = None
+    """Arguments for the env, as in g=3.7 max_episode_steps=100. A value is a Python or JSON
+    literal, or else text."""
+    vectorization_mode: Literal["native", "sync", "async"] | None = None
+    """The env's own batched version, copies in this process, or a process for each. None takes
+    native where there is one that will do, and else sync."""
+    autoreset_mode: Literal["next-step", "same-step", "disabled"] | None = None
+    """When a sync or async env restarts. What is learned from is the same in all three."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSources(Settings):
+    """What a text task is made of."""
+
+    model: str | None = None
+    """A causal language model or a LoRA adapter: a name on huggingface.co, or a folder."""
+    prompts: str | None = None
+    """A .txt, .jsonl, .json, .csv, .tsv or .parquet file."""
+    eval_prompts: float | str = 0.1
+    """Held-out prompts: a share or a count of --prompts, or a file. 0 skips evaluation."""
+    reward: tuple[str, ...] = ()
+    """file.py:function, module:function, or a classifier as NAME or NAME#LABEL. Repeat it to add
+    rewards up. It replaces the env's own."""
+    dialogue: str | None = None
+    """In place of --prompts: a class with start and respond, as file.py:Class."""
+
+
+SHARED: tuple[type[Settings], ...] = (RunSettings, PPOConfig)
+FOR_CONTROL: tuple[type[Settings], ...] = (EnvSettings, MLPSettings)
+FOR_TEXT: tuple[type[Settings], ...] = (TextSources, TextSettings, LanguageSettings)
+
+# The first class to declare a name has it, so `seed` and `fast_paths` are the run's.
+_DECLARED: dict[str, Field] = {
+    declared.name: declared
+    for kind in reversed((*SHARED, *FOR_CONTROL, *FOR_TEXT))
+    for declared in fields(kind)
+}
+_MAY_BE_OBJECTS = ("prompts", "eval_prompts", "reward", "dialogue")  # the env checks these
+
+
+def gather_settings(keywords: Mapping[str, object]) -> Values:
+    """Those that a user gave, in the file `config` and over it as `keywords`, each checked."""
+    layers = with_config_file(keywords, _DECLARED)
+    return merge_layers([{name: _plain(name, x) for name, x in layer.items()} for layer in layers])
+
+
+def given_for(kinds: tuple[type[Settings], ...], given: Values) -> list[str]:
+    """The names in `given` that only `kinds` declare."""
+    shared = {name for kind in SHARED for name in kind.names()}
+    return [name for kind in kinds for name in kind.among(given) if name not in shared]
+
+
+def _plain(name: str, value: object) -> object:
+    if isinstance(value, Path):
+        value = os.fspath(value)
+    if name == "env_kwargs" and isinstance(value, str | list | tuple):
+        words = [value] if isinstance(value, str) else value
+        value = dict(_key_and_value(str(word)) for word in words)
+    if name in _MAY_BE_OBJECTS and not isinstance(value, str | int | float):
+        return value
+    return checked_setting(_DECLARED[name], value)
+
+
+def _key_and_value(word: str) -> tuple[str, object]:
+    key, equals, text = word.partition("=")
+    if not equals or not key.isidentifier():
+        raise InputError(f"--env-kwargs takes KEY=VALUE, as in g=3.7, not {excerpt(word)}.")
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return key, parse(text)
+    return key, text

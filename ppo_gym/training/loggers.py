@@ -1,0 +1,60 @@
+"""Sends the curves to more places than TensorBoard. One that fails warns, and training goes on."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from ppo_gym.algorithm.config import LoggerName
+from ppo_gym.errors import InputWarning, brief
+from ppo_gym.runs.metrics_csv import MetricsCSV
+from ppo_gym.runs.paths import METRICS
+from ppo_gym.settings import Values
+from ppo_gym.training.trackers import MLflow, Threaded, WandB
+
+
+class Logger(Protocol):
+    def write(self, numbers: Mapping[str, float], step: int) -> None:
+        """It may be called several times for one step."""
+
+    def close(self, succeeded: bool) -> None: ...
+
+
+class Loggers:
+    def __init__(self) -> None:
+        self._open: dict[str, Logger] = {}
+
+    def open(
+        self, names: Iterable[LoggerName], run_dir: Path, settings: Values, resumed_at: int | None
+    ) -> None:
+        for name in dict.fromkeys(names):
+            with self._guarded(name):
+                if name == "csv":
+                    self._open[name] = MetricsCSV(run_dir / METRICS, resumed_at)
+                else:
+                    tracker = WandB(run_dir) if name == "wandb" else MLflow(run_dir)
+                    self._open[name] = Threaded(tracker, settings)
+
+    def write(self, numbers: Mapping[str, float], step: int) -> None:
+        for name, logger in list(self._open.items()):
+            with self._guarded(name):
+                logger.write(numbers, step)
+
+    def close(self, succeeded: bool) -> None:
+        while self._open:
+            name, logger = self._open.popitem()
+            with self._guarded(name):
+                logger.close(succeeded)
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each client has its own ways to fail
+            self._open.pop(name, None)
+            advice = "TensorBoard has all the curves."
+            if isinstance(error, ImportError):
+                advice = f"Install it: pip install {name}"
+            message = f"Logging to {name} has stopped ({brief(error)}). {advice}"
+            warnings.warn(message, InputWarning, stacklevel=1)
