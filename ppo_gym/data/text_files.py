@@ -1,6 +1,5 @@
 """Decodes a text file, whichever encoding and line ends it was saved with."""
 
-import codecs
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,45 +7,37 @@ from pathlib import Path
 from ppo_gym.errors import InputError, InputWarning
 
 LONGEST_LINE = 1_000_000  # characters
-_BOMS = {  # UTF-32's begin with UTF-16's, so they come first
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
+
+# Given every encoding to choose from, chardet takes short Windows-1252 files for other code pages.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def read_text(path: Path) -> str:
+    """The file's text, with `\\n` for every line end. Raises `OSError` if it cannot be opened."""
+    import chardet  # here, so that a command that reads no file does not wait for it
+
     data = path.read_bytes()
-    encoding = _encoding_of(path, data)
+    whole_file = max(1, len(data))  # chardet refuses a limit of 0
+    detected = chardet.detect(data, max_bytes=whole_file, include_encodings=_ENCODINGS)
+    encoding = detected["encoding"]
+    if encoding is None:
+        raise _not_text(path)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"Line {line} of {path} is not valid {encoding} like the rest. Save it as UTF-8."
-        ) from error
+        raise _not_text(path) from error
     if "\0" in text:
-        raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
-    if encoding == "cp1252":
-        message = f"{path} is not UTF-8, so it was read as Windows-1252."
+        raise _not_text(path)
+    # Other code pages and damaged UTF-8 often decode as Windows-1252 too, to the wrong letters.
+    if encoding == "Windows-1252" and not text.isascii():
+        message = (
+            f"{path} is not valid UTF-8, so it was read as Windows-1252. If it is in another "
+            "encoding or is damaged, its letters are now wrong: save it as UTF-8."
+        )
         warnings.warn(message, InputWarning, stacklevel=1)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # joined files; DOS's end mark
-
-
-def _encoding_of(path: Path, data: bytes) -> str:
-    for marks, encoding in _BOMS.items():
-        if data.startswith(marks):
-            return encoding
-    start = data[:4096]
-    if start.count(0) > len(start) // 4 and start[::2].count(0) != start[1::2].count(0):
-        return "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        # Some valid UTF-8 beyond ASCII means a damaged UTF-8 file, which another encoding garbles.
-        return "cp1252" if data.decode(errors="ignore").isascii() else "utf-8"
-    return "utf-8"
+    text = text.replace("\n\ufeff", "\n")  # each of several joined files had a byte-order mark
+    return text.removesuffix("\x1a")  # DOS's end-of-file mark
 
 
 def lines_of(path: Path, text: str) -> Iterator[tuple[int, str]]:
@@ -59,3 +50,10 @@ def lines_of(path: Path, text: str) -> Iterator[tuple[int, str]]:
             )
         if line and not line.isspace():
             yield number, line
+
+
+def _not_text(path: Path) -> InputError:
+    return InputError(
+        f"{path} cannot be read as text: it is binary, damaged or in an unknown encoding. Save "
+        "it as UTF-8 text."
+    )

@@ -16,6 +16,7 @@ from helpers import (
     collect,
     letter_tokenizer,
     make_ppo,
+    share_of_a,
     text_envs,
     text_settings,
     tiny_agent,
@@ -23,7 +24,7 @@ from helpers import (
 )
 from ppo_gym import InputError
 from ppo_gym.algorithm import gae
-from ppo_gym.envs import TextEnv
+from ppo_gym.envs import TextEnv, TextVectorEnv
 
 
 def play(actions, **settings):
@@ -144,3 +145,21 @@ def test_a_long_prompt_loses_its_beginning():
 def test_bad_arguments_are_named(settings, message):
     with pytest.raises(InputError, match=message):
         text_envs(**settings)
+
+
+def test_long_prompts_are_counted_aloud():
+    with pytest.warns(UserWarning, match=r"2 of 3 prompts are over max_prompt_tokens \(2\)"):
+        text_envs(prompts=["abc", "ab", "abcd"], max_prompt_tokens=2)
+
+
+def test_many_prompts_are_tokenised_on_demand():
+    tokenizer, calls = letter_tokenizer(), []
+    encode = tokenizer.encode
+    tokenizer.encode = lambda text, **options: calls.append(text) or encode(text, **options)
+    text_envs(4, tokenizer=tokenizer, prompts=["a"] * 100_000).reset(seed=0)
+    assert len(calls) == 1000 + 4
+
+
+def test_the_default_prompt_limit_fits_the_model_s_context(model_dir):
+    envs = TextVectorEnv(1, tokenizer=model_dir, prompts=["a"], reward=share_of_a)
+    assert envs.single_observation_space["input_ids"].shape == (128,)

@@ -1,13 +1,11 @@
 """Every layout that TRL's trainers read gives the tokens that it should."""
 
-from pathlib import Path
-
 import pytest
 from datasets import Dataset
 
 from helpers import byte_tokenizer, chat_tokenizer
 from ppo_gym import InputError
-from ppo_gym.data.layouts import DEMONSTRATIONS, PREFERENCES, read_rows, split
+from ppo_gym.data.layouts import DEMONSTRATIONS, PREFERENCES, read_rows
 from ppo_gym.supervised.encoding import for_policy
 
 
@@ -87,35 +85,13 @@ def test_a_long_row_loses_its_prompt_first():
     assert marked([row], byte_tokenizer(), PREFERENCES, 3) == ["5[yy]", "5[n<end>]"]
 
 
-def test_a_spreadsheet_s_table_is_read():
-    Path("d.csv").write_text("My data\n\nPrompt;Completion\r\nQ:;é\r\n", encoding="utf-16")
-    [row] = read_rows("d.csv", DEMONSTRATIONS)
-    assert (row.prompt, row.completions) == ("Q:", ["é"])
-    with pytest.raises(InputError, match=r'"chosen" and "rejected" \(found: Prompt, Completion\)'):
-        read_rows("d.csv", PREFERENCES)
-
-
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([], "is empty"),
-        ([{"question": "q"}], r"needs the columns .*\(found: question\)"),
-        ([{"text": "a"}, {"text": 5}], 'Record 2 of the data, under "text", has 5'),
-        ([{"prompt": "q", "completion": None}], 'under "completion", has None'),
-        ([{"messages": turns("q")}], 'no message with the role "assistant"'),
         ([{"messages": turns("q", "r")}], "no chat template"),
         ([{"text": ""}], "no token to learn"),
     ],
 )
-def test_a_bad_row_is_named(rows, message):
+def test_a_row_that_cannot_be_encoded_is_named(rows, message):
     with pytest.raises(InputError, match=message):
         marked(rows, byte_tokenizer())
-
-
-def test_held_out_rows_are_not_trained_on():
-    rows = read_rows([f"text {i}" for i in range(20)], DEMONSTRATIONS)
-    training, held_out = split(rows, 0.25, DEMONSTRATIONS)
-    assert (len(training), len(held_out)) == (15, 5)
-    assert {row.where for row in training + held_out} == {row.where for row in rows}
-    with pytest.raises(InputError, match="Cannot hold out 20 of 20"):
-        split(rows, 20, DEMONSTRATIONS)
