@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ppo_gym.data.prompts import Prompt, check_prompt
+from ppo_gym.data.messages import Prompt, checked_prompt
 from ppo_gym.envs import user_code
 from ppo_gym.envs.rewards import as_number
 from ppo_gym.errors import InputError, excerpt
@@ -43,7 +43,7 @@ class Dialogues:
         [prompt] = user_code.side_by_side(
             [lambda: self._guarded(partial(dialogue.start, rng), "in start")], 1
         )
-        check_prompt(prompt, f"What {self.name}.start gave")
+        checked_prompt(prompt, f"What {self.name}.start gave")
         return dialogue, prompt
 
     def respond(self, turns: list[tuple[Any, str]]) -> list[tuple[str | None, float]]:

@@ -4,120 +4,148 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from ppo_gym.data.columns import Columns, no_such_column, same_name
 from ppo_gym.data.text_files import LONGEST_LINE, lines_of, read_text
 from ppo_gym.errors import InputError, InputWarning, excerpt
 
 _MOST_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
+_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 
 
-def read_delimited(path: Path, key: str) -> dict[str, Sequence[Any]]:
+@dataclass(frozen=True)
+class _Line:
+    """A line near the top, split at one delimiter: a candidate for the header."""
+
+    number: int  # from 1
+    delimiter: str
+    cells: list[str]
+
+    def name_count(self) -> int:
+        """Cells of one or two words. Titles and data are wordier than a header."""
+        return sum(len(cell.split()) in (1, 2) for cell in self.cells)
+
+    def filled_count(self) -> int:
+        return sum(cell != "" for cell in self.cells)
+
+
+def read_delimited(path: Path, key: str) -> Columns:
+    """The columns under the header, which is the line that has a cell called `key`."""
     text = read_text(path)
-    if not sum(1 for _ in lines_of(path, text)):
+    line_count = sum(1 for _ in lines_of(path, text))  # which also checks every line's length
+    if line_count == 0:
         return {}
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    delimiter, titles, header = _find_header(path, text, key)
-    names = [name.strip() for name in header]
-    if len(named := [name.casefold() for name in names if name]) > len(set(named)):
+    header = _find_header(path, text, key)
+    names = [name.strip() for name in header.cells]
+    folded = [name.casefold() for name in names if name]
+    if len(folded) > len(set(folded)):
         raise InputError(f"{path} has two columns of one name ({', '.join(names)}). Rename one.")
-    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # a, b, c
-    lines = islice(io.StringIO(text), titles, None)
-    unquoted = delimiter == "\t" and '"' in text and _quotes_are_text(text, titles, len(names))
+
+    key_index = next(i for i, name in enumerate(names) if same_name(name, key))
+    columns: list[list[str]] = [[] for _ in names]
+    for number, row in _rows(path, text, header):
+        is_header = row in (header.cells, names)  # joined files repeat it
+        if is_header or not "".join(row).strip():
+            continue
+        if len(row) != len(names) or not row[key_index].strip():
+            row = _fit_to_header(row, names, key_index, f"Line {number} of {path}")
+        for column, cell in zip(columns, row, strict=True):
+            column.append(cell)
+    return {name: column for name, column in zip(names, columns, strict=True) if name}
+
+
+def _find_header(path: Path, text: str, key: str) -> _Line:
+    """Of the lines near the top that have a cell called `key`, the one most like a header."""
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    delimiters = dict.fromkeys(usual + _DELIMITERS)  # the usual one comes first, and wins a tie
+    lines = [
+        _Line(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
+        for number, line in islice(lines_of(path, text), _MOST_TITLE_ROWS)
+        for delimiter in delimiters
+    ]
+    with_key = [line for line in lines if any(same_name(cell, key) for cell in line.cells)]
+    header = max(with_key, key=_Line.name_count, default=None)
+    if header is None or _is_row_of_data(header, lines):
+        raise no_such_column(path, key, max(lines, key=_Line.name_count).cells)
+    if _has_full_line_above(header, lines, 1):
+        message = (
+            f"Line {header.number} of {path} was taken as the header, and all above it as titles."
+        )
+        warnings.warn(message, InputWarning, stacklevel=1)
+    return header
+
+
+def _is_row_of_data(line: _Line, lines: list[_Line]) -> bool:
+    """Under two lines as full as itself, it only happens to hold a column's name."""
+    return line.filled_count() >= 2 and all(_has_full_line_above(line, lines, up) for up in (1, 2))
+
+
+def _has_full_line_above(header: _Line, lines: list[_Line], distance: int) -> bool:
+    """Whether the line that far up fills as many cells as the header, which a title seldom does."""
+    for line in lines:
+        if line.number == header.number - distance and line.delimiter == header.delimiter:
+            return line.filled_count() >= max(2, header.filled_count())
+    return False
+
+
+def _rows(path: Path, text: str, header: _Line) -> Iterator[tuple[int, list[str]]]:
+    """From the header on, each with the number of its last line."""
+    titles = header.number - 1
+    later_names = header.cells[1:]
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)  # a, b, c
     reader = csv.reader(
-        lines,
-        delimiter=delimiter,
-        skipinitialspace=spaced,
-        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        islice(io.StringIO(text), titles, None),
+        delimiter=header.delimiter,
+        skipinitialspace=is_spaced,
+        quoting=csv.QUOTE_NONE if _is_unquoted_tsv(text, header) else csv.QUOTE_MINIMAL,
         strict=True,
     )
-    at = next(i for i, name in enumerate(names) if same_name(name, key))
-    columns: list[list[str]] = [[] for _ in names]
     try:
         for row in reader:
-            if (
-                row in (header, names) or not "".join(row).strip()
-            ):  # joined files repeat their header
-                continue
-            if len(row) != len(names) or not row[at].strip():
-                row = _mend(row, names, at, f"Line {titles + reader.line_num} of {path}")
-            for column, cell in zip(columns, row, strict=True):
-                column.append(cell)
+            yield titles + reader.line_num, row
     except csv.Error as error:
         raise InputError(
             f"{path} cannot be read at line {titles + reader.line_num} ({error}). Close every "
             'quote, and write a quote inside a cell as "".'
         ) from error
-    return {name: column for name, column in zip(names, columns, strict=True) if name}
 
 
-def _find_header(path: Path, text: str, key: str) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of lines above the header, and the header: of the rows near the
-    top that have a cell called `key`, the one that looks most like a header."""
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    rows = {
-        (delimiter, number - 1): next(csv.reader([line], delimiter=delimiter))
-        for number, line in islice(lines_of(path, text), _MOST_TITLE_ROWS)
-        for delimiter in dict.fromkeys(usual + _DELIMITERS)
-    }
-
-    def names_in(place: tuple[str, int]) -> int:
-        return sum(0 < len(cell.split()) < 3 for cell in rows.get(place, []))  # titles are wordier
-
-    places = [place for place, cells in rows.items() if any(same_name(c, key) for c in cells)]
-    delimiter, above = best = max(places or rows, key=names_in)
-    # Under two rows as full as itself, it is a row of data that happens to hold that word.
-    widths = [sum(map(bool, rows.get((delimiter, above - up), []))) for up in range(3)]
-    if not places or min(widths) >= max(2, widths[0]):
-        raise no_such_column(path, key, rows[max(rows, key=names_in)])
-    if widths[1] >= max(2, widths[0]):
-        message = f"Line {above + 1} of {path} was taken as the header, and all above it as titles."
-        warnings.warn(message, InputWarning, stacklevel=1)
-    return delimiter, above, rows[best]
-
-
-def _quotes_are_text(text: str, titles: int, width: int) -> bool:
+def _is_unquoted_tsv(text: str, header: _Line) -> bool:
     """Tab-separated files are often written without quoting: every line is then a whole row, and
     some quote is not one of a pair around a cell."""
-    rows = [line.split("\t") for line in text.split("\n")[titles:] if line.strip()]
-    quoted = (cell for row in rows for cell in row if cell.startswith('"'))
-    is_stray = any(not re.fullmatch(r'"([^"]|"")*"', cell) for cell in quoted)
-    return is_stray and width > 1 and all(len(row) == width for row in rows)
+    width = len(header.cells)
+    if header.delimiter != "\t" or width == 1 or '"' not in text:
+        return False
+    lines = text.split("\n")[header.number - 1 :]
+    rows = [line.split("\t") for line in lines if line.strip()]
+    if any(len(row) != width for row in rows):
+        return False
+    opened = (cell for row in rows for cell in row if cell.startswith('"'))
+    return not all(map(_QUOTED_CELL.fullmatch, opened))
 
 
-def _mend(row: list[str], names: list[str], at: int, where: str) -> list[str]:
+def _fit_to_header(row: list[str], names: list[str], key_index: int, where: str) -> list[str]:
     """A row with as many cells as the header, where only empty ones are missing or spare."""
-    if "".join(row[len(names) :]).strip():
+    spare_cells = row[len(names) :]
+    if "".join(spare_cells).strip():
         raise InputError(
             f"{where} has {len(row)} cells, and the header has {len(names)}. Put quotes around a "
             "cell that contains the delimiter."
         )
-    if "".join(names[len(row) :]):
+    missing_names = names[len(row) :]
+    if any(missing_names):
         raise InputError(
             f"{where} has {len(row)} cells, and the header has {len(names)}: {excerpt(row)}. "
             "Complete the row, or remove it."
         )
-    if not row[at].strip():
-        raise InputError(f'{where} has nothing under "{names[at]}". Fill it in, or remove the row.')
-    return (row + [""] * len(names))[: len(names)]
-
-
-def same_name(name: object, other: str) -> bool:
-    return str(name).strip().casefold() == other.strip().casefold()
-
-
-class MissingColumnError(InputError):
-    found: Sequence[object] = ()
-
-
-def no_such_column(source: object, key: str, found: Sequence[object]) -> MissingColumnError:
-    names = ", ".join(excerpt(str(name), 40)[1:-1] for name in found[:12])
-    error = MissingColumnError(
-        f'{source} has no "{key}" column (found: {names}). Name one with --prompt-column.'
-    )
-    error.found = found
-    return error
+    if not row[key_index].strip():
+        raise InputError(
+            f'{where} has nothing under "{names[key_index]}". Fill it in, or remove the row.'
+        )
+    return row[: len(names)] + [""] * len(missing_names)

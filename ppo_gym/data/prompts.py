@@ -2,18 +2,18 @@
 
 import copy
 import hashlib
-import os
-from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from ppo_gym.data import files
-from ppo_gym.data.delimited_files import no_such_column, same_name
+from ppo_gym.data.columns import check_equal_lengths, no_such_column, same_name
+from ppo_gym.data.held_out import fixed_shuffle, held_out_count
+from ppo_gym.data.messages import Prompt, checked_prompt
+from ppo_gym.data.sources import DataSource, columns_from, source_name
 from ppo_gym.data.text_files import LONGEST_LINE
-from ppo_gym.errors import InputError, excerpt
+from ppo_gym.errors import InputError
 
-Prompt = str | list[dict[str, Any]]
+_PROMPTS_FINGERPRINTED = 1000
 
 
 class Prompts:
@@ -23,17 +23,16 @@ class Prompts:
     of the other columns.
     """
 
-    def __init__(self, source: Any, column: str) -> None:
-        self.name = str(source) if isinstance(source, str | os.PathLike) else "prompts"
-        self._columns = files.columns_from(source, column, self.name)
-        self._prompts = self._take_prompts(column)
-        # The shuffle ignores the run's seed, so that all runs hold out the same prompts.
-        self._order = np.random.default_rng(0).permutation(len(self._prompts))
+    def __init__(self, source: DataSource, column: str) -> None:
+        self.name = source_name(source, "prompts")
+        self._columns = columns_from(source, column, self.name)
+        self._prompts = self._take_prompts(self._find_column(column))
+        self._order = fixed_shuffle(len(self._prompts))
 
     def __len__(self) -> int:
         return len(self._order)
 
-    def __getitem__(self, number: int) -> tuple[Prompt, dict[str, Any]]:
+    def __getitem__(self, number: int) -> tuple[Prompt, dict[str, object]]:
         row = int(self._order[number % len(self)])
         return self._prompts[row], {name: values[row] for name, values in self._columns.items()}
 
@@ -43,63 +42,49 @@ class Prompts:
 
     def split(self, held_out: float) -> tuple["Prompts", "Prompts"]:
         """Training and held-out prompts, given a share (below 1) or a count to hold out."""
-        count = max(1, round(held_out * len(self))) if 0 < held_out < 1 else held_out
-        if not (0 < count < len(self) and count == int(count)):
-            raise InputError(
-                f"Cannot hold out {held_out:g} of {len(self)} prompts. Set eval_prompts "
-                "(--eval-prompts) to a share below 1, a smaller count or a file, or to 0 for none."
-            )
-        kept, held = copy.copy(self), copy.copy(self)
-        held._order, kept._order = np.split(self._order, [int(count)])
-        unseen = {str(self._prompts[row]) for row in held._order.tolist()}
-        is_twin = np.array([str(prompt) in unseen for prompt in self._prompts])[kept._order]
-        if is_twin.all():
+        count = held_out_count(
+            held_out, len(self), at_least=1, noun="prompts", setting="eval_prompts"
+        )
+        held, rest = self._order[:count], self._order[count:]
+        # A repeat of a held-out prompt is held out too, or training would see it.
+        held_texts = {str(self._prompts[row]) for row in held.tolist()}
+        is_repeat = np.array([str(prompt) in held_texts for prompt in self._prompts])[rest]
+        if is_repeat.all():
             raise InputError(
                 f"Every prompt of {self.name} equals one that would be held out. Set eval_prompts "
                 "(--eval-prompts) to fewer, to a file, or to 0 for none."
             )
-        # A repeat of a held-out prompt is held out too, or training would see it.
-        held._order = np.concatenate([held._order, kept._order[is_twin]])
-        kept._order = kept._order[~is_twin]
-        return kept, held
+        return self._subset(rest[~is_repeat]), self._subset(np.concatenate([held, rest[is_repeat]]))
 
     def fingerprint(self) -> str:
         """Changes if the prompts that come first do."""
-        first = [self[number][0] for number in range(min(len(self), 1000))]
+        first = [self[number][0] for number in range(min(len(self), _PROMPTS_FINGERPRINTED))]
         return hashlib.sha256(ascii([len(self), first]).encode()).hexdigest()[:16]
 
-    def _take_prompts(self, column: str) -> list[Prompt]:
-        columns = self._columns
-        if not any(map(len, columns.values())):
+    def _subset(self, rows: np.ndarray) -> "Prompts":
+        subset = copy.copy(self)
+        subset._order = rows
+        return subset
+
+    def _find_column(self, wanted: str) -> str:
+        """The prompt column's name, as the data spells it."""
+        columns = list(self._columns.values())
+        if not any(map(len, columns)):
             raise InputError(f"{self.name} is empty. Give at least one prompt.")
-        if len(set(map(len, columns.values()))) > 1:
-            raise InputError(f"The columns of {self.name} differ in length. Make them equal.")
-        found = [name for name in columns if same_name(name, column)]
-        if not found:
-            raise no_such_column(self.name, column, list(columns))
-        name = column if column in columns else found[0]
-        prompts = list(columns[name][:])
-        if same_name(name, "prompt") or same_name(name, "prompts"):
-            del columns[name]  # a reward gets it as `prompts`
-        for number, prompt in enumerate(prompts, 1):
-            if type(prompt) is not str or len(prompt) > LONGEST_LINE:
-                check_prompt(prompt, f'Record {number} of {self.name}, under "{name}",')
-        return prompts
+        check_equal_lengths(columns, self.name)
+        if wanted in self._columns:
+            return wanted
+        for name in self._columns:
+            if same_name(name, wanted):
+                return name
+        raise no_such_column(self.name, wanted, self.column_names)
 
-
-def check_prompt(prompt: Any, where: str, noun: str = "A prompt") -> None:
-    def is_message(message: Any) -> bool:
-        keys = ("role", "content")
-        return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in keys)
-
-    is_chat = isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
-    if not is_chat and not isinstance(prompt, str):
-        raise InputError(
-            f"{where} has {excerpt(prompt)}. {noun} must be text, or a list of messages that "
-            'each have a "role" and a text "content".'
-        )
-    length = sum(len(message["content"]) for message in prompt) if is_chat else len(prompt)
-    if length > LONGEST_LINE:
-        raise InputError(
-            f"{where} has {length:,} characters, and the limit is {LONGEST_LINE:,}. Shorten it."
-        )
+    def _take_prompts(self, column: str) -> list[Prompt]:
+        cells = list(self._columns[column][:])  # a Dataset reads a slice much faster than rows
+        if same_name(column, "prompt") or same_name(column, "prompts"):
+            del self._columns[column]  # a reward gets it as `prompts`
+        for number, cell in enumerate(cells, 1):
+            # Short text is skipped, so that a million prompts do not each format a message.
+            if type(cell) is not str or len(cell) > LONGEST_LINE:
+                checked_prompt(cell, f'Record {number} of {self.name}, under "{column}",')
+        return cast(list[Prompt], cells)

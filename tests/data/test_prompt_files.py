@@ -148,6 +148,12 @@ def test_a_dataset_with_splits_is_refused():
         Prompts(datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "prompt")
 
 
+def test_a_header_of_one_column_may_stand_below_wider_titles():
+    with pytest.warns(UserWarning, match="Line 3 .* taken as the header"):
+        rows = rows_of(saved("p.csv", "Author,Ann\nMonth,May\nprompt,\nHello,"))
+    assert rows == [{"prompt": "Hello"}]
+
+
 def test_in_an_unquoted_tsv_a_quote_is_text():
     rows = rows_of(saved("p.tsv", 'prompt\tn\n"Dark night\t1\n"Hi" she said\t2\n6 foot 2"\t3'))
     assert [row["prompt"] for row in rows] == ['"Dark night', '"Hi" she said', '6 foot 2"']

@@ -1,0 +1,63 @@
+"""Takes the columns from whatever a user passes as data."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from ppo_gym.data.columns import Columns, columns_of
+from ppo_gym.data.files import read_columns
+from ppo_gym.errors import InputError, excerpt
+
+# A file; or a list of rows, a dict of columns, a `datasets.Dataset` or a data frame.
+DataSource = str | os.PathLike | Iterable[object]
+
+
+# Protocols, because datasets and pandas are optional and slow to import.
+@runtime_checkable
+class _Dataset(Protocol):
+    column_names: list[str] | dict[str, list[str]] | None  # by split, in a `DatasetDict`
+
+    def with_format(self, type: None) -> Columns: ...
+
+    def __len__(self) -> int: ...
+
+
+@runtime_checkable
+class _DataFrame(Protocol):
+    columns: Sequence[str]
+
+    def to_dict(self, orient: str, /) -> Columns: ...
+
+
+def source_name(source: DataSource, otherwise: str) -> str:
+    """What a message calls it: a file goes by its path."""
+    return str(source) if isinstance(source, str | os.PathLike) else otherwise
+
+
+def columns_from(source: DataSource, key: str, name: str) -> Columns:
+    """The columns by name. Items that are no rows go under `key`; messages call it `name`."""
+    if isinstance(source, str | os.PathLike):
+        return read_columns(Path(os.path.expanduser(source)), key)
+    if isinstance(source, _Dataset) and source.column_names is not None:
+        if isinstance(source.column_names, dict):
+            splits = ", ".join(source.column_names)
+            raise InputError(f"{name} has the splits {splits}. Pass one of them.")
+        plain = source.with_format(None)
+        return {column: plain[column] for column in source.column_names}  # lazy: nothing is read
+    if isinstance(source, _DataFrame):
+        columns = source.to_dict("list")
+        return {column: list(map(_without_array, cells)) for column, cells in columns.items()}
+    if isinstance(source, Mapping):
+        if all(isinstance(cells, list | tuple) for cells in source.values()):
+            return dict(source)
+    elif isinstance(source, Iterable):
+        return columns_of(list(source), key)
+    raise InputError(f"{name} must be a list, a Dataset or a file, not {excerpt(source)}.")
+
+
+def _without_array(cell: object) -> object:
+    """Where Parquet had a list, such as one of messages, a data frame has an array."""
+    return cell.tolist() if isinstance(cell, np.ndarray) else cell
