@@ -2,14 +2,20 @@
 
 import os
 import warnings
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import cast
 from weakref import WeakValueDictionary
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ppo_gym.compute.devices import check_device
+from ppo_gym.data.messages import Messages, Prompt, as_messages
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import (
@@ -19,9 +25,13 @@ from ppo_gym.models.pretrained import (
     load_tokenizer,
     portable_name,
 )
+from ppo_gym.settings import checked
 
 _BATCH_TOKENS = 2048
-_loaded: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()  # one copy for all envs
+_LONGEST_CONTEXT = 2**20  # for a model whose config states none
+
+# One copy for all envs, by source, device and `fast_paths`, which changes a model in place.
+_loaded: WeakValueDictionary[tuple[str, str, bool], PreTrainedModel] = WeakValueDictionary()
 
 
 class ClassifierReward:
@@ -29,41 +39,57 @@ class ClassifierReward:
 
     The label can be left out if one is called "positive", or if there are two without names.
     A model with a chat template reads the episode in that. The weights load at the first call.
+
+    - `model`: a name on huggingface.co, or a folder.
+    - `device`: a torch device. None takes this process's CUDA device, or the CPU.
+    - `fast_paths`: use faster layers that compute the same. With False, the model stays as
+      transformers loads it.
     """
 
     def __init__(
-        self, model: str | os.PathLike, label: str | None = None, device: str | None = None
+        self,
+        model: str | os.PathLike,
+        label: str | None = None,
+        device: str | None = None,
+        fast_paths: bool = True,
     ) -> None:
         self.__name__ = os.path.basename(os.path.normpath(model))
         self._source = portable_name(model)
         self._device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if device is not None:
             check_device(device)
-        self._config = config = load_config(model, "reward model")
+        self._fast_paths = checked("fast_paths", fast_paths, bool)
+        config = load_config(model, "reward model")
         kinds = config.architectures or ["ForSequenceClassification"]
         if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise InputError(
                 f'The reward model "{model}" is a {kinds[0]}, so its scores would be random. '
                 "Name a sequence classifier."
             )
+        self._config = config
         self._label = _label_index(str(model), config.id2label, label)
         self._tokenizer = load_tokenizer(model, "reward model")
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        self._context = min(self._tokenizer.model_max_length, context or 2**20)
+        self._context = min(self._tokenizer.model_max_length, context or _LONGEST_CONTEXT)
         self._warned = False
         self.fingerprint = fingerprint(model)
 
     def __call__(
-        self, prompts: list[Any], completions: list[Any], conversations: list[Any] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Prompt],
+        conversations: Sequence[Messages | None] | None = None,
     ) -> list[float]:
+        """A score for each reply. Where there is a conversation, that is what the model reads."""
         chats = conversations or [None] * len(prompts)
-        texts = [self._encode(*parts) for parts in zip(prompts, completions, chats, strict=True)]
-        order = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
-        scores = [0.0] * len(texts)
+        sequences = [self._encode(*row) for row in zip(prompts, completions, chats, strict=True)]
+        # Longest first, so that a batch holds similar lengths and little padding.
+        order = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
+        scores = [0.0] * len(sequences)
         while order:
-            size = max(1, _BATCH_TOKENS // len(texts[order[0]]))
+            size = max(1, _BATCH_TOKENS // len(sequences[order[0]]))
             batch, order = order[:size], order[size:]
-            for i, score in zip(batch, self._score([texts[i] for i in batch]), strict=True):
+            for i, score in zip(batch, self._score([sequences[i] for i in batch]), strict=True):
                 scores[i] = score
         return scores
 
@@ -71,16 +97,17 @@ class ClassifierReward:
         return self  # Gymnasium deep-copies an env's arguments whenever its spec is read
 
     @cached_property
-    def _model(self) -> Any:
-        key = (self._source, self._device)
+    def _model(self) -> PreTrainedModel:
+        key = (self._source, self._device, self._fast_paths)
         model = _loaded.get(key)
         if model is None:
             model = load_model(AutoModelForSequenceClassification, self._source, "reward model")
-            speed_up(model.requires_grad_(False))
+            if self._fast_paths:
+                speed_up(model.requires_grad_(False))
             _loaded[key] = model.to(self._device)
         return model
 
-    def _encode(self, prompt: Any, completion: Any, chat: Any) -> list[int]:
+    def _encode(self, prompt: Prompt, completion: Prompt, chat: Messages | None) -> list[int]:
         ids, was_cut = judged_tokens(self._tokenizer, prompt, completion, chat, self._context)
         if was_cut and not self._warned:
             self._warned = True
@@ -93,17 +120,21 @@ class ClassifierReward:
         return ids
 
     @torch.no_grad()
-    def _score(self, texts: list[list[int]]) -> list[float]:
+    def _score(self, sequences: list[list[int]]) -> list[float]:
         pad = self._config.get_text_config().pad_token_id
         if pad is None:
             # A decoder scores its last token that is not padding, so pad with one that ends none.
-            pad = min(set(range(len(texts) + 1)) - {ids[-1] for ids in texts})
+            last_tokens = {ids[-1] for ids in sequences}
+            pad = min(set(range(len(sequences) + 1)) - last_tokens)
             self._model.config.get_text_config().pad_token_id = pad
-        width = max(map(len, texts))
-        ids = torch.tensor([ids + [pad] * (width - len(ids)) for ids in texts])
-        mask = torch.arange(width) < torch.tensor([[len(ids)] for ids in texts])
-        inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.long().to(self._device)}
-        logits = self._model(**inputs).logits
+        width = max(map(len, sequences))
+        padded = [ids + [pad] * (width - len(ids)) for ids in sequences]
+        lengths = torch.tensor([len(ids) for ids in sequences])
+        mask = torch.arange(width) < lengths[:, None]  # [batch, width]
+        logits = self._model(  # [batch, labels]
+            input_ids=torch.tensor(padded).to(self._device),
+            attention_mask=mask.long().to(self._device),
+        ).logits
         if self._config.problem_type == "multi_label_classification":
             logits = logits.sigmoid()
         elif logits.shape[1] > 1 and self._config.problem_type != "regression":
@@ -112,26 +143,37 @@ class ClassifierReward:
 
 
 def judged_tokens(
-    tokenizer: Any, prompt: Any, completion: Any, chat: Any, limit: int
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Prompt,
+    completion: Prompt,
+    chat: Messages | None,
+    limit: int,
 ) -> tuple[list[int], bool]:
     """What a reward model reads, and whether it was cut to `limit` tokens for that."""
-    templated = bool(tokenizer.chat_template)
-    if chat is None and not isinstance(prompt, str):
-        chat = prompt + completion
-    if templated:
-        pair = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-        text = tokenizer.apply_chat_template(chat or pair, tokenize=False)
-    elif chat is not None:
-        text = "\n\n".join(turn["content"] for turn in chat if turn["role"] != "system")
-    else:
-        text = prompt + completion
-    text = text.encode(errors="replace").decode()
-    options = {"add_special_tokens": not templated, "verbose": False}
-    ids = tokenizer.encode(text, **options)
-    if was_cut := len(ids) > limit:
+    text = _judged_text(tokenizer, prompt, completion, chat)
+    text = text.encode(errors="replace").decode()  # JSON can hold a lone surrogate
+    # A chat template writes the special tokens itself.
+    add_special_tokens = not tokenizer.chat_template
+    encode = partial(tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False)
+    ids = encode()
+    was_cut = len(ids) > limit
+    if was_cut:
         tokenizer.truncation_side = "left"  # what is judged is the reply, at the end
-        ids = tokenizer.encode(text, truncation=True, max_length=limit, **options)
-    return ids or [tokenizer.eos_token_id or 0], was_cut
+        ids = encode(truncation=True, max_length=limit)
+    if not ids:
+        ids = [tokenizer.eos_token_id or 0]  # a model cannot score an empty sequence
+    return ids, was_cut
+
+
+def _judged_text(
+    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Prompt, chat: Messages | None
+) -> str:
+    messages = chat or as_messages(prompt, "user") + as_messages(completion, "assistant")
+    if tokenizer.chat_template:
+        return cast(str, tokenizer.apply_chat_template(messages, tokenize=False))
+    if chat is None and isinstance(prompt, str) and isinstance(completion, str):
+        return prompt + completion
+    return "\n\n".join(turn["content"] for turn in messages if turn["role"] != "system")
 
 
 def _label_index(model: str, labels: dict[int, str], wanted: str | None) -> int:
@@ -140,8 +182,9 @@ def _label_index(model: str, labels: dict[int, str], wanted: str | None) -> int:
         return 1
     if wanted is None and len(labels) == 1:
         return 0
-    if (wanted or "positive").casefold() in index_of:
-        return index_of[(wanted or "positive").casefold()]
+    name = (wanted or "positive").casefold()
+    if name in index_of:
+        return index_of[name]
     problem = f'has no label "{wanted}"' if wanted else "has several labels"
     raise InputError(
         f'The reward model "{model}" {problem} (found: {", ".join(labels.values())}). Name the '

@@ -1,17 +1,16 @@
 """The state of one text episode, and how it reads to a reward and to a person."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from ppo_gym.data.prompts import Prompt
-from ppo_gym.envs.codec import Messages
+from ppo_gym.data.messages import Messages, Prompt, as_messages
 from ppo_gym.envs.dialogue import Dialogue
+from ppo_gym.envs.info import ReplyInfo
 
 
 @dataclass
 class TextEpisode:
     prompt: Prompt
-    columns: dict[str, Any]
+    columns: dict[str, object]  # the rest of the prompt's row
     dialogue: Dialogue | None
     tokens: list[int]  # all so far: the prompt, replies and answers
     limit: int  # of len(tokens)
@@ -25,16 +24,22 @@ class TextEpisode:
     def last_reply(self) -> str:
         return self.turns[-1]["content"]
 
+    @property
+    def reply_count(self) -> int:
+        return sum(turn["role"] == "assistant" for turn in self.turns)
+
     def completion(self) -> str | Messages:
         """In the form of the prompt: the last reply as text, or all that followed as messages."""
-        return self.last_reply if isinstance(self.prompt, str) else [dict(t) for t in self.turns]
+        if isinstance(self.prompt, str):
+            return self.last_reply
+        return [dict(turn) for turn in self.turns]
 
-    def info(self) -> dict[str, Any]:
-        return {
-            "prompt": self.prompt if isinstance(self.prompt, str) else _as_text(self.prompt),
-            "completion": _as_text(self.turns),
-            "ended": self.ended,
-        }
+    def info(self) -> ReplyInfo:
+        return ReplyInfo(
+            prompt=_as_text(as_messages(self.prompt, "user")),
+            completion=_as_text(self.turns),
+            ended=self.ended,
+        )
 
 
 def _as_text(messages: Messages) -> str:

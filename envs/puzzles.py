@@ -45,15 +45,15 @@ class Lookup:
     def start(self, rng: np.random.Generator) -> str:
         names = rng.choice(_FIELDS["name"].split(), 3, replace=False)
         self.directory = dict(zip(names, rng.choice(_WORDS, 3), strict=True))
-        self.wanted, self.looked_up = rng.choice(names), False
+        self.wanted = rng.choice(names)
+        self.looked_up = False
         users = ", ".join(names)
         return f"Users: {users}. We need {self.wanted}'s password. Name the user to look up."
 
     def respond(self, reply: str) -> tuple[str | None, float]:
         if self.looked_up:
-            return None, 0.75 * (
-                _only_mention(reply.lower(), _WORDS) == self.directory[self.wanted]
-            )
+            password = _only_mention(reply.lower(), _WORDS)
+            return None, 0.75 * (password == self.directory[self.wanted])
         name = _only_mention(reply, self.directory)
         if name is None:
             return None, 0.0

@@ -1,12 +1,11 @@
 """The `ppo_gym/` env ids. Each is a `TextEnv` with some arguments filled in."""
 
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 
 TEXT_VECTOR_ENV = "ppo_gym.envs.text_vector_env:TextVectorEnv"
-TEXT_ENVS: dict[str, dict[str, Any]] = {
+TEXT_ENVS: dict[str, dict[str, str | int]] = {
     "ppo_gym/Text-v0": {},
     "ppo_gym/Sentiment-v0": {
         "tokenizer": "distilbert/distilgpt2",

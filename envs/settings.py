@@ -1,6 +1,8 @@
 """The text envs' settings, free of transformers so that the command line can read them quickly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, name_and_flag, setting
@@ -41,6 +43,9 @@ class TextSettings(Settings):
     function that waits on a server or a subprocess."""
     reward_device: str | None = None
     """The torch device of reward models. None takes this process's CUDA device, or the CPU."""
+    fast_paths: bool = True
+    """Give reward models faster layers that compute the same. Without, they stay as transformers
+    loads them."""
 
     max_turns: int = setting(4, at_least=1)
     """In a dialogue: the most replies in an episode."""
@@ -54,3 +59,25 @@ class TextSettings(Settings):
         super().__post_init__()
         if "" in self.stop_strings:
             raise InputError(f"{name_and_flag('stop_strings')} has an empty string. Remove it.")
+
+
+class TextKeywords(TypedDict, total=False):
+    """`TextSettings` as keywords, so that editors and type checkers know them."""
+
+    prompt_column: str
+    max_prompt_tokens: int
+    chat_template: bool
+    system_prompt: str | None
+    max_new_tokens: int
+    end_tokens: Sequence[int] | None
+    stop_strings: Sequence[str]
+    reward_weights: Sequence[float] | None
+    clip_reward: float | None
+    length_penalty: float
+    no_end_penalty: float
+    reward_workers: int
+    reward_device: str | None
+    fast_paths: bool
+    max_turns: int
+    max_episode_tokens: int | None
+    dialogue_workers: int

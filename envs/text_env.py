@@ -1,15 +1,17 @@
 """One text episode at a time, as a plain `gymnasium.Env`."""
 
 import copy
-from typing import Any
+from typing import Any, SupportsInt, Unpack
 
 import gymnasium as gym
-import numpy as np
 
+from ppo_gym.data.sources import DataSource
+from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource
+from ppo_gym.envs.dialogue import DialogueSource
 from ppo_gym.envs.episode import TextEpisode
-from ppo_gym.envs.task import TextTask
-
-Observation = dict[str, np.ndarray]
+from ppo_gym.envs.rewards import RewardSources
+from ppo_gym.envs.settings import TextKeywords
+from ppo_gym.envs.task import Observation, TextTask
 
 
 class TextEnv(gym.Env):
@@ -26,14 +28,34 @@ class TextEnv(gym.Env):
       list or dict of those.
     - `eval_prompts`: for `held_out()`; a share or count of `prompts`, or prompts of their own.
     - `dialogue`: in place of `prompts`, a `Dialogue` class or `file.py:Class`.
+    - `render_mode`: with "ansi", `render()` gives the episode so far as text.
     - any of `TextSettings`.
+
+    The `info` of an episode's last step is a `ReplyInfo`.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
 
-    def __init__(self, *, render_mode: str | None = None, **task: Any) -> None:
+    def __init__(
+        self,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        prompts: DataSource | None = None,
+        reward: RewardSources | None = None,
+        eval_prompts: HeldOutSource | None = None,
+        dialogue: DialogueSource | None = None,
+        render_mode: str | None = None,
+        **settings: Unpack[TextKeywords],
+    ) -> None:
         self.render_mode = render_mode
-        self._task = TextTask(**task)
+        self._task = TextTask(
+            tokenizer=tokenizer,
+            prompts=prompts,
+            reward=reward,
+            eval_prompts=eval_prompts,
+            dialogue=dialogue,
+            **settings,
+        )
         self._episode: TextEpisode | None = None
         self.tokenizer = self._task.tokenizer
         self.observation_space = self._task.observation_space
@@ -42,7 +64,10 @@ class TextEnv(gym.Env):
     def held_out(self) -> "TextEnv":
         """The same env on the held-out prompts."""
         env = copy.copy(self)
-        env._task, env._episode, env._np_random, env.spec = self._task.held_out(), None, None, None
+        env._task = self._task.held_out()
+        env._episode = None
+        env._np_random = None
+        env.spec = None  # it would make the training env
         return env
 
     def reset(
@@ -52,16 +77,20 @@ class TextEnv(gym.Env):
         self._episode = self._task.start(seed, self.np_random)
         return self._observe(self._episode), {}
 
-    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+    def step(self, action: SupportsInt) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         episode = self._episode
         if episode is None or episode.done:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
         self._task.add_token(episode, int(action))
-        [(reward, info)] = self._task.settle([episode]) if episode.waiting else [(0.0, {})]
-        return self._observe(episode), reward, episode.done, False, info
+        if not episode.waiting:
+            return self._observe(episode), 0.0, False, False, {}
+        [outcome] = self._task.settle([episode])
+        return self._observe(episode), outcome.reward, episode.done, False, dict(outcome.info)
 
-    def render(self) -> Any:
-        return self._task.render(self._episode) if self.render_mode and self._episode else None
+    def render(self) -> str | None:
+        if not self.render_mode or self._episode is None:
+            return None
+        return self._task.render(self._episode)
 
     def _observe(self, episode: TextEpisode) -> Observation:
         return {key: rows[0] for key, rows in self._task.observe([episode]).items()}

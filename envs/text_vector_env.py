@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsInt, Unpack
 
 import gymnasium as gym
 import numpy as np
@@ -10,9 +10,13 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from ppo_gym.data.sources import DataSource
+from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource
+from ppo_gym.envs.dialogue import DialogueSource
 from ppo_gym.envs.episode import TextEpisode
-from ppo_gym.envs.task import TextTask
-from ppo_gym.envs.text_env import Observation
+from ppo_gym.envs.rewards import RewardSources
+from ppo_gym.envs.settings import TextKeywords
+from ppo_gym.envs.task import Observation, TextTask
 from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
 
@@ -35,15 +39,35 @@ class TextVectorEnv(VectorEnv):
     _episodes: list[TextEpisode]
     _rngs: list[np.random.Generator]
 
-    def __init__(self, num_envs: int, *, render_mode: str | None = None, **task: Any) -> None:
+    def __init__(
+        self,
+        num_envs: int,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        prompts: DataSource | None = None,
+        reward: RewardSources | None = None,
+        eval_prompts: HeldOutSource | None = None,
+        dialogue: DialogueSource | None = None,
+        render_mode: str | None = None,
+        **settings: Unpack[TextKeywords],
+    ) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
         self.render_mode = render_mode
-        self._use(TextTask(**task))
+        task = TextTask(
+            tokenizer=tokenizer,
+            prompts=prompts,
+            reward=reward,
+            eval_prompts=eval_prompts,
+            dialogue=dialogue,
+            **settings,
+        )
+        self._use(task)
 
     def held_out(self) -> "TextVectorEnv":
         """The same envs on the held-out prompts, sharing the tokenizer and the reward."""
         envs = copy.copy(self)
-        envs.spec, envs.held_out_of = None, self
+        envs.spec = None  # it would make the training envs
+        envs.held_out_of = self
         envs._use(self._task.held_out())
         return envs
 
@@ -57,12 +81,12 @@ class TextVectorEnv(VectorEnv):
         for i, env_seed in enumerate(seeds):
             if env_seed is not None:
                 self._rngs[i] = seeding.np_random(env_seed)[0]
-        self._idles = bool(options and options.get("may_idle"))
-        self._episodes = [self._task.start(*pair) for pair in zip(seeds, self._rngs, strict=True)]
+        self._may_idle = bool(options and options.get("may_idle"))
+        self._episodes = list(map(self._task.start, seeds, self._rngs))
         return self._task.observe(self._episodes), {}
 
     def step(
-        self, actions: Any
+        self, actions: np.ndarray | Sequence[SupportsInt]
     ) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         episodes = self._episodes
         if not episodes:
@@ -70,30 +94,35 @@ class TextVectorEnv(VectorEnv):
         for i, episode in enumerate(episodes):
             if not episode.done and not episode.waiting:
                 self._task.add_token(episode, int(actions[i]))
-            elif episode.done and not self._idles:
+            elif episode.done and not self._may_idle:
                 episodes[i] = self._task.start(None, self._rngs[i])
         rewards = np.zeros(self.num_envs)
-        terminated, truncated = np.zeros((2, self.num_envs), bool)
+        terminated = np.zeros(self.num_envs, bool)
+        truncated = np.zeros(self.num_envs, bool)
         infos: dict[str, Any] = {}
         waiting = [i for i, episode in enumerate(episodes) if episode.waiting]
-        if self._idles and not all(episode.waiting or episode.done for episode in episodes):
+        all_complete = all(episode.waiting or episode.done for episode in episodes)
+        if self._may_idle and not all_complete:
             for i in waiting:
                 infos = self._add_info(infos, {"waiting": True}, i)
         elif waiting:
             outcomes = self._task.settle([episodes[i] for i in waiting])
-            for i, (reward, info) in zip(waiting, outcomes, strict=True):
-                rewards[i], terminated[i] = reward, episodes[i].done
-                infos = self._add_info(infos, info, i)
+            for i, outcome in zip(waiting, outcomes, strict=True):
+                rewards[i] = outcome.reward
+                terminated[i] = episodes[i].done
+                infos = self._add_info(infos, dict(outcome.info), i)
         return self._task.observe(episodes), rewards, terminated, truncated, infos
 
-    def render(self) -> Any:
-        return tuple(map(self._task.render, self._episodes)) if self.render_mode else None
+    def render(self) -> tuple[str, ...] | None:
+        if not self.render_mode:
+            return None
+        return tuple(map(self._task.render, self._episodes))
 
     def set_progress(self, iteration: int, iterations: int) -> None:
         """PPO tells how far it is, and rewards read that from `trainer_state`."""
         if self._task.rewards is not None:
-            state = self._task.rewards.state
-            state.global_step, state.max_steps = iteration, iterations
+            self._task.rewards.state.global_step = iteration
+            self._task.rewards.state.max_steps = iterations
 
     def describe(self) -> dict[str, Any]:
         """The resolved settings, for a run's `config.json`."""
@@ -103,7 +132,7 @@ class TextVectorEnv(VectorEnv):
         self._task = task
         self._episodes = []
         self._rngs = [np.random.default_rng() for _ in range(self.num_envs)]
-        self._idles = False
+        self._may_idle = False
         self.tokenizer = task.tokenizer
         self.single_observation_space = task.observation_space
         self.single_action_space = task.action_space

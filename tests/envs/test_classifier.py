@@ -1,8 +1,20 @@
+from functools import partial
+
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from helpers import byte_tokenizer, chat_tokenizer, make_ppo, text_envs, tiny_agent
+from helpers import (
+    END,
+    A,
+    byte_tokenizer,
+    chat_tokenizer,
+    make_ppo,
+    text_envs,
+    text_settings,
+    tiny_agent,
+)
 from ppo_gym import InputError
 from ppo_gym.envs import ClassifierReward, TextEnv
 
@@ -62,3 +74,35 @@ def test_a_chat_is_read_in_the_reward_model_s_own_template(save_classifier, prom
         env.reset(seed=0)
         scores = [env.step(token)[1] for token in plain_tokenizer.encode("Yo")]
         assert scores[-1] == pytest.approx(logits_alone(folder, text).item(), abs=1e-5)
+
+
+def with_layers_run(call):
+    """What `call` gives, and the classes of the modules that ran for it."""
+    classes = set()
+    with register_module_forward_hook(lambda module, *_: classes.add(type(module))):
+        return call(), classes
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True)])
+def test_fast_paths_change_the_layers_and_not_the_scores(save_classifier, order):
+    folder = save_classifier("gpt2", hidden_size=256, initializer_range=0.05, num_labels=1)
+    # Both live at once, so that neither may be handed the other's model.
+    rewards = {fast: ClassifierReward(folder, device="cpu", fast_paths=fast) for fast in order}
+    scores, layers = {}, {}
+    for fast, reward in rewards.items():
+        scores[fast], layers[fast] = with_layers_run(partial(reward, ["ab", "c"], ["cde", "f"]))
+    _, as_loaded = with_layers_run(lambda: logits_alone(folder, "abcde"))
+    assert layers[False] == as_loaded
+    assert layers[True] != as_loaded
+    assert scores[True] == pytest.approx(scores[False], abs=1e-5)
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_the_env_hands_fast_paths_to_its_reward_model(save_classifier, fast_paths):
+    folder = save_classifier("gpt2")
+    env = TextEnv(**text_settings(reward=folder, fast_paths=fast_paths))
+    env.reset(seed=0)
+    env.step(A)
+    _, layers = with_layers_run(lambda: env.step(END))
+    _, as_loaded = with_layers_run(lambda: logits_alone(folder, "a"))
+    assert (layers != as_loaded) == fast_paths

@@ -1,0 +1,23 @@
+"""What a text episode reports when it ends. Free of torch and transformers."""
+
+from typing import TypedDict
+
+
+class ReplyInfo(TypedDict, total=False):
+    """The `info` of a text episode's last step."""
+
+    prompt: str
+    """The whole prompt, even if the model saw less. Several messages read `[role] content`."""
+    completion: str
+    """The reply, without its end token or stop string. In a dialogue of several turns, all replies
+    and answers as `[role] content`."""
+    ended: bool
+    """The last reply stopped on an end token or a stop string, and not for lack of tokens."""
+    extra: dict[str, str]
+    """Text that rewards passed to `log_extra`, by column. Only in an env with a reward."""
+    metrics: dict[str, float]
+    """Each reward's unweighted score as `rewards/<name>`, and what rewards passed to `log_metric`
+    as `logged/<name>`. Only in an env with a reward."""
+    exclude_episode: bool
+    """There, and True, if every reward gave None: the episode then stays out of the update. Never
+    in a dialogue, whose `respond` has paid it."""
