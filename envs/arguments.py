@@ -19,6 +19,8 @@ _NEED_DIALOGUE = {"max_turns", "max_episode_tokens", "dialogue_workers"}
 _NEED_PROMPTS = {"eval_prompts", "prompt_column"}
 _NEED_REWARD = {"reward_weights", "clip_reward", "reward_workers", "reward_device"}
 
+_PLAIN = (int, float, str, list, tuple, type(None))
+
 
 def check_arguments(
     given: Mapping[str, object], *, has_prompts: bool, has_reward: bool, has_dialogue: bool
@@ -28,7 +30,8 @@ def check_arguments(
         raise InputError("A text env needs prompts= and reward=, or else dialogue=.")
     if has_dialogue and has_prompts:
         raise InputError("A dialogue writes its own prompts. Leave out prompts (--prompts).")
-    names = {name for name, value in given.items() if value}  # None and 0 ask for nothing
+    # None, 0 and an empty list ask for nothing. A data frame has no truth value to ask for.
+    names = {name for name, x in given.items() if not isinstance(x, _PLAIN) or x}
     if not has_dialogue:
         _refuse(names & _NEED_DIALOGUE, "a dialogue")
     if not has_prompts:

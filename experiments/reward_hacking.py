@@ -5,9 +5,8 @@ python experiments/reward_hacking.py
 
 import gymnasium as gym
 import matplotlib.pyplot as plt
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ppo_gym import PPO, PPOConfig
+from ppo_gym import PPO, PPOConfig, compare
 from ppo_gym.agents import LanguageAgent
 
 CURVES = {
@@ -26,10 +25,9 @@ for kl_coef in (0.0, 0.05):
     result = PPO(envs, agent, config, eval_envs=envs.held_out()).train()
     print(f"\nWith kl_coef {kl_coef:g} the monitor warned of: {result.warnings or 'nothing'}\n")
 
-    events = EventAccumulator(str(result.run_dir)).Reload()
+    [run] = compare([result.run_dir]).runs
     for panel, (tag, title) in zip(panels, CURVES.items(), strict=True):
-        points = events.Scalars(tag)
-        panel.plot([x.step for x in points], [x.value for x in points], label=f"β = {kl_coef:g}")
+        panel.plot(run.curves[tag].steps, run.curves[tag].values, label=f"β = {kl_coef:g}")
         panel.set(title=title, xlabel="steps")
 
 panels[0].legend(frameon=False)

@@ -22,6 +22,7 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
+_OTHER_NAMES = {"lr": "learning_rate", "n_epochs": "update_epochs", "beta": "kl_coef"}
 _NOUNS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
 
 
@@ -110,13 +111,14 @@ class Settings:
             object.__setattr__(self, declared.name, checked_setting(declared, value))
 
 
-def check_names(given: Collection[str], known: Collection[str], where: str = "here") -> None:
+def check_names(given: Collection[str], known: Collection[str]) -> None:
     unknown = [name for name in given if name not in known]
     if not unknown:
         return
-    nearest = difflib.get_close_matches(str(unknown[0]).lower(), known, n=1)
+    typed = str(unknown[0]).lower()
+    nearest = difflib.get_close_matches(_OTHER_NAMES.get(typed, typed), known, n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"Use: {', '.join(known)}."
-    raise InputError(f'There is no setting "{unknown[0]}" {where}. {advice}')
+    raise InputError(f'There is no setting "{unknown[0]}" here. {advice}')
 
 
 def checked_setting(declared: Field, value: object) -> Any:

@@ -1,6 +1,7 @@
 """One code path: imports go one way, and the algorithm knows nothing of text."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -9,36 +10,70 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-TEXT = ("ppo_gym.agents", "ppo_gym.envs", "transformers", "tokenizers", "peft")
-TOP = ("ppo_gym.cli", "ppo_gym.loading")
+# Each imports only those after it.
+ORDER = [
+    *("__main__", "cli", "recipes", "ppo", "supervised", "training", "analysis", "runs"),
+    *("agents", "envs", "algorithm", "models", "data", "compute"),
+    *("settings", "escapes", "errors", "version"),
+]
+TEXT = ("ppo_gym.agents", "ppo_gym.envs", "ppo_gym.models", "transformers", "tokenizers", "peft")
 
 
-def imports_of(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (prefix + alias.name for alias in node.names)
+def modules():
+    """Each module's name, and its file."""
+    files = [file for folder in ("agents", "envs") for file in (ROOT / folder).rglob("*.py")]
+    files += (ROOT / "ppo_gym").rglob("*.py")
+    parts = {file: file.relative_to(ROOT).with_suffix("").parts for file in files}
+    return {
+        ".".join(["ppo_gym", *(x for x in path if x not in ("ppo_gym", "__init__"))]): file
+        for file, path in parts.items()
+    }
 
 
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("ppo_gym/algorithm", (*TEXT, *TOP, "ppo_gym.pretrained", "ppo_gym.supervised")),
-        ("ppo_gym/runs", (*TEXT, *TOP, "ppo_gym.pretrained")),
-        ("envs", ("ppo_gym.algorithm", "ppo_gym.agents", "ppo_gym.runs", *TOP)),
-        ("ppo_gym/supervised", TOP),
-        ("agents", ("ppo_gym.envs", "ppo_gym.runs", *TOP)),
-    ],
-)
-def test_imports_go_one_way(folder, forbidden):
-    imports = set(imports_of(folder))
-    assert imports
-    assert not {name for name in imports if name.startswith(forbidden)}
+def imports_of(file):
+    """Those inside functions and for type checking too."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+MODULES = modules()
+IMPORTS = {name: set(imports_of(file)) for name, file in MODULES.items() if name != "ppo_gym"}
+
+
+def test_each_folder_imports_only_those_below_it():
+    def level(name):
+        return ORDER.index(name.split(".")[1])
+
+    ours = [(x, y) for x in IMPORTS for y in IMPORTS[x] if y.startswith("ppo_gym.")]
+    assert len(ours) > 100
+    assert [(x, y) for x, y in ours if level(y) < level(x)] == []
+    # The package's own names lead to the top, so only the command line may use them.
+    assert {x.split(".")[1] for x in IMPORTS if "ppo_gym" in IMPORTS[x]} <= {"cli"}
+
+
+def test_no_module_imports_itself_by_a_circle():
+    def module_of(name):
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    graph = {name: set(map(module_of, imports)) for name, imports in IMPORTS.items()}
+    assert "ppo_gym.ppo" in list(graphlib.TopologicalSorter(graph).static_order())
+
+
+def test_the_loop_knows_nothing_of_text():
+    core = [x for x in IMPORTS if x.split(".")[1] in ("ppo", "algorithm", "compute", "runs")]
+    assert not {name for module in core for name in IMPORTS[module] if name.startswith(TEXT)}
+
+
+def test_the_algorithm_can_be_read_in_an_afternoon():
+    files = [ROOT / "ppo_gym/ppo.py", *(ROOT / "ppo_gym/algorithm").glob("*.py")]
+    assert 1000 < sum(len(file.read_text().splitlines()) for file in files) < 2000
 
 
 def test_the_algorithm_has_no_word_for_text():
-    source = "".join(file.read_text() for file in (ROOT / "ppo_gym/algorithm").glob("*.py"))
+    files = [ROOT / "ppo_gym/ppo.py", *(ROOT / "ppo_gym/algorithm").glob("*.py")]
+    source = "".join(file.read_text() for file in files)
     assert "advantage" in source
     assert not re.findall(r"token|prompt|completion|input_ids|language", source, re.IGNORECASE)
 
@@ -46,7 +81,8 @@ def test_the_algorithm_has_no_word_for_text():
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
-        ("train --help", "torch"),
+        ("train ppo_gym/Sentiment-v0 --help", "torch"),
+        ("resume --help", "torch"),
         ("train CartPole-v1 --num-iterations 1 --eval-episodes 1", "transformers"),
     ],
 )

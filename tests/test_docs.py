@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModel
 
+import ppo_gym
 from helpers import byte_tokenizer, chat_tokenizer, tiny_config, tiny_model
 from ppo_gym import PPO
 from ppo_gym.cli.main import main
@@ -72,14 +73,17 @@ def test_control():
 
 def test_each_extension_learns():
     names = run_snippets("docs/extending.md")
-    for result in (names[name] for name in ("own_network", "own_loss", "own_estimator")):
+    for result in (
+        names[name] for name in ("own_network", "own_loss", "own_estimator", "own_baseline")
+    ):
         assert result.after.mean_return > 2 * result.before.mean_return
 
 
 def test_runs(capsys):
     run_snippets("docs/runs.md")
     assert len(Path("rates.csv").read_text().splitlines()) == 3
-    assert "Resuming from" in capsys.readouterr().out
+    assert "learning_rate changes from" in capsys.readouterr().out
+    assert Path("runs/further/curves.csv").exists()
 
 
 def test_reading_a_run(capsys):
@@ -136,6 +140,7 @@ def test_the_readme_s_script(model_dir, capsys):
 def test_settings_and_api(capsys):
     run_snippets("docs/settings-and-api.md")
     assert int(capsys.readouterr().out.split()[-2]) >= 10_000
+    assert ppo_gym.load("runs/mars").agent.settings.hidden_sizes == (32, 32)
 
 
 @pytest.mark.parametrize(
@@ -152,3 +157,11 @@ def test_an_experiment_script_sets_up_the_same_run_as_its_command(script, env_id
     runpy.run_path(str(ROOT / "experiments" / script))
     main(["train", env_id])
     assert runs[0] == runs[1]
+
+
+def test_scripts_and_callbacks():
+    names = run_snippets("docs/scripts.md")
+    assert [row["runs"] for row in names["comparison"].rows] == [1, 2]
+    assert names["result"].stopped_early
+    assert {env.unwrapped.g for env in names["ppo"].envs.envs} == {10}
+    assert {trial.state.name for trial in names["study"].trials} == {"COMPLETE", "PRUNED"}

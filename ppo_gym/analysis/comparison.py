@@ -58,7 +58,7 @@ class Comparison:
         cells = [_cells(*pair) for pair in zip(self.groups, self.rows, strict=True)]
         source = "held-out episodes" if self.held_out else "the last tenth of training"
         return (
-            f"{tabulate(cells, names, 'plain', disable_numparse=True)}\n\n"
+            f"{tabulate([names, *cells], tablefmt='plain', disable_numparse=True)}\n\n"
             f"The final return is of {source}, with a 95% interval over runs. Steps and seconds\n"
             f"are medians, until the training return reached {self.threshold:g}."
         )

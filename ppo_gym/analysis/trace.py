@@ -29,8 +29,8 @@ class Trace:
     """The advantage that gets full colour. It is the rollout's, so that episodes compare."""
 
     def __repr__(self) -> str:
-        cells = [{name: _cell(value) for name, value in row.items()} for row in self.rows]
-        return tabulate(cells, "keys", "plain", stralign="right", disable_numparse=True)
+        lines = [list(self.rows[0]), *(list(map(_cell, row.values())) for row in self.rows)]
+        return tabulate(lines, tablefmt="plain", stralign="right", disable_numparse=True)
 
     def save(self, path: str | Path) -> None:
         """Write a new HTML file."""

@@ -6,7 +6,7 @@ from ppo_gym.cli.flags import ConfigFile, Group, parse
 from ppo_gym.errors import InputError
 from ppo_gym.recipes.config_files import with_config_file
 from ppo_gym.runs.paths import check_empty, user_path
-from ppo_gym.settings import checked_setting, flag
+from ppo_gym.settings import flag
 from ppo_gym.supervised.settings import SETTINGS
 
 _PAIRS = 'the columns "chosen" and "rejected", with or without "prompt"'
@@ -40,7 +40,7 @@ def run(args: list[str], stage: str) -> None:
     typed = parse(stage, args, f"{_DESCRIPTIONS[stage]}\n\nexample:\n  {example}", groups)
     declared = {x.name: x for kind in (_Sources, SETTINGS[stage]) for x in fields(kind)}
     from_file, from_flags = with_config_file(typed, declared)
-    given = {k: checked_setting(declared[k], x) for k, x in (from_file | from_flags).items()}
+    given = from_file | from_flags
     if missing := [flag(name) for name in ("model", "data", "out") if not given.get(name)]:
         raise InputError(f"{stage} needs {' and '.join(missing)}. See --help.")
     check_empty(user_path(given["out"]))

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import Field
 from pathlib import Path
 from types import NoneType
@@ -10,11 +10,15 @@ from types import NoneType
 from ppo_gym.data.text_files import read_text
 from ppo_gym.errors import InputError, excerpt
 from ppo_gym.runs.paths import user_path
-from ppo_gym.settings import Values, alternatives, check_names
+from ppo_gym.settings import Values, alternatives, check_names, checked_setting
 
 
-def with_config_file(keywords: Mapping[str, object], declared: Mapping[str, Field]) -> list[Values]:
-    """Two layers of known settings: the file that the keyword `config` names, and the others."""
+def with_config_file(
+    keywords: Mapping[str, object],
+    declared: Mapping[str, Field],
+    check: Callable[[Field, object], object] = checked_setting,
+) -> list[Values]:
+    """Two layers of checked settings: the file that the keyword `config` names, and the others."""
     own = dict(keywords)
     source = own.pop("config", None)
     if not isinstance(source, str | os.PathLike | None):
@@ -24,15 +28,20 @@ def with_config_file(keywords: Mapping[str, object], declared: Mapping[str, Fiel
         )
     from_file: Values = {}
     if source is not None:
-        from_file = known_settings(_read(user_path(source)), declared, f"for {source} to give")
-        for name, value in from_file.items():
-            # TOML has no null, so there the word stands for it, as on the command line.
-            if value == "None" and NoneType in alternatives(declared[name].type):
-                from_file[name] = None
-    return [from_file, known_settings(own, declared, "here")]
+        settings = _read(user_path(source))
+        try:
+            for name, value in known_settings(settings, declared).items():
+                # TOML has no null, so the word stands for it, as on the command line.
+                if value == "None" and NoneType in alternatives(declared[name].type):
+                    value = None
+                from_file[name] = check(declared[name], value)
+        except InputError as error:
+            raise InputError(f"In {source}: {error}") from None
+    own = known_settings(own, declared)
+    return [from_file, {name: check(declared[name], value) for name, value in own.items()}]
 
 
-def known_settings(given: Values, declared: Mapping[str, Field], where: str) -> Values:
+def known_settings(given: Values, declared: Mapping[str, Field]) -> Values:
     """A switch may be named as its negative flag is: `no_fast_paths = true`."""
     known = {}
     for name, value in given.items():
@@ -44,10 +53,8 @@ def known_settings(given: Values, declared: Mapping[str, Field], where: str) -> 
         known[name] = value
     for name, value in known.items():
         if name not in declared and isinstance(value, dict):
-            raise InputError(
-                f'There is no section "{name}" {where}. Put its settings at the top level.'
-            )
-    check_names(known, declared, where)
+            raise InputError(f'There is no section "{name}". Put its settings at the top level.')
+    check_names(known, declared)
     return known
 
 

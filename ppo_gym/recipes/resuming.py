@@ -17,7 +17,7 @@ from ppo_gym.recipes.config_files import known_settings
 from ppo_gym.recipes.environments import close_envs, held_out_envs
 from ppo_gym.recipes.jobs import run_jobs
 from ppo_gym.recipes.rebuilding import rebuild_agent, rebuild_envs
-from ppo_gym.recipes.settings import RunSettings
+from ppo_gym.recipes.settings import DECLARED
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import CLIPPED_LOSS, ESTIMATOR
 from ppo_gym.runs.paths import user_path
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _IN_A_SCRIPT = "Resume it there, with .train(resume=True)."
 _MAY_CHANGE = (*ENDS, *CHANGEABLE, *INCIDENTAL)
 _LEFT_OUT_IF_NONE = (*BUDGETS, "epochs", "checkpoint_every", "micro_batch_size", "device")
-_DECLARED = {x.name: x for kind in (RunSettings, StageSettings, PPOConfig) for x in fields(kind)}
+_DECLARED = {declared.name: declared for declared in fields(StageSettings)} | DECLARED
 
 
 def resume(
@@ -63,7 +63,7 @@ def resume(
 
 
 def _checked(changes: Values) -> Values:
-    changes = known_settings(changes, _DECLARED, "here")
+    changes = known_settings(changes, _DECLARED)
     if fixed := [name for name in changes if name not in _MAY_CHANGE]:
         raise InputError(
             f"A resumed run keeps its {name_and_flag(fixed[0])}. To change that, start a new run "

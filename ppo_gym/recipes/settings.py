@@ -73,7 +73,7 @@ FOR_CONTROL: tuple[type[Settings], ...] = (EnvSettings, MLPSettings)
 FOR_TEXT: tuple[type[Settings], ...] = (TextSources, TextSettings, LanguageSettings)
 
 # The first class to declare a name has it, so `seed` and `fast_paths` are the run's.
-_DECLARED: dict[str, Field] = {
+DECLARED: dict[str, Field] = {
     declared.name: declared
     for kind in reversed((*SHARED, *FOR_CONTROL, *FOR_TEXT))
     for declared in fields(kind)
@@ -83,8 +83,11 @@ _MAY_BE_OBJECTS = ("prompts", "eval_prompts", "reward", "dialogue")  # the env c
 
 def gather_settings(keywords: Mapping[str, object]) -> Values:
     """Those that a user gave, in the file `config` and over it as `keywords`, each checked."""
-    layers = with_config_file(keywords, _DECLARED)
-    return merge_layers([{name: _plain(name, x) for name, x in layer.items()} for layer in layers])
+    layers = with_config_file(keywords, DECLARED, _plain)
+    given = merge_layers(layers)
+    if given.get("env_kwargs"):  # a flag overrides one argument of the file, and not all of them
+        given["env_kwargs"] = (layers[0].get("env_kwargs") or {}) | given["env_kwargs"]
+    return given
 
 
 def given_for(kinds: tuple[type[Settings], ...], given: Values) -> list[str]:
@@ -93,7 +96,8 @@ def given_for(kinds: tuple[type[Settings], ...], given: Values) -> list[str]:
     return [name for kind in kinds for name in kind.among(given) if name not in shared]
 
 
-def _plain(name: str, value: object) -> object:
+def _plain(declared: Field, value: object) -> object:
+    name = declared.name
     if isinstance(value, Path):
         value = os.fspath(value)
     if name == "env_kwargs" and isinstance(value, str | list | tuple):
@@ -101,7 +105,7 @@ def _plain(name: str, value: object) -> object:
         value = dict(_key_and_value(str(word)) for word in words)
     if name in _MAY_BE_OBJECTS and not isinstance(value, str | int | float):
         return value
-    return checked_setting(_DECLARED[name], value)
+    return checked_setting(declared, value)
 
 
 def _key_and_value(word: str) -> tuple[str, object]:

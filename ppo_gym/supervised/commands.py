@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from ppo_gym.compute.devices import choose_device, explaining_memory
 from ppo_gym.compute.launch import check_single_process
 from ppo_gym.data import layouts as rows_of
+from ppo_gym.data.sources import DataSource
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import (
@@ -56,7 +57,7 @@ class Result:
     """`loss` and, on pairs, `accuracy`, `chosen_score` and `rejected_score`."""
 
 
-def sft(model: Location, data: object, out: Location, **options: Unpack[SFTOptions]) -> Result:
+def sft(model: Location, data: DataSource, out: Location, **options: Unpack[SFTOptions]) -> Result:
     """Fine-tune a causal model on prompts and completions, messages or text.
 
     `data` is a file, a list of rows or a dataset, and the model is written to the folder `out`.
@@ -66,13 +67,13 @@ def sft(model: Location, data: object, out: Location, **options: Unpack[SFTOptio
 
 
 def reward_model(
-    model: Location, data: object, out: Location, **options: Unpack[RewardModelOptions]
+    model: Location, data: DataSource, out: Location, **options: Unpack[RewardModelOptions]
 ) -> Result:
     """Train a model to score `chosen` above `rejected`. The arguments are as in `sft`."""
     return run_stage("reward-model", model, data, out, **options)
 
 
-def dpo(model: Location, data: object, out: Location, **options: Unpack[DPOOptions]) -> Result:
+def dpo(model: Location, data: DataSource, out: Location, **options: Unpack[DPOOptions]) -> Result:
     """Train a causal model to prefer `chosen` to `rejected`. The arguments are as in `sft`."""
     return run_stage("dpo", model, data, out, **options)
 
@@ -80,10 +81,10 @@ def dpo(model: Location, data: object, out: Location, **options: Unpack[DPOOptio
 def run_stage(
     stage: str,
     model: Location,
-    data: object,
+    data: DataSource,
     out: Location,
     *,
-    eval_data: object = 0.05,
+    eval_data: DataSource | float | None = 0.05,
     resume: bool = False,
     allow_changes: bool = False,
     callbacks: Sequence[Callback[Report]] = (),

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from ppo_gym.algorithm.config import LoggerName
+from ppo_gym.data.sources import DataSource
 from ppo_gym.supervised.loop import Report
 from ppo_gym.training.callbacks import Callback
 
 
 class Options(TypedDict, total=False):
-    eval_data: object
+    eval_data: DataSource | float | None
     """Rows as `data` gives them, or a share or count of `data`."""
     resume: bool
     allow_changes: bool

@@ -1,3 +1,5 @@
+import copy
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -46,3 +48,51 @@ def test_one_budget_replaces_the_other():
 def test_a_bad_setting_is_named_with_what_is_allowed(settings, message):
     with pytest.raises(InputError, match=message):
         PPOConfig(**settings).resolved({})
+
+
+def test_a_setting_that_was_left_out_reads_as_its_default():
+    config = PPOConfig()
+    assert (not config.norm_reward, bool(config.norm_adv), not config.target_kl) == (True,) * 3
+    assert (config.num_steps * 2, 1 - config.clip_coef, config.advantage.upper()) == (
+        256,
+        0.8,
+        "GAE",
+    )
+    assert f"{config.learning_rate:g} {config.norm_adv} {config.target_kl}" == "0.00025 True None"
+    assert config == config.resolved()
+
+
+def test_resolved_settings_are_plain_values():
+    kinds = {type(value) for value in vars(PPOConfig().resolved()).values()}
+    assert kinds == {int, float, bool, str, tuple, type(None)}
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_remembers_what_was_left_out(copied):
+    config = copied(PPOConfig(gamma=0.99)).resolved({"gamma": 1.0, "norm_adv": False})
+    assert (config.gamma, config.norm_adv) == (0.99, False)
+
+
+def test_a_default_that_is_given_to_another_setting_counts_as_given():
+    assert PPOConfig(gae_lambda=PPOConfig().gamma).resolved({"gae_lambda": 1}).gae_lambda == 0.99
+
+
+@pytest.mark.parametrize(
+    ("given", "agent", "preset", "expected"),
+    [
+        ({"advantage": "grpo"}, {}, {}, (4, None, "loss")),
+        ({}, {"advantage": "grpo", "group_size": 16}, {}, (16, None, "loss")),
+        ({"advantage": "rloo"}, {"group_size": 16}, {"num_steps": 32}, (16, None, "reward")),
+        ({"advantage": "grpo"}, {"group_size": 16}, {"group_size": 8}, (8, None, "loss")),
+        ({"group_size": 2, "kl_in": "reward"}, {}, {"advantage": "grpo"}, (2, None, "reward")),
+        ({"advantage": "gae"}, {"advantage": "grpo"}, {}, (1, 128, "reward")),
+    ],
+)
+def test_an_estimator_s_defaults_give_way_to_every_layer(given, agent, preset, expected):
+    config = PPOConfig(**given).resolved(agent, preset)
+    assert (config.group_size, config.num_steps, config.kl_in) == expected
+
+
+def test_an_agent_s_misspelt_default_is_named():
+    with pytest.raises(InputError, match="Did you mean learning_rate"):
+        PPOConfig().resolved({"learning_rat": 1})

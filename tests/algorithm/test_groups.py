@@ -7,7 +7,7 @@ import torch
 
 from helpers import make_ppo, mlp_for, text_envs, tiny_agent, weights_of
 from ppo_gym import InputError
-from ppo_gym.algorithm import PolicyBatch, Rollout, clipped_loss, grpo, kl_loss, rloo
+from ppo_gym.algorithm import PolicyBatch, Rollout, clipped_loss, gae, grpo, kl_loss, needs, rloo
 
 
 def rollout(returns, lengths, group_size):
@@ -87,3 +87,45 @@ def test_contradictions_are_refused():
         make_ppo(text_envs(), tiny_agent(critic="none"))
     with pytest.raises(InputError, match="group_size"):
         make_ppo(text_envs(), tiny_agent(), advantage="grpo", group_size=1)
+
+
+def cartpole_with(extend, **settings):
+    envs = gym.make_vec("CartPole-v1", 8, vectorization_mode="sync")
+    return make_ppo(envs, mlp_for(envs, critic="none"), extend=extend, **settings)
+
+
+def test_a_wrapped_group_estimator_is_refused_until_it_has_groups():
+    extend = {"advantage": lambda rollout: grpo(rollout)}
+    with pytest.raises(InputError, match=r"needs\(groups=True\), or set group_size"):
+        next(cartpole_with(extend, num_steps=None).iterate())
+    [report] = cartpole_with(extend, num_steps=None, group_size=2).iterate()
+    assert grpo(report.rollout).any()
+
+
+def test_an_estimator_gets_what_it_declares():
+    @needs(groups=True, defaults={"ent_coef": 0.5})
+    def doubled(rollout):
+        return 2 * rloo(rollout)
+
+    ppo = cartpole_with({"advantage": doubled})
+    assert (ppo.config.group_size, ppo.config.num_steps, ppo.config.ent_coef) == (4, None, 0.5)
+    with pytest.raises(InputError, match="doubled compares episodes"):
+        cartpole_with({"advantage": doubled}, group_size=1)
+    with pytest.raises(InputError, match="need a critic"):
+        cartpole_with({"advantage": needs(critic=True)(lambda rollout: gae(rollout))})
+
+
+def test_a_loss_gets_the_whole_episodes_that_it_declares():
+    @needs(whole_episodes=True)
+    def by_episode(batch):
+        return clipped_loss(batch)
+
+    extend = {"policy_loss": by_episode}
+    assert make_ppo(gym.make_vec("CartPole-v1", 2), extend=extend).config.num_steps is None
+    with pytest.raises(InputError, match="by_episode needs whole episodes"):
+        make_ppo(gym.make_vec("CartPole-v1", 2), extend=extend, num_steps=8)
+
+
+def test_returns_without_a_critic_are_warned_of():
+    with pytest.warns(UserWarning, match="saw no critic"):
+        next(cartpole_with({"advantage": lambda rollout: gae(rollout)}).iterate())

@@ -252,3 +252,21 @@ def test_both_agents_train_on_cuda():
     for envs, agent in [(cartpole(), None), (text_envs(), tiny_agent())]:
         [report] = make_ppo(envs, agent, device="cuda", kl_coef=0.1).iterate()
         assert report.metrics["losses/sampler_gap"] < 1e-3
+
+
+def test_a_misspelt_hook_is_named():
+    class Careless(KnownValues):
+        def check_space(self, observation_space, action_space):
+            raise AssertionError
+
+    envs = vector(Countdown())
+    envs.set_progres = print
+    with pytest.warns(UserWarning, match="does not read") as caught:
+        make_ppo(envs, Careless())
+    assert [str(x.message).split()[-3] for x in caught] == ["check_spaces,", "set_progress,"]
+
+
+@pytest.mark.filterwarnings("error:PPO does not read")
+def test_our_own_agents_and_envs_have_no_misspelt_hook():
+    assert make_ppo(text_envs(), tiny_agent()).config.gamma == 1
+    assert make_ppo(cartpole()).config.num_threads == 1

@@ -238,3 +238,29 @@ def test_a_group_baseline_builds_no_critic(cli, refusal, train_text, save_classi
         assert ppo_gym.load("run").agent.critic is None
         assert (recorded()["ppo"]["num_steps"], recorded()["ppo"]["norm_adv"]) == (None, False)
         shutil.rmtree("run")
+
+
+@pytest.mark.parametrize(
+    ("env_id", "shown", "hidden"),
+    [
+        ("CartPole-v1", ["--hidden-sizes", "(default: 0.002)"], "--lora-rank"),
+        ("ppo_gym/Sentiment-v0", ["--max-new-tokens", "(default: 0.007)"], "--hidden-sizes"),
+        ("", ["--hidden-sizes", "--lora-rank"], "(default: 0.002)"),
+    ],
+)
+def test_the_help_is_that_of_the_env_s_kind(capsys, env_id, shown, hidden):
+    with pytest.raises(SystemExit, match="0"):
+        main(f"train {env_id} --help".split())
+    page = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert all(words in page for words in [*shown, f"examples: ppo-gym train {env_id}"])
+    assert hidden not in page
+    assert "{None}" not in page
+
+
+@pytest.mark.parametrize("command", ["resume", "eval", "export", "compare", "sft", "dpo"])
+def test_every_command_has_a_plain_help_page(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    page = capsys.readouterr().out
+    assert f"ppo-gym {command}" in page
+    assert "{None}" not in page

@@ -10,7 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ppo_gym
+from ppo_gym.agents import LanguageAgent, MLPAgent
+from ppo_gym.algorithm import clipped_loss
+from ppo_gym.algorithm.advantages import ESTIMATORS
 from ppo_gym.cli.main import main
+from ppo_gym.runs.names import recorded_name
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())  # what the release itself gave
@@ -46,3 +50,21 @@ def test_a_text_run_exports_and_resumes(capsys):
     assert "(3 iterations)" in capsys.readouterr().out
     episodes = pandas.read_json("run/episodes.jsonl", lines=True)
     assert set(episodes.query("split == 'train'").iteration) == {1, 2, 3}
+
+
+def test_classes_and_functions_keep_the_names_that_runs_record():
+    for run, agent in [("control", MLPAgent), ("text", LanguageAgent)]:
+        recorded = json.loads((FIXTURES / run / "config.json").read_text())
+        assert recorded["agent"]["class"] == recorded_name(agent)
+        assert recorded["policy_loss"] == recorded_name(clipped_loss)
+    for name, estimator in ESTIMATORS.items():
+        assert recorded_name(estimator) == f"ppo_gym.algorithm.advantages.{name}"
+
+
+def test_a_released_run_starts_a_new_one_and_is_resumed_with_changes():
+    shutil.copytree(FIXTURES / "control", "run")
+    env_id = json.loads(Path("run/config.json").read_text())["env"]["id"]
+    child = ppo_gym.make(env_id, init_from="run").agent
+    value = child.value(torch.tensor([EXPECTED["control"]["observation"]]))
+    assert value.item() == pytest.approx(EXPECTED["control"]["value"], abs=1e-5)
+    assert ppo_gym.resume("run", num_iterations=3, learning_rate=1e-5).iterations == 3

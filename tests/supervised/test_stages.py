@@ -2,12 +2,15 @@ import json
 import math
 import signal
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+import ppo_gym
 from helpers import END, A, B, C, letter_tokenizer, observe, tiny_config, weights_of
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent
@@ -15,6 +18,7 @@ from ppo_gym.cli.main import main
 from ppo_gym.envs import ClassifierReward
 from ppo_gym.supervised import bradley_terry_loss, dpo, dpo_loss, reward_model, sft
 from ppo_gym.supervised.loop import Loop
+from ppo_gym.supervised.settings import SETTINGS
 
 QUICK = {"learning_rate": 1e-2, "batch_size": 8, "quiet": True}
 EXACT = QUICK | {"precision": "fp32"}  # auto is bf16 on some CPUs
@@ -179,3 +183,39 @@ def test_the_three_commands_make_a_pipeline(model_dir, capsys):
     before, after = (float(line.split()[1]) for line in lines if " +/- " in line)
     assert after > before + 0.5
     assert not torch.equal(*(weights_of(AutoModel.from_pretrained(x)) for x in ("sft", "policy")))
+
+
+def test_a_stage_takes_ppo_s_callbacks_and_loggers(model_dir):
+    def halfway(report):
+        report.metrics["mine"] = report.steps
+        return report.progress >= 0.5
+
+    Path("rows.txt").write_text("abc\ncab\nbca\ncba")
+    options = {"batch_size": 1, "eval_data": 0, "log_to": ["csv"]}
+    sft(model_dir, "rows.txt", "out", callbacks=[halfway], **options)
+    assert Path("out/model.safetensors").exists()
+    ppo_gym.resume("out", learning_rate=1e-3)
+    table = pandas.read_csv("out/run/curves.csv")
+    assert table["mine"].fillna(0).tolist() == [1, 2, 0, 0]
+    assert table["train/learning_rate"][2] == pytest.approx(1e-3 / 2)
+
+
+def test_a_stage_reads_a_config_file_under_its_flags(model_dir):
+    Path("rows.txt").write_text("abc\ncab")
+    Path("c.yaml").write_text(f"model: {model_dir}\ndata: rows.txt\nlearning_rate: 3e-4\nepochs: 9")
+    main(["sft", "--config", "c.yaml", "--out", "out", "--epochs", "2", "--no-fast-paths"])
+    recorded = json.loads(Path("out/run/config.json").read_text())["settings"]
+    assert (recorded["learning_rate"], recorded["epochs"], recorded["fast_paths"]) == (
+        3e-4,
+        2,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("stage", "name"), [(sft, "sft"), (dpo, "dpo"), (reward_model, "reward-model")]
+)
+def test_a_stage_s_signature_shows_its_settings(stage, name):
+    [options] = get_args(get_type_hints(stage)["options"])
+    own = {"eval_data", "resume", "allow_changes", "callbacks"}
+    assert options.__annotations__.keys() - own == set(SETTINGS[name].names())
