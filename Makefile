@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	$(BIN)/ppo-gym train ppo_gym/Sentiment-v0
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -73,6 +73,7 @@ def _read(path: Path) -> Values:
     except (tomllib.TOMLDecodeError, YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('"<unicode string>"', path.name).split())
         raise InputError(f"{path} cannot be parsed: {cause[:300]}. Fix that place.") from error
-    if not isinstance(settings, dict | None):
-        raise InputError(f"{path} holds {excerpt(settings)}. Give it a setting on each line.")
-    return settings or {}
+    if not settings or not isinstance(settings, dict):
+        found = excerpt(settings) if settings else "no settings"
+        raise InputError(f"{path} holds {found}. Give it a setting on each line.")
+    return settings

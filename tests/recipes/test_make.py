@@ -140,6 +140,7 @@ def test_flags_override_a_config_file_and_it_the_preset(monkeypatch):
         ("c.yaml", "gamma: !!python/object/apply:os.getcwd []", "cannot be parsed"),
         ("c.yaml", "gamma=1", "a setting on each line"),
         ("c.yaml", "gamma: 0,9", r"c\.yaml.*gamma .* must be a number"),
+        ("c.toml", "# empty", "holds no settings"),
         ("c.ini", "", r"Name a \.toml"),
         ("c.toml", None, "Check the path"),
     ],
