@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,11 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ppo_gym.algorithm.normalizers import RunningMoments
+from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
 
-Place = tuple[str | int, ...]  # the keys that lead to a part of a nested observation
+KeyPath = tuple[str | int, ...]  # the keys that lead to a leaf of a nested observation
+LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 _SMALLEST_IMAGE = 5  # pixels on a side
 
@@ -27,46 +29,51 @@ class Features(nn.Module):
 
     def __init__(self, space: Space, normalize: bool) -> None:
         super().__init__()
-        self._numbers: list[Place] = []
-        self._bits: list[Place] = []
-        self._categories: list[tuple[Place, int]] = []  # with their index in `one_hots`
-        self._images: list[Place] = []
+        self._numbers: list[KeyPath] = []
+        self._bits: list[KeyPath] = []
+        self._categories: list[tuple[KeyPath, int]] = []  # with their index in `one_hots`
+        self._images: list[KeyPath] = []
         self.one_hots = nn.ModuleList()
         self.image_shapes: list[tuple[int, ...]] = []
         numbers = self.size = 0
-        for place, part in _parts(space):
-            if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
-                self._categories.append((place, len(self.one_hots)))
-                self.one_hots.append(one_hot := _OneHot(part))
+        for path, leaf in _leaves(space):
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                self._categories.append((path, len(self.one_hots)))
+                one_hot = _OneHot(leaf)
+                self.one_hots.append(one_hot)
                 self.size += one_hot.size
-            elif isinstance(part, spaces.MultiBinary):
-                self._bits.append(place)
-                self.size += math.prod(part.shape)
-            elif _is_image(part):
-                self._images.append(place)
-                self.image_shapes.append(_channels_first(torch.empty(1, *part.shape)).shape[1:])
+            elif isinstance(leaf, spaces.MultiBinary):
+                self._bits.append(path)
+                self.size += math.prod(leaf.shape)
+            elif _is_image(leaf):
+                self._images.append(path)
+                self.image_shapes.append(_channels_first(torch.empty(1, *leaf.shape)).shape[1:])
             else:
-                self._numbers.append(place)
-                numbers += math.prod(part.shape)
+                self._numbers.append(path)
+                numbers += math.prod(leaf.shape)
         self.size += numbers
-        self.is_plain = self._numbers == [()]  # one Box of numbers
+        self.is_one_box = self._numbers == [()]  # of numbers: no image, and nothing nested
         self.normalizer = RunningMoments(numbers) if normalize and numbers else None
 
-    def forward(self, obs: Any) -> Inputs:
-        parts = [_flat(_at(obs, place)) for place in self._bits]
-        parts += [self.one_hots[i](_at(obs, place)) for place, i in self._categories]
+    def forward(self, obs: Tree) -> Inputs:
+        parts = [_flat(_at(obs, path)) for path in self._bits]
+        parts += [self.one_hots[i](_at(obs, path)) for path, i in self._categories]
         if self._numbers:
             numbers = self._raw_numbers(obs)
-            parts.append(numbers if self.normalizer is None else self.normalizer(numbers))
-        images = [_channels_first(_at(obs, place)) / 255 for place in self._images]
-        return Inputs(_joined(parts) if parts else images[0].new_empty(len(images[0]), 0), images)
+            if self.normalizer is not None:
+                numbers = self.normalizer(numbers)
+            parts.append(numbers)
+        images = [_channels_first(_at(obs, path)) / 255 for path in self._images]
+        if not parts:
+            return Inputs(images[0].new_empty(len(images[0]), 0), images)
+        return Inputs(_joined(parts), images)
 
-    def update_statistics(self, obs: Any) -> None:
+    def update_statistics(self, obs: Tree) -> None:
         if self.normalizer is not None:
             self.normalizer.update(self._raw_numbers(obs))
 
-    def _raw_numbers(self, obs: Any) -> Tensor:
-        return _joined([_flat(_at(obs, place)) for place in self._numbers])
+    def _raw_numbers(self, obs: Tree) -> Tensor:
+        return _joined([_flat(_at(obs, path)) for path in self._numbers])
 
 
 class _OneHot(nn.Module):
@@ -74,7 +81,10 @@ class _OneHot(nn.Module):
 
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         super().__init__()
-        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
+        if isinstance(space, spaces.Discrete):
+            counts = np.array([space.n], int)
+        else:
+            counts = space.nvec.ravel().astype(int)
         self.size = int(counts.sum())
         offsets = counts.cumsum() - counts - np.ravel(space.start).astype(int)
         self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
@@ -84,22 +94,26 @@ class _OneHot(nn.Module):
         return torch.zeros(len(values), self.size, device=values.device).scatter_(1, columns, 1.0)
 
 
-def layout(space: Space) -> dict[Place, Any]:
+def layout(space: Space) -> dict[KeyPath, object]:
     """What a network depends on in a space: its shapes and categories, but not its bounds."""
-    return {
-        place: (part.shape, _is_image(part)) if isinstance(part, spaces.Box) else part
-        for place, part in _parts(space)
-    }
+    leaves: dict[KeyPath, object] = {}
+    for path, leaf in _leaves(space):
+        if isinstance(leaf, spaces.Box):
+            leaves[path] = (leaf.shape, _is_image(leaf))
+        else:
+            leaves[path] = leaf
+    return leaves
 
 
-def _parts(space: Space, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _parts(part, (*place, key))
-    elif isinstance(
-        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
-        yield place, space
+def _leaves(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, LeafSpace]]:
+    if isinstance(space, LeafSpace):
+        yield path, space
+    elif isinstance(space, spaces.Dict) and len(space):
+        for key, subspace in space.items():
+            yield from _leaves(subspace, (*path, key))
+    elif isinstance(space, spaces.Tuple) and len(space):
+        for index, subspace in enumerate(space):
+            yield from _leaves(subspace, (*path, index))
     else:
         raise InputError(
             f"MLPAgent cannot observe {space}: it takes Box, Discrete, MultiDiscrete and "
@@ -121,15 +135,19 @@ def _channels_first(images: Tensor) -> Tensor:
     return images.reshape(len(images), -1, *images.shape[-2:])
 
 
-def _at(obs: Any, place: Place) -> Tensor:
-    for key in place:
+def _at(obs: Tree, path: KeyPath) -> Tensor:
+    for key in path:
         obs = obs[key]
     return obs
 
 
 def _flat(rows: Tensor) -> Tensor:
-    return (rows if rows.ndim == 2 else rows.reshape(len(rows), -1)).float()
+    if rows.ndim != 2:
+        rows = rows.reshape(len(rows), -1)
+    return rows.float()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    if len(parts) == 1:
+        return parts[0]  # torch.cat would copy it
+    return torch.cat(parts, 1)

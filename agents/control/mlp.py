@@ -1,5 +1,6 @@
 """The agent for control tasks: an actor and a critic, each a small network of its own."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -7,21 +8,37 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from ppo_gym.agents.control.distributions import Categorical, Gaussian, distribution_for
 from ppo_gym.agents.control.features import Features, Inputs, layout
 from ppo_gym.agents.control.networks import Network
-from ppo_gym.agents.control.quick_actor import QuickActor
+from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.settings import MLPSettings
-from ppo_gym.agents.distributions import distribution_for
 from ppo_gym.compute.seeding import seeded
+from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
 
 
 class MLPAgent(nn.Module):
-    """Takes the spaces of a single env, a `seed` for its first weights, and `MLPSettings`.
+    """An actor and a critic, each an MLP. An image goes through a CNN first.
 
-    `critic="none"` suits grpo and rloo, which need none.
+    Args:
+        observation_space: Of a single env: Box, Discrete, MultiDiscrete or MultiBinary, or a Dict
+            or Tuple of those.
+        action_space: Of a single env: Box, Discrete, MultiDiscrete or MultiBinary.
+        seed: Fixes the first weights.
+        critic: `"none"` builds no critic, which suits grpo and rloo.
+        hidden_sizes: Widths of the hidden layers, in the actor and in the critic.
+        activation: What follows each hidden layer.
+        norm_obs: Normalise Box observations by their running mean and variance.
+        log_std_init: For Box actions, the log of their first standard deviation.
+        fast_paths: Sample actions in NumPy where that is quicker. Off, every pass is in torch.
+
+    Raises:
+        InputError: For a space that it cannot handle, a bad value or an unknown keyword.
     """
+
+    is_sharded = False
 
     def __init__(
         self,
@@ -30,52 +47,86 @@ class MLPAgent(nn.Module):
         *,
         seed: int = 1,
         critic: Literal["separate", "none"] = "separate",
-        **settings: Any,
+        hidden_sizes: Sequence[int] = MLPSettings.hidden_sizes,
+        activation: Literal["tanh", "relu"] = MLPSettings.activation,
+        norm_obs: bool = MLPSettings.norm_obs,
+        log_std_init: float = MLPSettings.log_std_init,
+        fast_paths: bool = MLPSettings.fast_paths,
+        **unknown: object,
     ) -> None:
         super().__init__()
-        self.settings = MLPSettings.of(settings)
-        self._spaces, self._seed = (observation_space, action_space), seed
+        self.settings = MLPSettings.of(
+            {
+                "hidden_sizes": hidden_sizes,
+                "activation": activation,
+                "norm_obs": norm_obs,
+                "log_std_init": log_std_init,
+                "fast_paths": fast_paths,
+                **unknown,
+            }
+        )
+        checked("critic", critic, Literal["separate", "none"])
+        self._observation_space = observation_space
+        self._action_space = action_space
+        self._seed = seed
         self.features = Features(observation_space, self.settings.norm_obs)
         self.distribution = distribution_for(action_space, self.settings.log_std_init)
-        # Threads cost an MLP more than they save.
-        self.defaults = {} if self.features.image_shapes else {"num_threads": 1}
+        self.defaults: dict[str, int] = {}
+        if not self.features.image_shapes:
+            self.defaults["num_threads"] = 1  # threads cost an MLP more than they save
         with seeded(seed, torch.device("cpu"), num_threads=1):
             # The small last layer starts the policy near uniform, whatever the observation.
             self.actor = Network(self.features, self.distribution.size, self.settings, 0.01)
-            has_critic = checked("critic", critic, Literal["separate", "none"]) != "none"
-            self.critic = Network(self.features, 1, self.settings, 1.0) if has_critic else None
+            self.critic: Network | None = None
+            if critic == "separate":
+                self.critic = Network(self.features, 1, self.settings, 1.0)
 
     def act(
-        self, obs: Any, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
+        self, obs: Tree, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
     ) -> tuple[Tensor, Tensor]:
-        if "quick" not in cache:
-            cache["quick"] = QuickActor(self) if QuickActor.suits(self) else None
-        if cache["quick"] is not None:
-            return cache["quick"](obs, deterministic)
-        return self.distribution.sample(self.actor(self.features(obs)), deterministic)
+        if "sampler" not in cache:
+            cache["sampler"] = self._new_sampler()
+        return cache["sampler"](obs, deterministic)
 
-    def evaluate(self, batch: Any, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate(self, batch: Tree, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inputs = self.features(batch)
         log_prob, entropy = self.distribution.score(self.actor(inputs), actions)
         return log_prob, entropy, self._value(inputs)
 
-    def value(self, batch: Any) -> Tensor:
+    def value(self, batch: Tree) -> Tensor:
         return self._value(self.features(batch))
 
-    def update_statistics(self, batch: Any) -> None:
+    def update_statistics(self, batch: Tree) -> None:
         self.features.update_statistics(batch)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
-        if (layout(observation_space), action_space) != (layout(self._spaces[0]), self._spaces[1]):
+        same_layout = layout(observation_space) == layout(self._observation_space)
+        if not same_layout or action_space != self._action_space:
             raise InputError(
-                f"This agent was built for {self._spaces[0]} and {self._spaces[1]}, but the env "
-                f"has {observation_space} and {action_space}. Build it from "
+                f"This agent was built for {self._observation_space} and {self._action_space}, "
+                f"but the env has {observation_space} and {action_space}. Build it from "
                 "envs.single_observation_space and envs.single_action_space."
             )
 
     def describe(self) -> dict[str, Any]:
         critic = "none" if self.critic is None else "separate"
         return {"settings": {"seed": self._seed, "critic": critic, **vars(self.settings)}}
+
+    def _new_sampler(self) -> Callable[[Tree, bool], tuple[Tensor, Tensor]]:
+        """For one rollout: NumPy where it is allowed and can do the job, and otherwise torch."""
+        if (
+            self.settings.fast_paths
+            and self.features.is_one_box
+            and isinstance(self.distribution, Categorical | Gaussian)
+            and next(self.parameters()).is_cpu
+            and not self.is_sharded  # FSDP2 frees the weights between passes
+        ):
+            activation = self.settings.activation
+            return NumpyActor(self.features, self.actor, activation, self.distribution)
+        return self._sample_in_torch
+
+    def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, Tensor]:
+        return self.distribution.sample(self.actor(self.features(obs)), deterministic)
 
     def _value(self, inputs: Inputs) -> Tensor:
         if self.critic is None:

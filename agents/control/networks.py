@@ -14,7 +14,7 @@ _IMAGE_FEATURES = 256
 # Each layer's channels, kernel, stride and padding. The first are those of Mnih et al. (2015).
 _LARGE_IMAGE_LAYERS = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 _SMALL_IMAGE_LAYERS = ((16, 3, 1, 1), (32, 3, 2, 1))
-_LARGE_IMAGE = 36  # pixels on a side: the least that the former can take
+_LARGE_IMAGE = 36  # pixels on a side: the least that the large layers can take
 
 
 class Network(nn.Module):
@@ -35,13 +35,14 @@ class Network(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         if not inputs.images:
             return self.mlp(inputs.vector)
-        seen = [cnn(image) for cnn, image in zip(self.cnns, inputs.images, strict=True)]
-        return self.mlp(torch.cat([inputs.vector, *seen], 1))
+        encoded = [cnn(image) for cnn, image in zip(self.cnns, inputs.images, strict=True)]
+        return self.mlp(torch.cat([inputs.vector, *encoded], 1))
 
 
 def _cnn(shape: tuple[int, ...]) -> nn.Sequential:
-    cnn, channels = nn.Sequential(), shape[0]
-    layers = _LARGE_IMAGE_LAYERS if min(shape[1:]) >= _LARGE_IMAGE else _SMALL_IMAGE_LAYERS
+    channels, *sides = shape
+    layers = _LARGE_IMAGE_LAYERS if min(sides) >= _LARGE_IMAGE else _SMALL_IMAGE_LAYERS
+    cnn = nn.Sequential()
     for width, kernel, stride, padding in layers:
         cnn.extend([_orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()])
         channels = width

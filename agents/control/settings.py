@@ -18,3 +18,5 @@ class MLPSettings(Settings):
     """Normalise Box observations by their running mean and variance. Images are only scaled."""
     log_std_init: float = setting(0.0, at_least=-20, at_most=20)
     """For Box actions: the log of their first standard deviation."""
+    fast_paths: bool = True
+    """Sample actions in NumPy where that is quicker. Off, every pass is in torch."""

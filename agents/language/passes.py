@@ -1,72 +1,89 @@
-"""Chooses how a language agent's trunks are run: the quickest way that is right for the model."""
+"""How a language agent runs its model: the interface, and the plain way that fits every model.
 
-import warnings
-from contextlib import nullcontext
-from typing import Any
+`fast_passes.py` has the other implementation. The setting `fast_paths` chooses between them.
+"""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
-from ppo_gym.agents.language import self_check
-from ppo_gym.agents.language.decoding import Decoder, PlainDecoder, pass_sharing_start, plain_pass
-from ppo_gym.agents.language.frozen_base import FrozenBase
 from ppo_gym.agents.language.tokens import TokenBatch
-from ppo_gym.errors import InputWarning
 from ppo_gym.models import causal_lm
-from ppo_gym.models.fast_layers import sparse_embedding_gradient
-from ppo_gym.models.pretrained import quiet_transformers
-
-_WORTH_SHARING = 64  # tokens saved, against the cost of a second pass
 
 
-class Passes:
-    """`trunks` are the policy's, and the critic's if it has one. Under `saves_memory` blocks are
-    computed again in the backward pass, and nothing is kept for speed."""
+class Decoder(Protocol):
+    """Runs a trunk while the agent acts, for one rollout."""
 
-    def __init__(self, trunks: list[nn.Module], saves_memory: bool) -> None:
-        policy, self._saves_memory = trunks[0], saves_memory
-        self._base: FrozenBase | None = None
-        with quiet_transformers():
-            self.has_cache = self_check.cache_works(policy)
-            self.can_share = self.has_cache and all(map(self_check.sharing_works, trunks))
-            self.can_replay = self.has_cache and self_check.replay_works(policy)
-        if not self.has_cache:
-            message = f"{type(policy).__name__} is sampled without a cache, which is slower."
-            warnings.warn(message, InputWarning, stacklevel=3)
+    def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
+        """The trunk's output at the last token of each sequence, `[rows, hidden]`."""
 
-    def new_decoder(self, trunk: nn.Module, is_sharded: bool) -> Any:
-        """For one rollout."""
-        self._base = None
-        if not self.has_cache:
-            return PlainDecoder(trunk)
-        if is_sharded or self._saves_memory:
-            # Sharded ranks must all run the trunk equally often.
-            return Decoder(trunk, in_chunks=not is_sharded)
-        if self.can_replay and (base := FrozenBase(trunk)).blocks:
-            self._base = base
-        return Decoder(trunk, base=self._base, may_round=True)
 
-    def hidden(self, trunk: nn.Module, batch: TokenBatch, is_sharded: bool) -> Tensor:
-        """The trunk's output at each step, `[steps, hidden]`, from one pass per sequence."""
-        ids, first = batch.input_ids, 0
-        with nullcontext() if is_sharded else sparse_embedding_gradient(trunk):
-            if self._saves_memory and torch.is_grad_enabled():
-                with causal_lm.recomputing(trunk):
-                    hidden = plain_pass(trunk, ids)
-            elif is_sharded:
-                hidden = plain_pass(trunk, ids)
-            elif base := self._base_for(trunk, batch):
-                with base.replaying(batch):
-                    hidden = plain_pass(trunk, ids)
-            elif self.can_share and batch.shared * (len(ids) - 1) >= _WORTH_SHARING:
-                hidden, first = pass_sharing_start(trunk, batch), batch.shared
-            else:
-                hidden = plain_pass(trunk, ids)
-        return hidden[batch.sequence, batch.position - first].float()
+class Passes(Protocol):
+    """The model is an argument of each call, because a script may replace `agent.model`."""
 
-    def _base_for(self, trunk: nn.Module, batch: TokenBatch) -> FrozenBase | None:
-        """The record, if it is of this batch and saves more than sharing its start would."""
-        base, shared = self._base, batch.shared / batch.input_ids.shape[1]
-        if base and base.trunk is trunk and base.share_of_trunk >= shared and base.has(batch):
-            return base
-        return None
+    def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
+        """For a rollout that starts now."""
+
+    def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
+        """The trunk's output at each step, `[steps, hidden]`, in fp32."""
+
+    def around_policy(
+        self, model: PreTrainedModel, is_sharded: bool
+    ) -> AbstractContextManager[None]:
+        """Entered around the trunk and the head together, when actions are scored."""
+
+    def around_head(
+        self, model: PreTrainedModel, hidden: Tensor, precision: str
+    ) -> AbstractContextManager[None]:
+        """Entered whenever the head is run on `hidden`."""
+
+
+class PlainPasses:
+    """The model's own forward pass over whole sequences. Nothing is kept between passes."""
+
+    def __init__(self, gradient_checkpointing: bool) -> None:
+        self._gradient_checkpointing = gradient_checkpointing
+
+    def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
+        return PlainDecoder(trunk)
+
+    def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
+        if self._gradient_checkpointing and torch.is_grad_enabled():
+            with causal_lm.gradient_checkpointing(trunk):
+                outputs = plain_pass(trunk, batch.input_ids)
+        else:
+            outputs = plain_pass(trunk, batch.input_ids)
+        return outputs[batch.sequence, batch.position].float()
+
+    def around_policy(
+        self, model: PreTrainedModel, is_sharded: bool
+    ) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def around_head(
+        self, model: PreTrainedModel, hidden: Tensor, precision: str
+    ) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class PlainDecoder:
+    """Reads each sequence again from its start, for every token."""
+
+    def __init__(self, trunk: PreTrainedModel) -> None:
+        self._trunk = trunk
+
+    def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
+        rows = [torch.from_numpy(tokens) for tokens in sequences]
+        ids = pad_sequence(rows, batch_first=True).to(self._trunk.device)
+        last = [len(row) - 1 for row in rows]
+        return plain_pass(self._trunk, ids)[range(len(rows)), last]
+
+
+def plain_pass(trunk: nn.Module, ids: Tensor) -> Tensor:
+    """`[rows, length, hidden]`. No token attends to padding on its right, so none is masked."""
+    return trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]

@@ -1,52 +1,110 @@
 """Decides whether bf16 is safe for a model, by measuring what it does to the probability ratio."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.agents.language.tokens import TokenBatch, TokenStore
 from ppo_gym.compute.seeding import seeded
-
-if TYPE_CHECKING:
-    from ppo_gym.agents.language.agent import LanguageAgent
+from ppo_gym.errors import InputWarning
 
 LARGEST_SAFE_GAP = 0.02  # a tenth of the usual clip range
 _TRIAL_TEXT = "The ferry left at noon, and by evening the people on deck could see the coast."
+_TRIAL_LENGTHS = (3, 6, 9, 12)  # of the prompts: unequal, so that the trial meets padding too
+
+
+class TokenPolicy(Protocol):
+    """What a trial rollout needs of the agent."""
+
+    tokenizer: PreTrainedTokenizerBase
+
+    def act(
+        self,
+        obs: Mapping[str, Tensor],
+        env_ids: np.ndarray,
+        cache: dict[str, object],
+        deterministic: bool,
+    ) -> tuple[Tensor, ...]: ...
+
+    def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor: ...
+
+    def new_store(self) -> TokenStore: ...
+
+
+class PrecisionChoice:
+    """Turns the `precision` setting into `"fp32"` or `"bf16"`, once for each device."""
+
+    def __init__(self, setting: str) -> None:
+        self._setting = setting
+        self._by_device: dict[torch.device, str] = {}
+
+    def on(self, device: torch.device, policy: TokenPolicy) -> str:
+        if device not in self._by_device:
+            self._choose(device, policy)
+        return self._by_device[device]
+
+    def _choose(self, device: torch.device, policy: TokenPolicy) -> None:
+        if self._setting == "fp32" or (self._setting == "auto" and not has_fast_bf16(device)):
+            self._by_device[device] = "fp32"
+            return
+        self._by_device[device] = "bf16"  # before the trial, in which the policy asks again
+        gap = sampler_gap(policy, device)
+        if gap <= LARGEST_SAFE_GAP:  # false for NaN
+            return
+        if self._setting == "auto":
+            self._by_device[device] = "fp32"
+        else:
+            warnings.warn(
+                f"In bf16 this model's log-probs differ by {gap:.2f} between sampling "
+                "and training, which distorts the ratio. Use precision auto or fp32.",
+                InputWarning,
+                stacklevel=1,
+            )
 
 
 def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the device has bf16 instructions. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    if device.type != "cpu":
+        return False
+    capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 @torch.no_grad()
-def sampler_gap(agent: "LanguageAgent", device: torch.device, steps: int = 16) -> float:
+def sampler_gap(policy: TokenPolicy, device: torch.device, steps: int = 16) -> float:
     """Mean |log-prob while sampling - log-prob in the update| over a short trial rollout."""
-    ids, lengths = _trial_prompts(agent.tokenizer.encode(_TRIAL_TEXT) or [0], steps)
+    ids, lengths = _trial_prompts(policy.tokenizer.encode(_TRIAL_TEXT) or [0], steps)
     rows = np.arange(len(ids))
-    store, actions, sampled = agent.new_store(), [], []
-    cache: dict[str, Any] = {}
+    store = policy.new_store()
+    actions, sampled = [], []
+    cache: dict[str, object] = {}
     with seeded(0, device):
         for _ in range(steps):
             mask = torch.arange(ids.shape[1]) < lengths[:, None]
             obs = {"input_ids": ids, "attention_mask": mask}
-            action, log_prob, *_ = agent.act(obs, rows, cache, False)
+            action, log_prob, *_ = policy.act(obs, rows, cache, False)
             store.add(obs, rows)
             actions.append(action)
             sampled.append(log_prob)
             ids[rows, lengths] = action.cpu()
             lengths = lengths + 1
-    # Without its keys, no block's output is taken over from sampling.
+    # Without keys the batch misses the activation cache, which would hide part of the gap.
     batch = replace(store.batch(np.arange(steps * len(rows))), keys=())
-    scored = agent.log_prob(batch, torch.cat(actions))
+    scored = policy.log_prob(batch, torch.cat(actions))
     return float((scored - torch.cat(sampled)).abs().mean())
 
 
-def _trial_prompts(tokens: Sequence[int], room: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Four prompts of unequal length, so that the trial meets padding too."""
-    ids = torch.tensor([*np.resize(tokens, 12), *[0] * room]).repeat(4, 1)
-    return ids, torch.tensor([3, 6, 9, 12])
+def _trial_prompts(tokens: Sequence[int], steps: int) -> tuple[Tensor, Tensor]:
+    """Ids with room for `steps` more tokens in each row, and the length of each prompt."""
+    longest = max(_TRIAL_LENGTHS)
+    ids = torch.zeros(len(_TRIAL_LENGTHS), longest + steps, dtype=torch.long)
+    ids[:, :longest] = torch.from_numpy(np.resize(tokens, longest))
+    return ids, torch.tensor(_TRIAL_LENGTHS)

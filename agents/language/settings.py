@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, name_and_flag, setting
@@ -29,6 +29,9 @@ class LanguageSettings(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the arithmetic; weights and logits stay in fp32. auto takes bf16 where the device has it
     and a trial shows that the probability ratio survives it."""
+    fast_paths: bool = True
+    """Use a key-value cache, faster layers and other shortcuts that compute the same. Off, the
+    model is left unpatched, and every pass is its own forward pass over whole sequences."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,7 +46,9 @@ class LanguageSettings(Settings):
                 f"lora_alpha scales an adapter, so set {name_and_flag('lora_rank')} too."
             )
 
-    def ppo_defaults(self) -> dict[str, Any]:
+    def ppo_defaults(self) -> dict[str, object]:
+        """The `PPOConfig` settings that suit a language model with these settings."""
+        trains_all_weights = self.train_blocks == "all" and not self.lora_rank
         return {
             "num_iterations": 50,
             "num_steps": None,
@@ -54,7 +59,7 @@ class LanguageSettings(Settings):
             "update_epochs": 1,
             "num_minibatches": 2,
             "micro_batch_size": 8,
-            "learning_rate": 3e-5 if self.train_blocks == "all" and not self.lora_rank else 3e-4,
+            "learning_rate": 3e-5 if trains_all_weights else 3e-4,
             "max_grad_norm": 1.0,
             "kl_coef": 0.02,
             "log_kl": True,

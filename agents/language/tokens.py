@@ -19,7 +19,7 @@ class TokenBatch:
     input_ids: Tensor  # [sequences, length], padded on the right
     sequence: Tensor  # [steps]
     position: Tensor  # [steps]
-    shared: int = 0  # first tokens that all sequences have in common, and at which no step stands
+    shared: int = 0  # the length of the prefix that all sequences share, before the first step
     keys: tuple[bytes, ...] = ()  # each sequence in full, to look it up without the device
 
 
@@ -28,18 +28,18 @@ class TokenStore:
 
     def __init__(self, device: torch.device) -> None:
         self._sequences: list[np.ndarray] = []
-        self._growing: dict[int, int] = {}  # each env's newest sequence
+        self._newest: dict[int, int] = {}  # by env: the index of its newest sequence
         self._sequence: list[int] = []  # by row
         self._position: list[int] = []  # by row
         self._device = device
 
     def add(self, obs: Mapping[str, Tensor], env_ids: np.ndarray) -> None:
         for env, tokens in zip(env_ids.tolist(), unpadded(obs), strict=True):
-            index = self._growing.get(env)
+            index = self._newest.get(env)
             if index is not None and extends(tokens, self._sequences[index]):
                 self._sequences[index] = tokens
             else:
-                index = self._growing[env] = len(self._sequences)
+                index = self._newest[env] = len(self._sequences)
                 self._sequences.append(tokens)
             self._sequence.append(index)
             self._position.append(len(tokens) - 1)
@@ -51,11 +51,14 @@ class TokenStore:
         for padded, index in zip(input_ids, used, strict=True):
             tokens = self._sequences[index][: len(padded)]
             padded[: len(tokens)] = tokens
-        arrays = (input_ids, sequence, position)
-        shared = (input_ids == input_ids[0]).all(0)[: position.min()].cumprod().sum()
-        sequences, steps, places = (to_device(self._device, array) for array in arrays)
-        keys = tuple(self._sequences[index].tobytes() for index in used)
-        return TokenBatch(sequences, steps, places, int(shared), keys)
+        is_common = (input_ids == input_ids[0]).all(0)[: position.min()]
+        return TokenBatch(
+            input_ids=to_device(self._device, input_ids),
+            sequence=to_device(self._device, sequence),
+            position=to_device(self._device, position),
+            shared=int(is_common.cumprod().sum()),
+            keys=tuple(self._sequences[index].tobytes() for index in used),
+        )
 
     def units(self) -> np.ndarray:
         return np.array(self._sequence, int)
@@ -63,7 +66,8 @@ class TokenStore:
 
 def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
     """Each row's real tokens. The mask alone says which: a pad token may be a real token too."""
-    ids, mask = obs["input_ids"].cpu().numpy(), obs["attention_mask"].cpu().numpy() != 0
+    ids = obs["input_ids"].cpu().numpy()
+    mask = obs["attention_mask"].cpu().numpy() != 0
     if not mask.any(1).all():
         raise InputError("An observation has no tokens. Start each episode with at least one.")
     return [row[real] for row, real in zip(ids, mask, strict=True)]

@@ -1,15 +1,16 @@
 """The critic of a language agent: a head on the policy's trunk, or on a trunk of its own."""
 
-from typing import Any
-
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers import AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
-from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import load_config, load_model, load_tokenizer
 
 # Adam moves a weight by about the learning rate. At a language model's, the bias would need
@@ -20,9 +21,11 @@ _BIAS_GAIN = 50
 class Critic(nn.Module):
     """Gives values from the output of its `trunk` or, where that is None, of the policy's."""
 
-    def __init__(self, head: nn.Linear, trunk: nn.Module | None, is_new: bool) -> None:
+    def __init__(self, head: nn.Linear, trunk: PreTrainedModel | None, is_new: bool) -> None:
         super().__init__()
-        self.head, self.trunk, self._is_new = head, trunk, is_new
+        self.head = head
+        self.trunk = trunk
+        self._is_new = is_new  # a reward model's head was trained on the raw features
 
     def forward(self, hidden: Tensor) -> Tensor:
         if not self._is_new:
@@ -35,7 +38,7 @@ class Critic(nn.Module):
 
 
 def new_critic(
-    trunk: nn.Module, width: int, settings: LanguageSettings, seed: int
+    trunk: PreTrainedModel, width: int, settings: LanguageSettings, seed: int
 ) -> Critic | None:
     if settings.critic == "none":
         return None
@@ -43,32 +46,34 @@ def new_critic(
         return _from_reward_model(settings, seed)
     # At zero, the head adds no noise to the first advantages and sends none into the trunk.
     head = nn.utils.skip_init(nn.Linear, width, 1, device=next(trunk.parameters()).device)
-    nn.init.zeros_(head.weight), nn.init.zeros_(head.bias)
-    own = causal_lm.copy_trainable(trunk) if settings.critic == "separate" else None
-    return Critic(head, own, is_new=True)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    if settings.critic == "separate":
+        return Critic(head, causal_lm.copy_trainable(trunk), is_new=True)
+    return Critic(head, None, is_new=True)
 
 
-def check_critic_model(name: str, tokenizer: Any) -> None:
-    """From its small files alone."""
+def check_critic_model(name: str, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuses an unfit model from its config and tokenizer, before any weights load."""
     config = load_config(name, "critic model")
-    theirs = load_tokenizer(name, "critic model")
-    if config.num_labels != 1 or theirs.get_vocab() != tokenizer.get_vocab():
+    its_tokenizer = load_tokenizer(name, "critic model")
+    if config.num_labels != 1 or its_tokenizer.get_vocab() != tokenizer.get_vocab():
         raise _unfit(name)
 
 
 def _from_reward_model(settings: LanguageSettings, seed: int) -> Critic:
     name = str(settings.critic_model)
     model = load_model(AutoModelForSequenceClassification, name, "critic model")
-    if not isinstance(getattr(model, "score", None), nn.Linear):  # as every decoder calls its head
+    head = dict(model.named_children()).get("score")  # as every decoder calls its head
+    if not isinstance(head, nn.Linear):
         raise _unfit(name)
     trunk = causal_lm.trunk_of(model)
     if settings.lora_rank:
-        trunk = lora.with_new_adapter(trunk, settings.lora_rank, settings.lora_alpha, seed)
-        trunk = trunk.get_base_model()
+        adapted = lora.with_new_adapter(trunk, settings.lora_rank, settings.lora_alpha, seed)
+        trunk = lora.unwrap(adapted)
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(trunk, settings.train_blocks)
-    speed_up(trunk)
-    return Critic(model.score, trunk, is_new=False)
+    return Critic(head, trunk, is_new=False)
 
 
 def _unfit(name: str) -> InputError:

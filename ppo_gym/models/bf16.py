@@ -1,8 +1,7 @@
 """Two shortcuts for bf16 on the CPU, beyond what autocast does."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from ppo_gym.models.causal_lm import replacing_forward
 from ppo_gym.models.fast_layers import is_linear
 
-_TOKENS_AT_ONCE = 4096  # of the vocabulary, so that what is rounded stays in the CPU's cache
+_VOCABULARY_CHUNK = 4096  # tokens rounded at once, few enough to stay in the CPU's cache
 
 
 class RoundedWeights:
@@ -26,38 +25,57 @@ class RoundedWeights:
         return replacing_forward(self._forwards, self._forwards.__getitem__)
 
 
-def _rounded_forward(layer: Any) -> Callable[[Tensor], Tensor]:
-    plain, weight = layer.forward, layer.weight.detach().bfloat16()
-    weight = weight.T if isinstance(layer, Conv1D) else weight
-    # A model may turn autocast off around a layer that needs fp32.
-    return lambda x: linear(x, weight, layer.bias) if torch.is_autocast_enabled("cpu") else plain(x)
+def _rounded_forward(layer: nn.Linear | Conv1D) -> Callable[[Tensor], Tensor]:
+    fp32_forward = layer.forward
+    weight = layer.weight.detach().bfloat16()
+    if isinstance(layer, Conv1D):
+        weight = weight.T
+
+    def forward(x: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled("cpu"):  # a model may turn it off around a delicate layer
+            return fp32_forward(x)
+        return linear(x, weight, layer.bias)
+
+    return forward
 
 
 def with_bf16_backward(head: nn.Module) -> AbstractContextManager[None]:
     """Around a forward pass. The ratio needs logits in fp32, but their gradient can be rounded."""
+    if not (is_linear(head) and isinstance(head, nn.Linear)):
+        return nullcontext()
+    fp32_forward = head.forward
 
-    def forward(plain: Any, x: Tensor) -> Tensor:
-        logits = _Head.apply(plain, x.reshape(-1, x.shape[-1]), head.weight, head.bias)
+    def forward(x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        logits = _Bf16Backward.apply(fp32_forward, rows, head.weight, head.bias)
         return logits.view(*x.shape[:-1], logits.shape[1])
 
-    is_plain = isinstance(head, nn.Linear) and is_linear(head)
-    return replacing_forward([head] if is_plain else [], lambda x: partial(forward, x.forward))
+    return replacing_forward([head], lambda _: forward)
 
 
-class _Head(torch.autograd.Function):
+class _Bf16Backward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plain: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        fp32_forward: Callable[[Tensor], Tensor],
+        x: Tensor,  # [rows, hidden]
+        weight: Tensor,  # [vocabulary, hidden]
+        bias: Tensor | None,
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return plain(x)
+        return fp32_forward(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (*_, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        of_x, of_weight = torch.zeros_like(x), torch.empty_like(weight) if for_weight else None
-        for start in range(0, len(weight), _TOKENS_AT_ONCE):
-            tokens = slice(start, start + _TOKENS_AT_ONCE)
-            part = gradient[:, tokens].bfloat16()
-            of_x += part @ weight[tokens].bfloat16()
-            if of_weight is not None:
-                of_weight[tokens] = part.T @ x.bfloat16()
-        return None, of_x, of_weight, gradient.sum(0) if for_bias else None
+        x, weight = ctx.saved_tensors
+        _, _, needs_weight, needs_bias = ctx.needs_input_grad
+        grad_x = torch.zeros_like(x)
+        grad_weight = torch.empty_like(weight) if needs_weight else None
+        grad_bias = gradient.sum(0) if needs_bias else None
+        for start in range(0, len(weight), _VOCABULARY_CHUNK):
+            tokens = slice(start, start + _VOCABULARY_CHUNK)
+            chunk = gradient[:, tokens].bfloat16()
+            grad_x += chunk @ weight[tokens].bfloat16()
+            if grad_weight is not None:
+                grad_weight[tokens] = chunk.T @ x.bfloat16()
+        return None, grad_x, grad_weight, grad_bias

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +14,18 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ppo_gym.errors import InputError
 from ppo_gym.models import lora
-from ppo_gym.models.pretrained import load_config, load_model, portable_name, quiet_transformers
+from ppo_gym.models.pretrained import (
+    load_config,
+    load_model,
+    portable_name,
+    quiet_transformers,
+    text_config_value,
+)
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> None:
@@ -23,30 +34,36 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
     kinds = config.architectures or []
     is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in kinds)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+        kind = kinds[0] if kinds else config.model_type
         raise InputError(
-            f'The model "{name}" is a {kinds[0] if kinds else config.model_type}, not a causal '
-            "language model. Name one that continues text, such as distilbert/distilgpt2."
+            f'The model "{name}" is a {kind}, not a causal language model. Name one that '
+            "continues text, such as distilbert/distilgpt2."
         )
-    _check_block_count(train_blocks, getattr(config.get_text_config(), "num_hidden_layers", None))
+    _check_block_count(train_blocks, text_config_value(config, "num_hidden_layers"))
 
 
-def load_causal(name: str | os.PathLike) -> Any:
+def load_causal(name: str | os.PathLike) -> "PreTrainedModel | PeftModel":
+    """The model, or if `name` is an adapter, its base model with that adapter."""
     base = lora.adapter_base(name)
     model = load_model(AutoModelForCausalLM, portable_name(base or name), "model")
-    return model if base is None else lora.load_adapter(model, name)
+    if base is None:
+        return model
+    return lora.load_adapter(model, name)
 
 
 def tokenizer_beside(name: str | os.PathLike) -> str:
     """An adapter may have been saved without a tokenizer. Then it is its base model's."""
     base = lora.adapter_base(name)
     with quiet_transformers():
-        return str(name) if base is None or get_tokenizer_config(name) else base
+        if base is None or get_tokenizer_config(name):
+            return str(name)
+    return base
 
 
-def trunk_of(model: Any) -> nn.Module:
+def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
     """All of the model below its head."""
     if model.base_model is not model:
-        return model.base_model
+        return cast(PreTrainedModel, model.base_model)
     return next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
 
 
@@ -58,7 +75,7 @@ def blocks_of(trunk: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
 
 
-def freeze_below_top(model: Any, count: int) -> None:
+def freeze_below_top(model: PreTrainedModel, count: int) -> None:
     """Leave trainable only what already is so in the top `count` blocks."""
     blocks = blocks_of(trunk_of(model))
     _check_block_count(count, len(blocks))
@@ -69,62 +86,67 @@ def freeze_below_top(model: Any, count: int) -> None:
 
 @contextmanager
 def replacing_forward(
-    modules: Iterable[nn.Module], replace: Callable[[Any], Callable[..., Any]]
+    modules: Iterable[ModuleT], new_forward: Callable[[ModuleT], Callable[..., object]]
 ) -> Iterator[None]:
-    """For a while, each module's `forward` is `replace(module)`."""
-    own = {module: vars(module).get("forward") for module in modules}
+    """Inside this context, each module's `forward` is `new_forward(module)`."""
+    originals = {module: vars(module).get("forward") for module in modules}  # None: its class's
     try:
-        for module in own:
-            module.forward = replace(module)
+        for module in originals:
+            module.forward = new_forward(module)
         yield
     finally:
-        for module, forward in own.items():
+        for module, forward in originals.items():
             vars(module).pop("forward", None)
             if forward is not None:
                 module.forward = forward
 
 
-def recomputing(trunk: nn.Module) -> AbstractContextManager[None]:
-    """Gradient checkpointing. Transformers' own needs `train()`, which would turn dropout on."""
+def gradient_checkpointing(trunk: nn.Module) -> AbstractContextManager[None]:
+    """Around a forward pass. Transformers' own needs `train()`, which would turn dropout on."""
     return replacing_forward(
         blocks_of(trunk), lambda block: partial(checkpoint, block.forward, use_reentrant=False)
     )
 
 
-def copy_trainable(trunk: nn.Module) -> nn.Module:
+def copy_trainable(trunk: PreTrainedModel) -> PreTrainedModel:
     """A second trunk that shares the frozen weights of the first."""
     frozen = {id(weight): weight for weight in trunk.parameters() if not weight.requires_grad}
     return copy.deepcopy(trunk, frozen)
 
 
-def head_of(model: Any) -> Callable[[Tensor], Tensor]:
+def head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
     """The function from trunk outputs `[n, hidden]` to logits `[n, vocabulary]`.
 
     It is the model's own forward pass with the trunk taken out, because `lm_head` alone would
     miss what some models do around it (Gemma caps its logits; Cohere and Granite scale theirs).
     """
     headless = copy.copy(model)
-    headless._modules = {
-        name: _NoTrunk(module) if module is trunk_of(model) else module
-        for name, module in model._modules.items()
-    }
+    headless._modules = dict(model._modules)
+    trunk = trunk_of(model)
+    for name, module in model._modules.items():
+        if module is trunk:
+            headless._modules[name] = cast(nn.Module, _IdentityTrunk(trunk))
     return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits.squeeze(0)
 
 
-class _NoTrunk:
+class _IdentityTrunk:
     """Stands in for a trunk, and hands its input back as its output."""
 
     def __init__(self, trunk: nn.Module) -> None:
         self._trunk = trunk
 
-    def __call__(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> "_TrunkOutput":
+    def __call__(self, *args: object, inputs_embeds: Tensor, **kwargs: object) -> "_TrunkOutput":
         return _TrunkOutput(inputs_embeds)
 
-    def __getattr__(self, name: str) -> Any:
-        return self if name == "decoder" else getattr(self._trunk, name)  # OPT calls `.decoder`
+    def __getattr__(self, name: str) -> object:
+        if name == "decoder":  # OPT calls this in place of the trunk
+            return self
+        return getattr(self._trunk, name)
 
 
 class _TrunkOutput:
+    """Has a last hidden state. Any other field that a model passes on is None."""
+
     def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = hidden
 

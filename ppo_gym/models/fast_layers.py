@@ -1,51 +1,73 @@
-"""Swaps layers of a transformers model for ones that compute the same, sooner."""
+"""Replaces layers of a transformers model with ones that compute the same, faster.
+
+GELU becomes one kernel, fp32 products on AMD processors go to oneDNN, frozen weights get the memory
+layout that suits the matrix library, and the embeddings' gradient becomes sparse.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-_NARROWEST = 256  # below this width a call costs more than it saves
+_MIN_ONEDNN_WIDTH = 256  # below this, a call to oneDNN costs more than it saves
 
 
 def speed_up(model: nn.Module) -> None:
-    """In place, once it is settled which weights are frozen. No name or value changes."""
-    module: Any
+    """Swaps layers in place, once it is settled which weights are frozen.
+
+    No weight changes its name or its value.
+    """
     for module in model.modules():
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):  # eight operations, which torch has as one
                 setattr(module, name, nn.GELU(approximate="tanh"))
-        if type(module) in _FASTER and onednn_pays() and min(module.weight.shape) >= _NARROWEST:
-            if isinstance(module, Conv1D) and not module.weight.requires_grad:
-                module.weight.data = module.weight.data.T.contiguous().T  # as oneDNN wants it
-            module.__class__ = _FASTER[type(module)]
+        if _is_stock_linear(module) and onednn_pays():
+            _use_onednn(module)
 
 
-def is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D]:
     """Whether it is known to compute x W + b and no more."""
-    return type(module) in (*_FASTER, *_FASTER.values()) and "forward" not in vars(module)
+    is_known = type(module) in (*_ONEDNN_LAYERS, *_ONEDNN_LAYERS.values())
+    return is_known and "forward" not in vars(module)
 
 
-def lay_out_for_decoding(model: nn.Module) -> None:
-    """Stores frozen linear weights transposed: for a few rows, MKL is up to twice as fast so."""
+def transpose_frozen_weights(model: nn.Module) -> None:
+    """Stores frozen linear weights column-major. For a few rows, MKL is up to twice as fast so."""
     embeddings = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
-    module: Any
     for module in model.modules():
-        is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
-        if is_frozen and id(module.weight) not in embeddings:
-            module.weight.data = module.weight.data.T.contiguous().T
+        if type(module) is not nn.Linear or module.weight.requires_grad:
+            continue
+        if id(module.weight) not in embeddings:  # a lookup reads rows
+            _store_column_major(module.weight)
+
+
+def _is_stock_linear(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D]:
+    return type(module) in _ONEDNN_LAYERS
+
+
+def _use_onednn(layer: nn.Linear | Conv1D) -> None:
+    if min(layer.weight.shape) < _MIN_ONEDNN_WIDTH:
+        return
+    if isinstance(layer, Conv1D) and not layer.weight.requires_grad:
+        _store_column_major(layer.weight)  # oneDNN wants [outputs, inputs] to be contiguous
+    layer.__class__ = _ONEDNN_LAYERS[type(layer)]
+
+
+def _store_column_major(weight: Tensor) -> None:
+    weight.data = weight.data.T.contiguous().T
 
 
 @contextmanager
-def sparse_embedding_gradient(trunk: Any) -> Iterator[None]:
+def sparse_embedding_gradient(trunk: PreTrainedModel) -> Iterator[None]:
     """Around a forward pass. Otherwise its backward pass fills and adds a whole table of zeros."""
     table = trunk.get_input_embeddings()
-    if not (type(table) is nn.Embedding and table.weight.is_cpu and not table.sparse):
+    if type(table) is not nn.Embedding or not table.weight.is_cpu or table.sparse:
         yield
         return
     table.sparse = True
@@ -56,15 +78,19 @@ def sparse_embedding_gradient(trunk: Any) -> Iterator[None]:
 
 
 @contextmanager
-def tied_head_gradient_last(model: Any) -> Iterator[None]:
-    """Around the trunk's pass and the head's. Autograd adds a dense gradient to a sparse one in
-    place only if the sparse one came first, and it runs last what was recorded first."""
-    head, table = model.get_output_embeddings(), model.get_input_embeddings().weight
-    is_trained = table.requires_grad and torch.is_grad_enabled()
-    if not (is_trained and table.is_cpu and getattr(head, "weight", None) is table):
+def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[None]:
+    """Around the passes of trunk and head, to delay a tied head's dense gradient.
+
+    Autograd adds a dense gradient to a sparse one in place only if the sparse one came first.
+    It runs last what was recorded first, so the head's weight is recorded before the trunk runs.
+    """
+    head = model.get_output_embeddings()
+    table = model.get_input_embeddings().weight
+    is_tied = isinstance(head, nn.Linear) and head.weight is table
+    if not (is_tied and table.is_cpu and table.requires_grad and torch.is_grad_enabled()):
         yield
         return
-    vars(head)["weight"] = _Identity.apply(table)
+    vars(head)["weight"] = _Identity.apply(table)  # hides the parameter, which stays registered
     try:
         yield
     finally:
@@ -85,48 +111,55 @@ class _Identity(torch.autograd.Function):
 
 @cache
 def onednn_pays() -> bool:
-    """Torch multiplies fp32 matrices with Intel's MKL, which on AMD's processors takes up to 2.5
-    times as long as oneDNN, the other library that torch comes with."""
+    """Whether oneDNN, which comes with torch, is quicker here than torch's default.
+
+    The default for fp32 is Intel's MKL, which takes up to 2.5 times as long on AMD's processors.
+    """
     is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
     return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-class _Linear(nn.Linear):
+class _OneDNNLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if _suits(input, self.weight):
-            return _OneDNNLinear.apply(input, self.weight, self.bias)
+        if _suits_onednn(input, self.weight):
+            return _OneDNNProduct.apply(input, self.weight, self.bias)
         return super().forward(input)
 
 
-class _Conv1D(Conv1D):
+class _OneDNNConv1D(Conv1D):
     """GPT-2's linear layer, whose weight is stored the other way round."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if _suits(x, self.weight.T):
-            return _OneDNNLinear.apply(x, self.weight.T, self.bias)
+        if _suits_onednn(x, self.weight.T):
+            return _OneDNNProduct.apply(x, self.weight.T, self.bias)
         return super().forward(x)
 
 
-_FASTER: dict[type, Any] = {nn.Linear: _Linear, Conv1D: _Conv1D}
+_ONEDNN_LAYERS: dict[type, type] = {nn.Linear: _OneDNNLinear, Conv1D: _OneDNNConv1D}
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     is_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return x.is_cpu and is_fp32 and weight.is_contiguous() and x.numel() > 0
 
 
-class _OneDNNLinear(torch.autograd.Function):
+class _OneDNNProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        weight_is_trained = ctx.needs_input_grad[1]  # only its gradient needs x
+        ctx.save_for_backward(x if weight_is_trained else None, weight)
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
-        return (
-            gradient @ weight if for_x else None,
-            rows.T @ x.reshape(len(rows), -1) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        grad_x = grad_weight = grad_bias = None
+        if needs_x:
+            grad_x = gradient @ weight
+        if needs_weight:
+            grad_weight = rows.T @ x.reshape(len(rows), -1)
+        if needs_bias:
+            grad_bias = rows.sum(0)
+        return grad_x, grad_weight, grad_bias

@@ -6,16 +6,21 @@ import os
 import warnings
 from pathlib import Path
 from types import MethodType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.fast_layers import is_linear
+
+if TYPE_CHECKING:
+    from peft import LoraConfig, PeftModel
+    from peft.tuners.lora import Linear as LoraLinear
 
 
 def peft() -> ModuleType:
@@ -44,7 +49,7 @@ def adapter_base(name: str | os.PathLike) -> str | None:
     return base
 
 
-def load_adapter(model: Any, name: str | os.PathLike) -> Any:
+def load_adapter(model: PreTrainedModel, name: str | os.PathLike) -> "PeftModel":
     library = peft()
     try:
         return library.PeftModel.from_pretrained(model, str(name), is_trainable=True)
@@ -52,33 +57,46 @@ def load_adapter(model: Any, name: str | os.PathLike) -> Any:
         raise InputError(f'Cannot load the adapter "{name}" ({brief(error)}).') from error
 
 
-def rank_of(model: Any) -> int | None:
+def rank_of(model: nn.Module) -> int | None:
     """The rank of the adapter that `model` has, if it has one."""
-    configs = getattr(model, "peft_config", None)
-    if configs and not hasattr(model, "get_base_model"):
+    if not getattr(model, "peft_config", None):
+        return None
+    if not hasattr(model, "get_base_model"):
         raise InputError("Pass an adapted model as a peft.PeftModel, or by its adapter's folder.")
-    return model.active_peft_config.r if configs else None
+    return cast("LoraConfig", model.active_peft_config).r
 
 
-def train_adapter(model: Any, rank: int, alpha: float | None, seed: int) -> Any:
+def unwrap(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside peft's wrapper. The adapter's layers stay in it."""
+    return cast(PreTrainedModel, cast("PeftModel", model).get_base_model())
+
+
+def train_adapter(model: nn.Module, rank: int, alpha: float | None, seed: int) -> "PeftModel":
     """`model` with only an adapter to train: the one that it has, or else a new one."""
     if rank_of(model) is None:
         return with_new_adapter(model, rank, alpha, seed, task_type="CAUSAL_LM")
-    if rank != rank_of(model) or alpha not in (None, model.active_peft_config.lora_alpha):
+    adapted = cast("PeftModel", model)
+    config = cast("LoraConfig", adapted.active_peft_config)
+    if rank != config.r or alpha not in (None, config.lora_alpha):
         raise InputError(
-            f"The model has an adapter of rank {rank_of(model)}, and training continues that one. "
+            f"The model has an adapter of rank {config.r}, and training continues that one. "
             "Leave out lora_rank and lora_alpha, or merge the adapter first."
         )
-    model.set_adapter(model.active_adapter)  # one that was loaded for inference is frozen
-    return model
+    adapted.set_adapter(adapted.active_adapter)  # one that was loaded for inference is frozen
+    return adapted
 
 
-def with_new_adapter(model: Any, rank: int, alpha: float | None, seed: int, **config: Any) -> Any:
-    config |= {"r": rank, "lora_alpha": alpha or 2 * rank, "target_modules": "all-linear"}
+def with_new_adapter(
+    model: nn.Module, rank: int, alpha: float | None, seed: int, task_type: str | None = None
+) -> "PeftModel":
+    """Adapts every linear layer but the head, in place."""
+    config = peft().LoraConfig(
+        r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear", task_type=task_type
+    )
     with seeded(seed, torch.device("cpu")), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
         try:
-            return peft().get_peft_model(model, peft().LoraConfig(**config))
+            return peft().get_peft_model(model, config)
         except ValueError as error:
             raise InputError(
                 f"peft cannot adapt a {type(model).__name__} ({brief(error)}). Leave out "
@@ -86,27 +104,39 @@ def with_new_adapter(model: Any, rank: int, alpha: float | None, seed: int, **co
             ) from error
 
 
-def merged(model: Any) -> Any:
+def merged(model: nn.Module) -> PreTrainedModel:
     """A plain model with the adapter added in. Merging works in place, hence the copy."""
-    return copy.deepcopy(model).merge_and_unload()
+    return cast("PeftModel", copy.deepcopy(model)).merge_and_unload()
 
 
 def fuse_layers(model: nn.Module) -> None:
-    """Has each plain LoRA layer add its term in place, where peft makes three tensors of the
-    output's size. On a small model that is most of an adapter's cost."""
-    layer: Any
+    """Replaces the forward pass of each plain LoRA layer with one that adds its term in place.
+
+    peft's makes three tensors of the output's size. On a small model that is most of its cost.
+    """
     for layer in model.modules():
-        is_lora = type(layer) is peft().tuners.lora.Linear and len(layer.lora_A) == 1
-        is_lora = is_lora and is_linear(layer.base_layer)
-        if is_lora and not layer.lora_variant and not any(layer.lora_bias.values()):
+        if type(layer) is peft().tuners.lora.Linear and _is_plain(cast("LoraLinear", layer)):
             layer.forward = MethodType(_fused_forward, layer)
 
 
-def _fused_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    is_applied = list(self.lora_A) == self.active_adapters and not self.disable_adapters
-    if self.training or self.merged or args or kwargs or not is_applied:
+def _is_plain(layer: "LoraLinear") -> bool:
+    """Whether it is one adapter on a linear layer, with no bias and no variant such as DoRA."""
+    return (
+        len(layer.lora_A) == 1
+        and is_linear(layer.base_layer)
+        and not layer.lora_variant
+        and not any(layer.lora_bias.values())
+    )
+
+
+def _fused_forward(self: "LoraLinear", x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    is_active = list(self.lora_A) == self.active_adapters and not self.disable_adapters
+    if self.training or self.merged or args or kwargs or not is_active:
         return type(self).forward(self, x, *args, **kwargs)
-    [(name, down)], rows = self.lora_A.items(), x.reshape(-1, x.shape[-1])
-    output, up = self.base_layer(rows), self.lora_B[name].weight
-    output.addmm_(linear(rows, down.weight), up.T.to(output.dtype), alpha=self.scaling[name])
+    [name] = self.lora_A
+    down = cast(Tensor, self.lora_A[name].weight)  # [rank, inputs]
+    up = cast(Tensor, self.lora_B[name].weight)  # [outputs, rank]
+    rows = x.reshape(-1, x.shape[-1])
+    output = self.base_layer(rows)
+    output.addmm_(linear(rows, down), up.T.to(output.dtype), alpha=self.scaling[name])
     return output.view(*x.shape[:-1], output.shape[1])

@@ -5,10 +5,19 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import logging
 
 from ppo_gym.errors import InputError, brief
@@ -16,13 +25,18 @@ from ppo_gym.errors import InputError, brief
 _NO_BAR = {"disable": True}
 
 
-def load_config(name: str | os.PathLike, role: str) -> Any:
+def load_config(name: str | os.PathLike, role: str) -> PreTrainedConfig:
     """The small file that says what a model is: read it before any large download."""
     with _loading(name, role):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def load_tokenizer(name: str | os.PathLike, role: str) -> Any:
+def text_config_value(config: PreTrainedConfig, name: str) -> Any:
+    """An entry that only some architectures have, or None."""
+    return getattr(config.get_text_config(), name, None)
+
+
+def load_tokenizer(name: str | os.PathLike, role: str) -> PreTrainedTokenizerBase:
     with _loading(name, role):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Given a folder without tokenizer files, transformers builds an empty one in silence.
@@ -35,15 +49,23 @@ def load_tokenizer(name: str | os.PathLike, role: str) -> Any:
 
 
 def load_model(
-    auto_class: Any, name: str | os.PathLike, role: str, new_head: dict[str, Any] | None = None
-) -> Any:
-    """In fp32, whatever the checkpoint holds, and with no weight left random but in a `new_head`,
-    which is given as changes to the config."""
-    options = {"ignore_mismatched_sizes": True, **new_head} if new_head else {}
+    auto_class: type[AutoModelForCausalLM | AutoModelForSequenceClassification],
+    name: str | os.PathLike,
+    role: str,
+    new_head: dict[str, object] | None = None,
+) -> PreTrainedModel:
+    """In fp32, whatever the checkpoint holds. A checkpoint that lacks a weight is refused.
+
+    `new_head` holds changes to the config. With it, the head may start from random weights.
+    """
+    options: dict[str, Any] = {}
+    if new_head:
+        options = {"ignore_mismatched_sizes": True, **new_head}
     with _loading(name, role):
-        model, report = auto_class.from_pretrained(
+        loaded = auto_class.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
         )
+    model, report = cast(tuple[PreTrainedModel, dict[str, list[str]]], loaded)
     missing = sorted(report["missing_keys"])
     if new_head:
         trunk = f"{model.base_model_prefix}."
@@ -64,34 +86,40 @@ def generation_end_tokens(name: str) -> list[int]:
             ends = GenerationConfig.from_pretrained(name).eos_token_id
     except (OSError, ValueError):
         return []
-    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    if ends is None:
+        return []
+    if isinstance(ends, int):
+        return [ends]
+    return list(ends)
 
 
-def context_beside(tokenizer: Any) -> int:
+def context_beside(tokenizer: PreTrainedTokenizerBase) -> int:
     """The most tokens that the tokenizer's model reads, as far as its files tell."""
     context = None
     if tokenizer.name_or_path:
         with suppress(InputError):
-            config = load_config(tokenizer.name_or_path, "model").get_text_config()
-            context = getattr(config, "max_position_embeddings", None)
+            config = load_config(tokenizer.name_or_path, "model")
+            context = text_config_value(config, "max_position_embeddings")
     return context or tokenizer.model_max_length
 
 
 def fingerprint(name: str | os.PathLike) -> int | None:
-    """Of samples from all over a folder's weight files, to tell if they change. None on the hub."""
+    """A checksum of samples of a folder's weight files, to tell if they change. None on the hub."""
     crc = None
-    for path in sorted(x for kind in ("safetensors", "bin") for x in Path(name).glob(f"*.{kind}")):
+    for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*.bin")]):
         size = path.stat().st_size
         with path.open("rb") as file:
-            for place in range(0, size, max(1024, size // 1024)):
-                file.seek(place)
+            for offset in range(0, size, max(1024, size // 1024)):
+                file.seek(offset)
                 crc = zlib.crc32(file.read(1024), crc or 0)
     return crc
 
 
 def portable_name(name: str | os.PathLike) -> str:
     """A folder as an absolute path, so that it is found from anywhere; a hub name as it is."""
-    return os.path.abspath(name) if name and os.path.exists(name) else str(name)
+    if name and os.path.exists(name):
+        return os.path.abspath(name)
+    return str(name)
 
 
 @contextmanager

@@ -1,14 +1,15 @@
 """What each stage trains, and its loss. The loop knows them only as an `Objective`."""
 
+import math
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language.tokens import TokenBatch
@@ -25,7 +26,9 @@ _CENTRING_PAIRS = 256
 
 
 class Objective(Protocol):
-    model: Any
+    @property
+    def model(self) -> nn.Module:
+        """What is trained and checkpointed."""
 
     def count(self, examples: list[Example]) -> int:
         """How many terms the loss has: tokens, or pairs."""
@@ -43,9 +46,16 @@ class SFT:
     """-log pi(token), at each token of a completion."""
 
     def __init__(self, model: str, settings: SFTSettings, device: torch.device) -> None:
-        names = ("seed", "train_blocks", "lora_rank", "gradient_checkpointing", "precision")
-        own = {name: getattr(settings, name) for name in names}
-        self.model = LanguageAgent(model, critic="none", **own).to(device)
+        self.model = LanguageAgent(
+            model,
+            seed=settings.seed,
+            critic="none",
+            train_blocks=settings.train_blocks,
+            lora_rank=settings.lora_rank,
+            gradient_checkpointing=settings.gradient_checkpointing,
+            precision=settings.precision,
+            fast_paths=settings.fast_paths,
+        ).to(device)
         self._device = device
 
     def count(self, examples: list[Example]) -> int:
@@ -69,6 +79,8 @@ class SFT:
 
 
 class DPO(SFT):
+    """Prefers `chosen` to `rejected`, by their log-ratios to the starting model."""
+
     def __init__(self, model: str, settings: DPOSettings, device: torch.device) -> None:
         super().__init__(model, settings, device)
         self._reference, self._beta = Reference(self.model), settings.beta
@@ -88,8 +100,14 @@ class DPO(SFT):
 
 
 class RewardModel:
+    """A classifier with one output, trained to score `chosen` above `rejected`."""
+
     def __init__(
-        self, model: str, tokenizer: Any, settings: RewardModelSettings, device: torch.device
+        self,
+        model: str,
+        tokenizer: PreTrainedTokenizerBase,
+        settings: RewardModelSettings,
+        device: torch.device,
     ) -> None:
         with seeded(settings.seed, torch.device("cpu")):
             self.model = load_model(
@@ -103,7 +121,9 @@ class RewardModel:
         self.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if settings.train_blocks != "all":
             causal_lm.freeze_below_top(causal_lm.trunk_of(self.model), settings.train_blocks)
-        speed_up(self.model.to(device))
+        self.model.to(device)
+        if settings.fast_paths:
+            speed_up(self.model)
 
     def count(self, examples: list[Example]) -> int:
         return len(examples)
@@ -117,7 +137,7 @@ class RewardModel:
     @torch.no_grad()
     def finish(self, examples: list[Example]) -> None:
         """Shift the scores so that their mean on the training rows is 0."""
-        sample = examples[:: -(-len(examples) // _CENTRING_PAIRS)]
+        sample = examples[:: math.ceil(len(examples) / _CENTRING_PAIRS)]
         head, size = self._head, self._settings.micro_batch_size
 
         def mean_score() -> Tensor:

@@ -41,6 +41,8 @@ class StageSettings(Settings):
     """Where the curves go besides TensorBoard."""
     quiet: bool = False
     """Print no progress bar and no summary."""
+    fast_paths: bool = True
+    """Use faster layers and passes that compute the same. Off, the model runs as it was loaded."""
 
 
 @dataclass(frozen=True, kw_only=True)

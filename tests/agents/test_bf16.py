@@ -1,30 +1,41 @@
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from helpers import A, B, C, collect, make_ppo, observe, text_envs, tiny_agent
-from ppo_gym.agents.language import agent as language
-from ppo_gym.agents.language import decoding
+from ppo_gym.agents.language import scoring
 from ppo_gym.models import bf16
+
+
+@torch.no_grad()
+def decode(agent):
+    """Log-probs and values over a few steps, and whether a linear layer's forward was replaced."""
+    linear = [x for x in agent.model.modules() if isinstance(x, nn.Linear | Conv1D)]
+    replaced = []
+    for layer in linear:
+        layer.register_forward_pre_hook(lambda x, args: replaced.append("forward" in vars(x)))
+    cache, tokens = {}, [A, B, C, C, A]
+    results = [agent.act(observe(tokens[:n]), np.arange(1), cache, True)[1:] for n in (2, 3, 4, 5)]
+    return results, any(replaced)
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"train_blocks": 1}])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_weights_rounded_once_act_like_autocast(kind, settings, monkeypatch):
-    def second_rollout():
-        agent = tiny_agent(kind, precision="bf16", **settings)
-        _, report = make_ppo(text_envs(), agent, num_iterations=2, learning_rate=1e-2).iterate()
-        return report.rollout.values, report.rollout.rewards
-
-    uses, in_use = [], bf16.RoundedWeights.in_use
-    monkeypatch.setattr(bf16.RoundedWeights, "in_use", lambda self: uses.append(1) or in_use(self))
-    rounded_once = second_rollout()
-    assert uses
-    monkeypatch.setattr(decoding.Decoder, "_rounded_weights", lambda self: nullcontext())
-    torch.testing.assert_close(rounded_once, second_rollout())
+def test_weights_rounded_once_act_like_autocast(kind, settings):
+    fast = tiny_agent(kind, precision="bf16", **settings)
+    list(make_ppo(text_envs(), fast, learning_rate=1e-2).iterate())  # makes an old copy stale
+    rounded_once, is_rounded = decode(fast)
+    assert is_rounded
+    # The plain path rounds in other places too. Gradient checkpointing keeps no rounded copy
+    # but decodes alike otherwise, so it must agree closely.
+    for switch, atol in (({"fast_paths": False}, 0.05), ({"gradient_checkpointing": True}, 1e-5)):
+        other = tiny_agent(kind, precision="bf16", **settings, **switch)
+        other.load_state_dict(fast.state_dict())
+        expected, is_rounded = decode(other)
+        assert not is_rounded
+        torch.testing.assert_close(rounded_once, expected, rtol=0, atol=atol)
 
 
 @torch.no_grad()
@@ -49,10 +60,9 @@ def test_a_layer_that_leaves_autocast_keeps_its_fp32_weights():
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("is_trained", [False, True])
-def test_the_head_gives_exact_logits_and_gradients_within_rounding(bias, is_trained, monkeypatch):
-    monkeypatch.setattr(bf16, "_TOKENS_AT_ONCE", 7)
+def test_the_head_gives_exact_logits_and_gradients_within_rounding(bias, is_trained):
     torch.manual_seed(0)
-    head = nn.Linear(8, 20, bias).requires_grad_(is_trained)
+    head = nn.Linear(8, 5000, bias).requires_grad_(is_trained)  # more than one chunk of tokens
     x = torch.randn(1, 5, 8, requires_grad=True)
     inputs = [x, *(head.parameters() if is_trained else [])]
     plain = head(x).mul_(2)  # some models scale their logits in place
@@ -65,20 +75,19 @@ def test_the_head_gives_exact_logits_and_gradients_within_rounding(bias, is_trai
 
 
 @pytest.mark.parametrize(("precision", "is_rounded"), [("bf16", True), ("fp32", False)])
-@pytest.mark.parametrize("most_logits", [100, 2**25])
-def test_only_bf16_rounds_the_head_s_gradient(precision, is_rounded, most_logits, monkeypatch):
-    monkeypatch.setattr(language, "_MOST_LOGITS", most_logits)
-    agent = tiny_agent("llama", precision=precision)
-    experience = collect(text_envs(), agent)
+@pytest.mark.parametrize("max_logits", [100, scoring.MAX_LOGITS])
+def test_only_bf16_rounds_the_head_s_gradient(precision, is_rounded, max_logits, monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_LOGITS", max_logits)
+    fast, plain = (tiny_agent("llama", precision=precision, fast_paths=on) for on in (True, False))
+    experience = collect(text_envs(), fast)
 
-    def gradient():
+    def gradient(agent):
         batch = experience.batch(np.arange(len(experience.rows)))
         log_prob = agent.log_prob(batch, experience.actions).sum()
         return torch.autograd.grad(log_prob, agent.model.lm_head.weight)[0]
 
-    ours = gradient()
-    monkeypatch.setattr(language, "with_bf16_backward", lambda head: nullcontext())
-    error = (ours - gradient()).norm() / ours.norm()
+    exact = gradient(plain)
+    error = (gradient(fast) - exact).norm() / exact.norm()
     assert error < 0.01
     assert (error > 0) == is_rounded
 
@@ -94,10 +103,3 @@ def test_layers_that_do_more_than_multiply_are_left_alone():
         expected = layers(x)
         with bf16.RoundedWeights(layers).in_use():
             assert torch.equal(layers(x), expected)
-
-
-def test_gradient_checkpointing_keeps_no_rounded_copy(monkeypatch):
-    copies = []
-    monkeypatch.setattr(decoding, "RoundedWeights", copies.append)
-    collect(text_envs(), tiny_agent(precision="bf16", gradient_checkpointing=True))
-    assert not copies

@@ -23,8 +23,7 @@ from helpers import (
 )
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent
-from ppo_gym.agents.language import agent as language
-from ppo_gym.agents.language import decoding
+from ppo_gym.agents.language import scoring
 from ppo_gym.envs import TextEnv
 
 
@@ -52,8 +51,9 @@ def inputs_to(module):
     return shapes
 
 
-def test_log_probs_and_entropy_are_those_of_the_plain_model():
-    agent, tokens = tiny_agent(temperature=0.7), [A, END, B, C, C, END]
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_log_probs_and_entropy_are_those_of_the_plain_model(fast_paths):
+    agent, tokens = tiny_agent(temperature=0.7, fast_paths=fast_paths), [A, END, B, C, C, END]
     log_prob, entropy, _ = agent.evaluate(*batch_of(agent, tokens))
     plain = plain_log_probs(tiny_model().eval(), tokens, 0.7)[:-1]
     torch.testing.assert_close(log_prob, plain[range(5), tokens[1:]])
@@ -131,37 +131,16 @@ def test_acting_feeds_one_token_per_live_row_and_the_update_one_pass_per_sequenc
     assert head == [(1, sum(live), 16)]
 
 
-@pytest.mark.parametrize(
-    "second",
-    [
-        {0: [A, B, C], 1: [C, A]},  # one more token each
-        {0: [A, B, C, C], 1: [C, A, B]},  # two more each
-        {1: [C, A]},  # a row has finished
-        {0: [A, B, C, C, C], 1: [C, A]},  # unequal growth
-        {0: [B, B, C], 1: [C, A]},  # an edit
-        {0: [A], 1: [C, A]},  # a reset
-        {0: [A, B], 1: [C]},  # no change
-        {1: [C, A], 2: [B, B]},  # a new row
-    ],
-)
-def test_the_cache_never_changes_the_answer(second, monkeypatch):
-    monkeypatch.setattr(decoding, "_PREFILL_TOKENS", 2)
-    agent, cache = tiny_agent(), {}
-    agent.act(observe([A, B], [C]), np.arange(2), cache, True)
-    cached = agent.act(observe(*second.values()), np.array(list(second)), cache, True)[1]
-    plain = [plain_log_probs(agent.model, tokens)[-1].max() for tokens in second.values()]
-    torch.testing.assert_close(cached, torch.stack(plain))
-
-
-def test_logits_in_chunks_give_the_same_gradient(monkeypatch):
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_logits_in_chunks_give_the_same_gradient(fast_paths, monkeypatch):
     def gradient():
-        agent = tiny_agent()
+        agent = tiny_agent(fast_paths=fast_paths)
         head = inputs_to(agent.model.lm_head)
         sum(agent.evaluate(*batch_of(agent, [A, B, C, A, B, C, A, B]))).sum().backward()
         return max(shape[1] for shape in head), [weight.grad for weight in agent.parameters()]
 
     rows, whole = gradient()
-    monkeypatch.setattr(language, "_MOST_LOGITS", 3 * 8)
+    monkeypatch.setattr(scoring, "MAX_LOGITS", 3 * 8)
     chunk_rows, chunked = gradient()
     assert (rows, chunk_rows) == (7, 3)
     torch.testing.assert_close(chunked, whole)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from helpers import Countdown, collect, make_ppo, mlp_for, vector, weights_of
 from ppo_gym import InputError
 from ppo_gym.agents import MLPAgent
-from ppo_gym.agents.distributions import sample_categorical
+from ppo_gym.agents.categorical import sample_categorical
 
 BOX = spaces.Box(-1, 1, (3,))
 
@@ -68,20 +68,28 @@ def test_an_agent_built_for_another_env_is_refused():
 @pytest.mark.parametrize("settings", [{}, {"norm_obs": True, "activation": "relu"}])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_acting_in_numpy_equals_acting_in_torch(space, settings, deterministic):
-    agent, obs = MLPAgent(spaces.Box(-9, 9, (2, 2)), space, **settings), 9 * torch.randn(64, 2, 2)
-    quick = {}
-    agent.act(obs, np.arange(64), quick, False)
-    assert quick["quick"] is not None
-    for weight in agent.parameters():
+    box, obs, env_ids = spaces.Box(-9, 9, (2, 2)), 9 * torch.randn(64, 2, 2), np.arange(64)
+    fast, plain = (MLPAgent(box, space, fast_paths=on, **settings) for on in (True, False))
+    early_cache = {}
+    fast.act(obs, env_ids, early_cache, False)
+    for weight in fast.parameters():
         torch.nn.init.normal_(weight, std=0.1)
-    agent.update_statistics(torch.randn(9, 2, 2))
-    results = []
-    for cache in ({}, {"quick": None}):
+    fast.update_statistics(torch.randn(9, 2, 2))
+    plain.load_state_dict(fast.state_dict())
+
+    def act(agent, cache):
+        """Gives the result, and how often the torch actor ran."""
+        calls = []
         torch.manual_seed(0)
-        results.append(agent.act(obs, np.arange(64), cache, deterministic))
-    torch.testing.assert_close(*results)
-    actions, log_probs = agent.act(obs, np.arange(64), quick, deterministic)  # from before
-    torch.testing.assert_close(log_probs, agent.evaluate(obs, actions)[0])
+        with agent.actor.register_forward_hook(lambda *_: calls.append(1)):
+            return agent.act(obs, env_ids, cache, deterministic), len(calls)
+
+    expected, calls = act(plain, {})
+    assert calls == 1
+    for cache in ({}, early_cache):  # one from before the weights changed must follow them
+        result, calls = act(fast, cache)
+        assert calls == 0
+        torch.testing.assert_close(result, expected)
 
 
 def test_torch_s_seed_decides_the_actions_whatever_the_cache_has_seen():

@@ -30,8 +30,10 @@ MODELS = {
 @pytest.mark.filterwarnings("ignore:Mamba.*without a cache")
 @pytest.mark.filterwarnings("error:(?!Mamba).*without a cache")
 @pytest.mark.parametrize("kind", MODELS)
-def test_log_probs_equal_those_of_the_model_s_own_forward_pass(kind):
-    agent, model = tiny_agent(kind, MODELS[kind]), tiny_model(kind, **MODELS[kind]).eval()
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_log_probs_equal_those_of_the_model_s_own_forward_pass(kind, fast_paths):
+    agent = tiny_agent(kind, MODELS[kind], fast_paths=fast_paths)
+    model = tiny_model(kind, **MODELS[kind]).eval()
     experience = collect(text_envs(6), agent)
     batch = experience.batch(np.arange(len(experience.rows)))
     own = [
@@ -57,9 +59,11 @@ def test_the_top_block_trains(kind, checkpointing):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(kind):
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(kind, fast_paths):
     def gradient(on):
-        agent, kept = tiny_agent(kind, MODELS[kind], gradient_checkpointing=on), []
+        agent = tiny_agent(kind, MODELS[kind], gradient_checkpointing=on, fast_paths=fast_paths)
+        kept = []
         experience = collect(text_envs(), agent)
         batch = experience.batch(np.arange(len(experience.rows)))
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):

@@ -7,27 +7,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
 from ppo_gym.errors import InputError
 
-_MOST_INTEGERS = 256  # in an entry of a Box, where each gets a logit
-
-
-def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
-    """An index for each row of `[..., choices]`, by inverting the cumulative distribution."""
-    if deterministic:
-        return log_probs.argmax(-1)
-    cumulative = log_probs.exp().cumsum(-1)
-    total = cumulative[..., -1:]
-    index = torch.searchsorted(cumulative, torch.rand_like(total) * total, right=True)
-    return index.squeeze(-1).clamp(max=log_probs.shape[-1] - 1)
-
-
-def pick(log_probs: Tensor, index: Tensor) -> Tensor:
-    return log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
-
-
-def categorical_entropy(log_probs: Tensor) -> Tensor:
-    return -(log_probs.exp() * log_probs).sum(-1)
+_MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
 
 
 class Categorical(nn.Module):
@@ -40,11 +23,11 @@ class Categorical(nn.Module):
     def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
         log_probs = outputs.log_softmax(-1)
         index = sample_categorical(log_probs, deterministic)
-        return index + self.start, pick(log_probs, index)
+        return index + self.start, log_prob_of(log_probs, index)
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs.log_softmax(-1)
-        return pick(log_probs, actions - self.start), categorical_entropy(log_probs)
+        return log_prob_of(log_probs, actions - self.start), categorical_entropy(log_probs)
 
 
 class MultiCategorical(nn.Module):
@@ -54,25 +37,26 @@ class MultiCategorical(nn.Module):
 
     def __init__(self, counts: np.ndarray, start: np.ndarray) -> None:
         super().__init__()
-        self.shape, self.counts, self.size = (
-            counts.shape,
-            counts.ravel().tolist(),
-            int(counts.sum()),
-        )
+        self.shape = counts.shape
+        self.counts = counts.ravel().tolist()
+        self.size = int(counts.sum())
         self.register_buffer("start", torch.tensor(start.ravel()).long(), persistent=False)
 
     def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
         choices = self._choices(outputs)
         indices = [sample_categorical(choice, deterministic) for choice in choices]
-        log_prob = torch.stack(list(map(pick, choices, indices))).sum(0)
-        return (torch.stack(indices, 1) + self.start).view(-1, *self.shape), log_prob
+        log_prob = torch.stack(list(map(log_prob_of, choices, indices))).sum(0)
+        actions = torch.stack(indices, 1) + self.start
+        return actions.view(-1, *self.shape), log_prob
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        choices, indices = self._choices(outputs), actions.reshape(len(actions), -1) - self.start
-        log_prob = torch.stack(list(map(pick, choices, indices.unbind(1)))).sum(0)
+        choices = self._choices(outputs)
+        indices = actions.reshape(len(actions), -1) - self.start
+        log_prob = torch.stack(list(map(log_prob_of, choices, indices.unbind(1)))).sum(0)
         return log_prob, categorical_entropy(torch.cat(choices, 1))
 
     def _choices(self, outputs: Tensor) -> list[Tensor]:
+        """For each entry of an action, its log-probs `[rows, count]`."""
         return [logits.log_softmax(-1) for logits in outputs.split(self.counts, 1)]
 
 
@@ -113,10 +97,10 @@ def distribution_for(space: Space, log_std: float) -> Categorical | MultiCategor
             return Gaussian(space, log_std)
         case spaces.Box() if space.is_bounded():
             counts = space.high.astype(float) - space.low + 1
-            if counts.max() <= _MOST_INTEGERS:
+            if counts.max() <= _MAX_INTEGERS:
                 return MultiCategorical(np.array(counts, int), space.low)
     raise InputError(
         f"MLPAgent cannot act in {space}: it takes Discrete, MultiDiscrete, MultiBinary, and a Box "
-        f"of floats or of up to {_MOST_INTEGERS} integers. Wrap the env to change its actions, or "
+        f"of floats or of up to {_MAX_INTEGERS} integers. Wrap the env to change its actions, or "
         "write an agent of your own."
     )

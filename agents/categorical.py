@@ -1,0 +1,23 @@
+"""The categorical distribution, as functions of log-probs `[..., choices]`. Both agents use it."""
+
+import torch
+from torch import Tensor
+
+
+def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
+    """An index for each row, by inverting the cumulative distribution."""
+    if deterministic:
+        return log_probs.argmax(-1)
+    cumulative = log_probs.exp().cumsum(-1)
+    total = cumulative[..., -1:]  # 1, up to rounding
+    index = torch.searchsorted(cumulative, torch.rand_like(total) * total, right=True)
+    return index.squeeze(-1).clamp(max=log_probs.shape[-1] - 1)
+
+
+def log_prob_of(log_probs: Tensor, index: Tensor) -> Tensor:
+    """The log-prob of each row's choice."""
+    return log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+def categorical_entropy(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs).sum(-1)

@@ -1,0 +1,87 @@
+"""Caches the output of a trunk's frozen blocks while acting, so that later passes can skip them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ppo_gym.agents.language.tokens import TokenBatch
+from ppo_gym.models.causal_lm import blocks_of, replacing_forward
+
+
+class ActivationCache:
+    """The output of a trunk's frozen blocks in each env's last episode of one rollout."""
+
+    def __init__(self, trunk: nn.Module) -> None:
+        self.trunk = trunk
+        self.blocks = _frozen_blocks(trunk)
+        self.frozen_fraction = len(self.blocks) / len(blocks_of(trunk))
+        self._frozen_weights = [weight for weight in trunk.parameters() if not weight.requires_grad]
+        self._recorded_versions = self._weight_versions()
+        self._tokens: dict[int, np.ndarray] = {}  # by env
+        self._outputs: dict[int, list[Tensor]] = {}  # by env, in pieces of [tokens, hidden]
+        self._env_by_key: dict[bytes, int] = {}  # built when it is first needed
+
+    @contextmanager
+    def capturing(self) -> Iterator[list[Tensor]]:
+        """Yields a list that gets the last frozen block's output in each forward pass."""
+        outputs: list[Tensor] = []
+
+        def capture(block: nn.Module, args: object, output: Tensor) -> None:
+            outputs.append(output.clone())  # the next block may work in place
+
+        with self.blocks[-1].register_forward_hook(capture):
+            yield outputs
+
+    def record(self, env: int, tokens: np.ndarray, output: Tensor) -> None:
+        """`output` is of all `tokens`, padded on the left, or of those new since the last call."""
+        if len(output) < len(tokens):
+            self._outputs[env].append(output)
+        else:
+            self._outputs[env] = [output[-len(tokens) :].clone()]
+        self._tokens[env] = tokens
+        self._env_by_key = {}
+
+    def covers(self, batch: TokenBatch) -> bool:
+        """Whether all of it is recorded, and no frozen weight was changed or unfrozen since."""
+        if not batch.keys or not all(key in self._envs() for key in batch.keys):
+            return False
+        return self._weight_versions() == self._recorded_versions
+
+    @contextmanager
+    def replaying(self, batch: TokenBatch) -> Iterator[None]:
+        """Around a plain pass over a batch that it `covers`. The frozen blocks compute nothing."""
+        rows = [torch.cat(self._outputs[self._envs()[key]]) for key in batch.keys]
+        length = batch.input_ids.shape[1]
+        output = torch.stack([pad(row, (0, 0, 0, length - len(row))) for row in rows])
+
+        def replay(*args: object, **kwargs: object) -> Tensor:
+            return output
+
+        with replacing_forward(self.blocks, lambda block: replay):
+            yield
+
+    def _envs(self) -> dict[bytes, int]:
+        """The env of each recorded sequence, by its key in a `TokenBatch`."""
+        if not self._env_by_key:
+            self._env_by_key = {tokens.tobytes(): env for env, tokens in self._tokens.items()}
+        return self._env_by_key
+
+    def _weight_versions(self) -> list[tuple[int, int, bool]]:
+        return [(x.data_ptr(), x._version, x.requires_grad) for x in self._frozen_weights]
+
+
+def _frozen_blocks(trunk: nn.Module) -> list[nn.Module]:
+    """Those below the first with a trained weight. Empty if, say, the embeddings are trained."""
+    blocks = blocks_of(trunk)
+    if _trained_weights(trunk) != _trained_weights(blocks):
+        return []
+    return list(takewhile(lambda block: not _trained_weights(block), blocks))
+
+
+def _trained_weights(module: nn.Module) -> set[int]:
+    return {id(weight) for weight in module.parameters() if weight.requires_grad}

@@ -1,0 +1,47 @@
+"""From the trunk's output to log-probs, without holding all of a batch's logits at once."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ppo_gym.agents.categorical import categorical_entropy, log_prob_of
+
+MAX_LOGITS = 2**25  # held at once in the update: 128 MB
+
+
+def token_log_probs(logits: Tensor, vocabulary_size: int, temperature: float) -> Tensor:
+    """The distribution that is sampled from and trained, `[rows, vocabulary_size]`."""
+    if logits.shape[1] > vocabulary_size:  # a head can be wider than its tokenizer
+        logits = logits[:, :vocabulary_size]
+    if temperature != 1:
+        logits = logits / temperature
+    return logits.log_softmax(-1)
+
+
+def score_actions(
+    log_probs_of: Callable[[Tensor], Tensor],
+    hidden: Tensor,  # [steps, hidden]
+    actions: Tensor,  # [steps]
+    vocabulary_size: int,
+    with_entropy: bool,
+) -> list[Tensor]:
+    """Each action's log-prob and, if asked, the entropy at its step.
+
+    More than `MAX_LOGITS` are computed in chunks, and computed again in the backward pass.
+    """
+
+    def score(hidden: Tensor, actions: Tensor) -> list[Tensor]:
+        log_probs = log_probs_of(hidden)
+        if not with_entropy:
+            return [log_prob_of(log_probs, actions)]
+        entropy = categorical_entropy(log_probs)
+        return [log_prob_of(log_probs, actions), entropy]
+
+    rows = max(1, MAX_LOGITS // vocabulary_size)
+    if len(hidden) <= rows:
+        return score(hidden, actions)
+    chunks = zip(hidden.split(rows), actions.split(rows), strict=True)
+    scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+    return [torch.cat(parts) for parts in zip(*scores, strict=True)]

@@ -1,0 +1,464 @@
+"""Each shortcut of `LanguageAgent` is shown to run, and to give what `fast_paths=False` gives."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from helpers import (
+    A,
+    B,
+    C,
+    collect,
+    letter_tokenizer,
+    make_ppo,
+    observe,
+    text_envs,
+    tiny_agent,
+    tiny_model,
+    weights_of,
+)
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.agents.language import fast_passes, precision, scoring
+from ppo_gym.agents.language.kv_cache import PreallocatedKVLayer
+from ppo_gym.compute.optimizer import Optimizer
+from ppo_gym.models import causal_lm, fast_layers
+from ppo_gym.supervised.objectives import DPO, SFT, RewardModel
+from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
+
+CPU = torch.device("cpu")
+IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])
+WIDE = {"hidden_size": 256, "initializer_range": 0.02}  # the narrowest that goes to oneDNN
+WIDE_BY_KIND = {"gpt2": WIDE, "llama": WIDE | {"intermediate_size": 256}}
+PREFIX = "abcdefgabcd"  # times seven more rows, it is worth sharing
+PREFIXED = [PREFIX + "a", PREFIX + "bc", PREFIX + "ggg"]
+
+
+@pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
+def onednn(request, monkeypatch):
+    """Whether the processor counts as one on which oneDNN pays."""
+    if request.param and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(fast_layers, "onednn_pays", lambda: request.param)
+    return request.param
+
+
+def fast_and_plain(*args, **settings):
+    fast, plain = (tiny_agent(*args, fast_paths=on, **settings) for on in (True, False))
+    plain.load_state_dict(fast.state_dict())
+    return fast, plain
+
+
+def trunk_of(agent):
+    model = agent.model.get_base_model() if agent.settings.lora_rank else agent.model
+    return causal_lm.trunk_of(model)
+
+
+def shapes_fed(agent):
+    """Gets the shape of the ids in each pass of the policy's trunk."""
+    shapes = []
+    trunk_of(agent).register_forward_pre_hook(
+        lambda _, args, kwargs: shapes.append(tuple(kwargs["input_ids"].shape)), with_kwargs=True
+    )
+    return shapes
+
+
+def calls_of_block(agent, index=0):
+    calls = []
+    causal_lm.blocks_of(trunk_of(agent))[index].mlp.register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    return calls
+
+
+def whole_batch(experience):
+    return experience.batch(np.arange(len(experience.rows)))
+
+
+def scores_and_gradients(agent, experience):
+    scores = agent.evaluate(whole_batch(experience), experience.actions)
+    weights = [weight for weight in agent.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(sum(x.mean() for x in scores), weights)
+    return [*scores, *(gradient.to_dense() for gradient in gradients)]
+
+
+def assert_same_update(fast, plain, experience):
+    torch.testing.assert_close(*(scores_and_gradients(x, experience) for x in (fast, plain)))
+
+
+@torch.no_grad()
+def play(agent, steps):
+    """Acts greedily on each `{env: tokens}`, with one cache. Gives the results and their store."""
+    cache, store, results = {}, agent.new_store(), []
+    for step in steps:
+        obs, env_ids = observe(*step.values(), length=128), np.array(list(step))
+        results.append(agent.act(obs, env_ids, cache, True))
+        store.add(obs, env_ids)
+    return results, store
+
+
+def structure_of(module):
+    """All that a fast path may patch: each module's type and `forward`, each weight's strides."""
+    modules = {name: (type(x), "forward" in vars(x)) for name, x in module.named_modules()}
+    return modules | {name: weight.stride() for name, weight in module.named_parameters()}
+
+
+# The switch
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {"train_blocks": 1, "critic": "separate"}),
+        ("llama", {"train_blocks": 1, "precision": "bf16"}),
+        ("gpt2", {"gradient_checkpointing": True}),
+        ("llama", {"lora_rank": 2}),
+    ],
+)
+def test_switched_off_they_leave_the_user_s_model_unpatched(kind, settings):
+    model = tiny_model(kind, **WIDE_BY_KIND[kind])
+    if "lora_rank" in settings:
+        model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
+    before, weights = structure_of(model), weights_of(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+    settings = {"precision": "fp32"} | settings
+    agent = LanguageAgent(model, letter_tokenizer(), fast_paths=False, **settings)
+    assert structure_of(model) == before
+    list(make_ppo(text_envs(), agent).iterate())
+    assert not torch.equal(weights_of(model), weights)
+    assert structure_of(model) == before
+    if agent.critic.trunk is not None:
+        assert structure_of(agent.critic.trunk) == structure_of(model.base_model)
+    LanguageAgent(model, letter_tokenizer(), **settings)
+    assert structure_of(model) != before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("train_blocks", ["all", 1])
+def test_switched_off_every_pass_is_a_plain_one(train_blocks, precision):
+    model, passes, patched = tiny_model(), [], []
+    model.transformer.register_forward_hook(lambda _, args, output: passes.append(output.cache))
+
+    def note_patches(module, args):
+        is_sparse = isinstance(module, nn.Embedding) and module.sparse
+        patched.append(is_sparse or bool({"forward", "weight"} & vars(module).keys()))
+
+    for module in model.modules():
+        module.register_forward_pre_hook(note_patches)
+    settings = {"train_blocks": train_blocks, "precision": precision, "fast_paths": False}
+    agent = LanguageAgent(model, letter_tokenizer(), **settings)
+    envs = text_envs(prompts=PREFIXED, max_prompt_tokens=16)
+    list(make_ppo(envs, agent, num_minibatches=1).iterate())
+    assert set(passes) == {None}  # no key-value cache, not even in a self-check
+    assert set(patched) == {False}
+
+
+def test_only_with_fast_paths_is_a_missing_cache_worth_a_warning():
+    with pytest.warns(UserWarning, match="without a cache"):
+        tiny_agent("mamba")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tiny_agent("mamba", fast_paths=False)
+    assert not [warning for warning in caught if "cache" in str(warning.message)]
+
+
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_only_with_fast_paths_is_malloc_tuned(fast_paths, monkeypatch):
+    calls = []
+    monkeypatch.setattr(fast_passes, "keep_freed_memory", lambda: calls.append(1))
+    tiny_agent(fast_paths=fast_paths)
+    assert bool(calls) == fast_paths
+
+
+def has_stock_gelu(module):
+    return any(isinstance(x, NewGELUActivation) for x in module.modules())
+
+
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_the_switch_reaches_a_critic_model(fast_paths, save_classifier):
+    agent = tiny_agent(critic_model=save_classifier("gpt2", num_labels=1), fast_paths=fast_paths)
+    assert has_stock_gelu(agent.critic.trunk) != fast_paths
+
+
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_the_switch_reaches_the_supervised_stages(fast_paths, model_dir):
+    objectives = [
+        SFT(model_dir, SFTSettings(fast_paths=fast_paths), CPU),
+        DPO(model_dir, DPOSettings(fast_paths=fast_paths), CPU),
+        RewardModel(model_dir, letter_tokenizer(), RewardModelSettings(fast_paths=fast_paths), CPU),
+    ]
+    assert [has_stock_gelu(objective.model) for objective in objectives] == [not fast_paths] * 3
+
+
+def test_a_model_that_a_script_puts_in_is_the_one_that_acts():
+    agent = tiny_agent()
+    agent.model = copy.deepcopy(agent.model)
+    _, report = make_ppo(text_envs(), agent, num_iterations=2, learning_rate=1e-2).iterate()
+    assert report.metrics["losses/sampler_gap"] < 1e-4
+
+
+# Layers
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_fast_layers_change_no_score_or_gradient(kind, onednn):
+    agents = []
+    for fast_paths in (True, False):
+        model = tiny_model(kind, **WIDE_BY_KIND[kind])
+        for weight in list(model.parameters())[4::2]:  # a mix of frozen and trained
+            weight.requires_grad_(False)
+        agents.append(
+            LanguageAgent(model, letter_tokenizer(), precision="fp32", fast_paths=fast_paths)
+        )
+    fast, plain = agents
+    linear = {type(x) for x in fast.model.modules() if isinstance(x, nn.Linear | Conv1D)}
+    assert bool(linear - {nn.Linear, Conv1D}) == onednn
+    if kind == "gpt2":
+        assert (has_stock_gelu(fast), has_stock_gelu(plain)) == (False, True)
+    else:
+        assert not all(weight.is_contiguous() for weight in fast.parameters())
+    assert_same_update(fast, plain, collect(text_envs(), plain))
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_model_with_fast_layers_is_and_exports_the_plain_one(kind):
+    fast, plain = fast_and_plain(kind, WIDE_BY_KIND[kind], train_blocks=1)
+    assert structure_of(fast) != structure_of(plain)
+    assert fast.frozen_fingerprint == plain.frozen_fingerprint
+    fast.export("model")
+    for model in (fast.model, AutoModelForCausalLM.from_pretrained("model")):
+        torch.testing.assert_close(model(IDS).logits, plain.model(IDS).logits)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_fused_lora_layers_are_peft_s(kind):
+    fast, plain = fast_and_plain(kind, lora_rank=2, lora_alpha=3)
+    for weight in fast.parameters():
+        if weight.requires_grad:
+            nn.init.normal_(weight, std=0.2)
+    plain.load_state_dict(fast.state_dict())
+    callers = set()  # peft calls an adapter's matrices as modules, and the fused pass does not
+    for agent in (fast, plain):
+        for name, module in agent.named_modules():
+            if name.endswith("lora_B.default"):
+                module.register_forward_hook(lambda *_, agent=agent: callers.add(agent))
+    assert_same_update(fast, plain, collect(text_envs(), plain))
+    assert callers == {plain}
+
+
+def test_an_inactive_adapter_stays_inactive():
+    def adapting(name):
+        return LoraConfig(r=2, target_modules=[name], init_lora_weights=False)
+
+    model = get_peft_model(tiny_model("llama"), adapting("q_proj"))
+    model.add_adapter("other", adapting("v_proj"))
+    expected = model.eval()(IDS).logits
+    torch.testing.assert_close(LanguageAgent(model, letter_tokenizer()).model(IDS).logits, expected)
+
+
+# The embeddings' gradient
+
+
+@pytest.mark.parametrize("max_logits", [20, scoring.MAX_LOGITS])
+def test_the_sparse_embedding_gradient_trains_like_the_dense_one(max_logits, monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_LOGITS", max_logits)
+
+    def train(agent):
+        """Gives whether the critic's table got sparse gradients, and the head a stand-in weight."""
+        table, head = agent.model.get_input_embeddings(), agent.model.lm_head
+        is_sparse, is_delayed = [], []
+        critic_table = agent.critic.trunk.get_input_embeddings().weight
+        critic_table.register_hook(lambda gradient: is_sparse.append(gradient.is_sparse))
+        head.register_forward_hook(lambda *_: is_delayed.append(head.weight is not table.weight))
+        list(make_ppo(text_envs(), agent, micro_batch_size=2, learning_rate=1e-3).iterate())
+        assert not table.sparse  # between passes the model is a plain one
+        assert head.weight is table.weight
+        return any(is_sparse), any(is_delayed)
+
+    fast, plain = fast_and_plain(config={"activation_function": "relu"}, critic="separate")
+    assert train(fast) == (True, True)
+    assert train(plain) == (False, False)
+    torch.testing.assert_close(weights_of(fast), weights_of(plain))
+
+
+def test_adam_clips_and_steps_a_sparse_gradient_like_a_dense_one():
+    rows, results = 10_000, []  # enough for Adam to take the table in several slices
+    for sparse in (True, False):
+        torch.manual_seed(0)
+        table = nn.Embedding(rows, 4, sparse=sparse)
+        adam, norms = Optimizer(table, max_grad_norm=0.5), []
+        for ids in ([0, rows - 1, rows - 1, 3], [rows // 2] * 2, [rows - 1]):
+            table(torch.tensor(ids)).square().sum().backward()
+            norms.append(adam.step(0.1))
+        results.append([norms, table.weight, adam.tensors()])
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
+
+
+# The key-value cache
+
+
+@pytest.mark.parametrize(
+    ("second", "fed"),
+    [
+        ({0: [A, B, C], 1: [C, A]}, (2, 1)),  # one more token each
+        ({0: [A, B, C, C], 1: [C, A, B]}, (2, 2)),  # two more each
+        ({1: [C, A]}, (1, 1)),  # a row has finished
+        ({0: [A, B, C, C, C], 1: [C, A]}, (2, 5)),  # unequal growth
+        ({0: [B, B, C], 1: [C, A]}, (2, 3)),  # an edit
+        ({0: [A], 1: [C, A]}, (2, 2)),  # a reset
+        ({0: [A, B], 1: [C]}, (2, 2)),  # no change
+        ({1: [C, A], 2: [B, B]}, (2, 2)),  # a new row
+    ],
+)
+def test_the_cache_never_changes_the_answer(second, fed):
+    fast, plain = fast_and_plain()
+    steps, shapes = [{0: [A, B], 1: [C]}, second], shapes_fed(fast)
+    torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
+    assert shapes == [(2, 2), fed]
+
+
+def test_the_cache_grows_past_its_spare_room_and_shares_equal_prompts():
+    fast, plain = fast_and_plain("llama")
+    shapes, layers = shapes_fed(fast), set()
+    trunk_of(fast).register_forward_hook(
+        lambda _, args, output: layers.update(map(type, output.cache.layers))
+    )
+    steps = [{0: [A] + [B] * n, 1: [A] + [C] * n, 2: [B] + [A] * n} for n in range(40)]
+    torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
+    assert shapes == [(2, 1)] + [(3, 1)] * 39
+    assert PreallocatedKVLayer in layers
+
+
+@pytest.mark.parametrize(("kind", "config"), [("gpt2", {}), ("gemma2", {"sliding_window": 3})])
+def test_long_prompts_are_read_in_chunks_and_still_replayed(kind, config):
+    fast, plain = fast_and_plain(kind, config, train_blocks=1)
+    tokens = np.random.default_rng(0).integers(1, 8, (64, 101)).tolist()
+    steps = [{env: row[: n - env] for env, row in enumerate(tokens)} for n in (100, 101)]
+    shapes = shapes_fed(fast)
+    results, store = play(fast, steps)
+    assert shapes == [(64, 64), (64, 36), (64, 1)]
+    torch.testing.assert_close(results, play(plain, steps)[0])
+    batch, calls = store.batch(np.arange(128)), calls_of_block(fast)
+    torch.testing.assert_close(fast.value(batch), plain.value(batch))
+    assert not calls
+
+
+def test_the_values_given_while_acting_are_the_critic_s():
+    fast, plain = fast_and_plain()
+    results, store = play(fast, [{0: [A], 1: [B, C]}, {0: [A, B], 1: [B, C, A]}, {0: [A, B, C]}])
+    values = torch.cat([value for _, _, value in results])
+    assert values.all()
+    torch.testing.assert_close(values, plain.value(store.batch(np.arange(5))))
+
+
+# Prefix sharing
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("gpt2", {}), ("llama", {}), ("gemma2", {"sliding_window": 3})]
+)
+def test_a_shared_prefix_changes_no_score_or_gradient(kind, config):
+    fast, plain = fast_and_plain(kind, config, critic="separate")
+    experience = collect(text_envs(prompts=PREFIXED, max_prompt_tokens=16), fast)
+    fast_shapes, plain_shapes = shapes_fed(fast), shapes_fed(plain)
+    assert_same_update(fast, plain, experience)
+    [(rows, length)] = plain_shapes
+    assert fast_shapes == [(1, len(PREFIX)), (rows, length - len(PREFIX))]
+
+
+def test_nothing_is_reused_where_positions_depend_on_the_length():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    fast, plain = fast_and_plain("llama", {"rope_parameters": rope}, train_blocks=1)
+    experience = collect(text_envs(prompts=PREFIXED, max_prompt_tokens=16), fast)
+    shapes, calls = shapes_fed(fast), calls_of_block(fast)
+    assert_same_update(fast, plain, experience)
+    assert shapes == [whole_batch(experience).input_ids.shape]
+    assert len(calls) == 1
+
+
+# The activation cache
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"critic": "separate"}])
+@pytest.mark.parametrize(("kind", "config"), [("gpt2", {}), ("gemma2", {"sliding_window": 3})])
+def test_replaying_the_frozen_blocks_changes_no_score_or_gradient(kind, config, settings):
+    fast, plain = fast_and_plain(kind, config, train_blocks=1, **settings)
+    collect(text_envs(), plain, group_size=2)
+    experience = collect(text_envs(), fast, group_size=2)
+    fast_calls, plain_calls = calls_of_block(fast), calls_of_block(plain)
+    assert_same_update(fast, plain, experience)
+    assert (len(fast_calls), len(plain_calls)) == (0, 1)
+
+
+def test_episodes_of_an_earlier_rollout_are_computed_again():
+    fast, plain = fast_and_plain(train_blocks=1)
+    earlier = collect(text_envs(), fast)
+    collect(text_envs(prompts=["gggg"]), fast)
+    calls = calls_of_block(fast)
+    assert_same_update(fast, plain, earlier)
+    assert len(calls) == 1
+
+
+def test_cached_activations_survive_rows_that_jump_finish_and_start_again():
+    fast, plain = fast_and_plain("llama", train_blocks=1)
+    steps = [
+        {0: [A], 1: [B, C], 2: [A]},
+        {0: [A, B, C], 1: [B, C, A], 2: [C, C]},
+        {0: [A, B, C, A], 2: [C, C, B]},
+        {2: [C, C, B, A, A]},
+    ]
+    _, store = play(fast, steps)
+    calls = calls_of_block(fast)
+    # Row 2 is env 2's first episode, which its second has displaced.
+    for rows, expected_calls in (([0, 1, 3, 4, 5, 6, 7, 8], 0), ([0, 1], 0), (range(9), 1)):
+        batch = store.batch(np.array(rows))
+        torch.testing.assert_close(fast.value(batch), plain.value(batch))
+        assert len(calls) == expected_calls
+
+
+def test_blocks_that_a_script_unfreezes_are_not_replayed():
+    agent = tiny_agent(train_blocks=1)
+    before = agent.model.transformer.wpe.requires_grad_(True).weight.clone()
+    list(make_ppo(text_envs(), agent).iterate())
+    assert not torch.equal(agent.model.transformer.wpe.weight, before)
+
+
+def test_a_block_that_shares_a_trained_weight_is_not_replayed():
+    def build(fast_paths):
+        model = tiny_model("llama", num_hidden_layers=3)
+        model.model.layers[1].mlp = model.model.layers[2].mlp
+        return LanguageAgent(
+            model, letter_tokenizer(), train_blocks=1, precision="fp32", fast_paths=fast_paths
+        )
+
+    fast, plain = build(True), build(False)
+    experience = collect(text_envs(), fast)
+    first, shared = calls_of_block(fast, 0), calls_of_block(fast, 1)
+    assert_same_update(fast, plain, experience)
+    assert (len(first), len(shared)) == (0, 2)
+
+
+def test_cached_activations_are_void_once_a_frozen_weight_changes():
+    fast, plain = fast_and_plain(train_blocks=1)
+    experience = collect(text_envs(), fast)
+    nn.init.normal_(plain.model.transformer.wpe.weight)
+    fast.load_state_dict(plain.state_dict())
+    calls = calls_of_block(fast)
+    assert_same_update(fast, plain, experience)
+    assert len(calls) == 1
+
+
+def test_the_trial_of_bf16_runs_the_frozen_blocks_in_both_passes():
+    agent = tiny_agent(train_blocks=1)
+    calls = calls_of_block(agent)
+    precision.sampler_gap(agent, CPU, steps=3)
+    assert len(calls) == 3 + 1
