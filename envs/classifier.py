@@ -67,7 +67,8 @@ class ClassifierReward:
                 "Name a sequence classifier."
             )
         self._config = config
-        self._label = _label_index(str(model), config.id2label, label)
+        labels = {int(index): name for index, name in (config.id2label or {}).items()}
+        self._label = _label_index(str(model), labels, label)
         self._tokenizer = load_tokenizer(model, "reward model")
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         self._context = min(self._tokenizer.model_max_length, context or _LONGEST_CONTEXT)
