@@ -71,7 +71,7 @@ class PPO:
             place(agent, self._device, config.shard)
             self.collector = Collector(envs, agent, config)
             self.reward_scaler = RewardScaler(envs.num_envs, config.gamma)
-            self.parent = start_from(config.init_from, agent, self.reward_scaler)
+            self.parent = start_from(config.init_from, envs, agent, self.reward_scaler)
             self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
             self.kl = KLController(config, envs.num_envs)
             self.learner = Learner(agent, config, policy_loss)

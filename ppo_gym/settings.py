@@ -23,6 +23,7 @@ _BOUNDS = {
     "below": operator.lt,
 }
 _OTHER_NAMES = {"lr": "learning_rate", "n_epochs": "update_epochs", "beta": "kl_coef"}
+_MOST_LISTED = 25
 _NOUNS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
 
 
@@ -115,10 +116,19 @@ def check_names(given: Collection[str], known: Collection[str]) -> None:
     unknown = [name for name in given if name not in known]
     if not unknown:
         return
-    typed = str(unknown[0]).lower()
-    nearest = difflib.get_close_matches(_OTHER_NAMES.get(typed, typed), known, n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else f"Use: {', '.join(known)}."
+    if nearest := nearest_name(str(unknown[0]), known):
+        advice = f"Did you mean {nearest}?"
+    elif len(known) <= _MOST_LISTED:
+        advice = f"Use: {', '.join(known)}."
+    else:
+        advice = "The settings are the flags that --help lists, with underscores."
     raise InputError(f'There is no setting "{unknown[0]}" here. {advice}')
+
+
+def nearest_name(typed: str, known: Collection[str]) -> str | None:
+    typed = typed.lower()
+    nearest = difflib.get_close_matches(_OTHER_NAMES.get(typed, typed), known, n=1)
+    return nearest[0] if nearest else None
 
 
 def checked_setting(declared: Field, value: object) -> Any:

@@ -19,6 +19,7 @@ from ppo_gym.runs.history import RETURN, Curve, History
 from ppo_gym.settings import Values
 
 _HELD_OUT = "eval/episodic_return"
+_OPTIONAL = ("changes", "init_from", "stop_at_return")  # any run may have these, or lack them
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,10 @@ def _t_quantile(freedom: int) -> float:
 def _differing(settings: list[Values]) -> list[str]:
     """A setting that only some kinds of run have counts only if it differs among those."""
     names = dict.fromkeys(name for one in settings for name in one)
-    values = {name: {json.dumps(one[name]) for one in settings if name in one} for name in names}
+    values = {
+        name: {json.dumps(one.get(name)) for one in settings if name in one or name in _OPTIONAL}
+        for name in names
+    }
     if differing := [name for name in names if len(values[name]) > 1]:
         return differing
     return [name for name in names if not all(name in one for one in settings)]

@@ -1,17 +1,18 @@
 """Turns settings dataclasses into flat flags. Parsing gives only those that were typed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, make_dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, TypedDict, get_args, get_origin
 
 import docstring_parser
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from ppo_gym.settings import Values, alternatives
+from ppo_gym.errors import InputError, excerpt
+from ppo_gym.settings import Values, alternatives, flag, nearest_name
 
 _METAVARS = {int: "INT", float: "NUMBER", str: "TEXT", Path: "PATH"}
 _OWN_METAVARS = {
@@ -46,8 +47,12 @@ def parse(
     positional: Collection[str] = (),
     *,
     help_is_a_flag: bool = False,
+    explain_unknown: Callable[[str], None] | None = None,
 ) -> Values:
-    """With `help_is_a_flag`, `--help` prints nothing and is given back as `help`."""
+    """With `help_is_a_flag`, `--help` prints nothing and is given back as `help`.
+
+    `explain_unknown` gets the name of a flag that the command lacks, and may raise a better error.
+    """
     parts: list[Any] = []
     taken: set[str] = set()
     for group in groups:
@@ -71,7 +76,8 @@ def parse(
     if help_is_a_flag:
         parts.append(("help", Annotated[bool, tyro.conf.arg(aliases=["-h"])], False))
 
-    parsed: object = tyro.cli(
+    parsed: object
+    parsed, unknown = tyro.cli(
         make_dataclass("Command", parts, kw_only=True),
         prog=f"ppo-gym {command}",
         description=description,
@@ -79,7 +85,10 @@ def parse(
         add_help=not help_is_a_flag,
         config=(tyro.conf.OmitArgPrefixes,),
         registry=_registry,
+        return_unknown_args=True,
     )
+    if unknown:
+        _refuse(command, unknown, taken - set(positional), explain_unknown)
     values: Values = {}
     for name, value in vars(parsed).items():
         if not name.startswith("group_"):
@@ -89,6 +98,20 @@ def parse(
         else:
             values |= {name: uses for name, uses in vars(value).items() if uses}
     return values
+
+
+def _refuse(
+    command: str, words: list[str], known: set[str], explain: Callable[[str], None] | None
+) -> NoReturn:
+    flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+    if not flags:
+        raise InputError(f"{command} has no use for {excerpt(words[0])}. See --help.")
+    name = flags[0].removeprefix("--").replace("-", "_")
+    if explain:
+        explain(name)
+    nearest = nearest_name(name, known)
+    advice = f"Did you mean {flag(nearest)}?" if nearest else "See --help."
+    raise InputError(f"{command} has no flag {flags[0]}. {advice}")
 
 
 def _annotation(declared: Field, group: Group) -> object:

@@ -6,12 +6,12 @@ from pathlib import Path
 import ppo_gym
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli.flags import Group, parse
-from ppo_gym.recipes.settings import RunSettings
-from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL
+from ppo_gym.recipes.settings import DECLARED, RunSettings
+from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL, check_may_change
 
 _DESCRIPTION = """\
-Continue a run from its last whole checkpoint. What is left out stays as the run had it, and what \
-is changed is recorded. A new budget counts from the run's start.
+Continue a run from its last whole checkpoint. What is left out stays as the run had it, and a \
+change to its budget or its learning is recorded. A new budget counts from the run's start.
 
 examples:
   ppo-gym resume runs/a
@@ -36,5 +36,10 @@ def run(args: list[str]) -> None:
         Group("run", PPOConfig, INCIDENTAL, defaults=None),
         Group("speed", RunSettings, ("jobs", "fast_paths"), defaults=None),
     ]
-    typed = parse("resume", args, _DESCRIPTION, groups, ["run_dir"])
+    typed = parse("resume", args, _DESCRIPTION, groups, ["run_dir"], explain_unknown=_explain)
     ppo_gym.resume(**typed)
+
+
+def _explain(name: str) -> None:
+    if name in DECLARED:
+        check_may_change(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import NoneType
 
 from ppo_gym.data.text_files import read_text
-from ppo_gym.errors import InputError, excerpt
+from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Values, alternatives, check_names, checked_setting
 
@@ -59,7 +59,8 @@ def known_settings(given: Values, declared: Mapping[str, Field]) -> Values:
 
 
 def _read(path: Path) -> Values:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
     # YAML 1.2, in which 3e-4 is a number and "no" is a word. PyYAML reads 1.1.
     yaml, suffix = YAML(typ="safe", pure=True), path.suffix.lower()
@@ -70,9 +71,11 @@ def _read(path: Path) -> Values:
         settings = tomllib.loads(text) if suffix == ".toml" else yaml.load(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}"
+        raise InputError(f"{path} cannot be parsed: {error.problem}. Fix {place}.") from error
     except (tomllib.TOMLDecodeError, YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).replace('"<unicode string>"', path.name).split())
-        raise InputError(f"{path} cannot be parsed: {cause[:300]}. Fix that place.") from error
+        raise InputError(f"{path} cannot be parsed ({brief(error)}). Fix that place.") from error
     if not settings or not isinstance(settings, dict):
         found = excerpt(settings) if settings else "no settings"
         raise InputError(f"{path} holds {found}. Give it a setting on each line.")

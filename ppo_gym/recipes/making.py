@@ -18,6 +18,7 @@ from ppo_gym.settings import Values
 from ppo_gym.training.callbacks import Callback
 from ppo_gym.training.ppo_run import Result
 from ppo_gym.training.report import Report
+from ppo_gym.training.trackers import create_mlflow_store
 
 Location = str | os.PathLike
 
@@ -49,6 +50,8 @@ class SeedRuns:
                 check_free(user_path(run_dir))
         options: Values = {"resume": resume, "callbacks": callbacks, "allow_changes": allow_changes}
         options = {name: value for name, value in options.items() if value}
+        if self._jobs > 1 and "mlflow" in self.settings[0].get("log_to", ()):
+            create_mlflow_store()
         jobs = {f"seed {x['seed']}": partial(_train, x, options) for x in self.settings}
         return run_jobs(jobs, self._jobs, [self._spec])
 
@@ -83,6 +86,8 @@ def make(
     or YAML file of more, which keywords override. Given several seeds, the result has just
     `train()`, which trains a run for each, `jobs` at a time, and gives their results.
     """
+    if "callbacks" in settings:
+        raise InputError("Callbacks go to train: make(...).train(callbacks=[...]).")
     named = {"env_id": env_id, "config": config, "seed": seed}
     runs = SeedRuns(gather_settings({k: x for k, x in named.items() if x is not None} | settings))
     if len(runs.settings) > 1 or isinstance(seed, Sequence):

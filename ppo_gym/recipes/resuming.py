@@ -21,7 +21,7 @@ from ppo_gym.recipes.settings import DECLARED
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import CLIPPED_LOSS, ESTIMATOR
 from ppo_gym.runs.paths import user_path
-from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL
+from ppo_gym.runs.recorded import check_may_change
 from ppo_gym.settings import Values, checked, checked_setting, name_and_flag
 from ppo_gym.supervised.settings import SETTINGS, StageSettings
 from ppo_gym.training.callbacks import Callback
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from ppo_gym.supervised.commands import Result as StageResult
 
 _IN_A_SCRIPT = "Resume it there, with .train(resume=True)."
-_MAY_CHANGE = (*ENDS, *CHANGEABLE, *INCIDENTAL)
 _LEFT_OUT_IF_NONE = (*BUDGETS, "epochs", "checkpoint_every", "micro_batch_size", "device")
 _DECLARED = {declared.name: declared for declared in fields(StageSettings)} | DECLARED
 
@@ -64,11 +63,8 @@ def resume(
 
 def _checked(changes: Values) -> Values:
     changes = known_settings(changes, _DECLARED)
-    if fixed := [name for name in changes if name not in _MAY_CHANGE]:
-        raise InputError(
-            f"A resumed run keeps its {name_and_flag(fixed[0])}. To change that, start a new run "
-            "from this one with init_from (--init-from)."
-        )
+    for name in changes:
+        check_may_change(name)
     given = {
         name: x for name, x in changes.items() if x is not None or name not in _LEFT_OUT_IF_NONE
     }

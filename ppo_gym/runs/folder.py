@@ -108,6 +108,10 @@ class RunFolder:
         ranks.on_rank_zero(lambda: storage.write_json(self.config, self.path / "config.json"))
         return [change for change in changes if change["setting"] in CHANGEABLE]
 
+    @property
+    def has_new_settings(self) -> bool:
+        return any(change["setting"] in CHANGEABLE for change in self._changes)
+
     def has_changed(self, setting: str, since: int) -> bool:
         """Whether a resume has changed it after the checkpoint of that iteration was saved."""
         recorded = [x for x in self.config.get("changes", ()) if x["iteration"] >= since]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ppo_gym.errors import InputError, brief
-from ppo_gym.settings import Values
+from ppo_gym.settings import Values, name_and_flag
 
 FORMAT_VERSION = 1
 _SECTIONS = {"ppo": ("ppo", "env", "agent"), "supervised": ("stage", "settings", "data")}
@@ -94,6 +94,14 @@ def differences(then: Values, now: Values) -> dict[str, tuple[object, object]]:
         for name in (*old, *added)
         if json.dumps(old.get(name)) != json.dumps(new.get(name))  # so that NaN equals itself
     }
+
+
+def check_may_change(setting: str) -> None:
+    if setting not in (*ENDS, *CHANGEABLE, *INCIDENTAL):
+        raise InputError(
+            f"A resumed run keeps its {name_and_flag(setting)}. To change that, start a new run "
+            "from this one with init_from (--init-from)."
+        )
 
 
 def own_name(name: str) -> str:

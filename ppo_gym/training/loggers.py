@@ -24,10 +24,12 @@ class Logger(Protocol):
 class Loggers:
     def __init__(self) -> None:
         self._open: dict[str, Logger] = {}
+        self._run_dir = Path()
 
     def open(
         self, names: Iterable[LoggerName], run_dir: Path, settings: Values, resumed_at: int | None
     ) -> None:
+        self._run_dir = run_dir
         for name in dict.fromkeys(names):
             with self._guarded(name):
                 if name == "csv":
@@ -56,5 +58,7 @@ class Loggers:
             advice = "TensorBoard has all the curves."
             if isinstance(error, ImportError):
                 advice = f"Install it: pip install {name}"
-            message = f"Logging to {name} has stopped ({brief(error)}). {advice}"
+            message = (
+                f"Logging to {name} has stopped for {self._run_dir} ({brief(error)}). {advice}"
+            )
             warnings.warn(message, InputWarning, stacklevel=1)

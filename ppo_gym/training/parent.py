@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import Agent, AgentHooks, module_of
 from ppo_gym.algorithm.normalizers import RewardScaler
@@ -14,6 +15,7 @@ from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS, Checkpoint
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import user_path
+from ppo_gym.runs.spaces import space_from_json, space_to_json
 from ppo_gym.settings import Values, name_and_flag
 
 # With another value of one of these, the same weights would be another policy.
@@ -43,12 +45,14 @@ def check_same_policy(folder: RunFolder, settings: Mapping[str, object]) -> None
             if recorded[name] != (list(value) if isinstance(value, tuple) else value):
                 raise InputError(
                     f"{folder.path} was trained with {name_and_flag(name)} = "
-                    f"{excerpt(recorded[name])}, so its weights do not fit {excerpt(value)}. To "
-                    "start from it, keep that setting."
+                    f"{excerpt(recorded[name])}, and with {excerpt(value)} its weights would be "
+                    "another policy. To start from it, keep that setting."
                 )
 
 
-def start_from(source: str | Path | None, agent: Agent, scaler: RewardScaler) -> Values | None:
+def start_from(
+    source: str | Path | None, envs: VectorEnv, agent: Agent, scaler: RewardScaler
+) -> Values | None:
     """Loads the parent's weights and statistics, and gives what `config.json` records of it."""
     if source is None:
         return None
@@ -64,7 +68,11 @@ def start_from(source: str | Path | None, agent: Agent, scaler: RewardScaler) ->
     # The critics need not match: a run with a group baseline has none.
     tensors, file = trained_tensors(module_of(agent)), checkpoint.path / WEIGHTS
     ours, theirs = _of_critic(tensors), _of_critic(storage.tensor_shapes(file))
-    storage.read_tensors(tensors, file, skip=() if ours == theirs else ours | theirs)
+    try:
+        storage.read_tensors(tensors, file, skip=() if ours == theirs else ours | theirs)
+    except InputError:
+        _check_same_spaces(folder, envs)
+        raise
 
     state = checkpoint.state()
     statistics = state["ppo"]["ranks"][0]["reward_scaler"]
@@ -73,6 +81,19 @@ def start_from(source: str | Path | None, agent: Agent, scaler: RewardScaler) ->
     )
     run_dir = os.path.abspath(folder.path)
     return {"run_dir": run_dir, "iteration": state["iteration"], "steps": state["steps"]}
+
+
+def _check_same_spaces(folder: RunFolder, envs: VectorEnv) -> None:
+    recorded = folder.config["env"]
+    ours = {"observation": envs.single_observation_space, "action": envs.single_action_space}
+    for kind, space in ours.items():
+        if recorded[f"{kind}_space"] != space_to_json(space):
+            theirs = space_from_json(recorded[f"{kind}_space"])
+            raise InputError(
+                f"{folder.path} was trained on {recorded['id']}, whose {kind} space is "
+                f"{excerpt(theirs)}, and this env's is {excerpt(space)}. Start from a run with "
+                "the same spaces."
+            )
 
 
 def _of_critic(tensors: Mapping[str, object]) -> set[str]:

@@ -86,6 +86,8 @@ def train(
         session.say("A callback stopped it.")
     elif not has_work:
         session.say("Its budget was already spent. To extend it, give a budget above those counts.")
+    if not has_work and folder.has_new_settings:
+        session.say("Nothing was trained, so the run keeps the settings that it had.")
     if result.after:
         before = {"before": result.before} if result.before else {}
         session.say(console.summary(before | {"after": result.after}))
@@ -144,6 +146,10 @@ class _Run:
         ppo, folder = self._ppo, self._session.folder
         if ppo.iteration:
             raise InputError(f"{folder.path} has no checkpoint for this PPO. Make a new one.")
+        if ppo.parent:
+            self._session.say(
+                "Starting from {run_dir}, iteration {iteration}".format_map(ppo.parent)
+            )
         if self._evaluate.is_on:
             self._before = self._evaluate.now()
         if ppo.reference is not None:

@@ -137,6 +137,14 @@ class MLflow:
         return run.info.run_id
 
 
+def create_mlflow_store() -> None:
+    """Before several jobs start: they would race to create the tables of a new local store."""
+    with suppress(Exception):  # each job will say what is wrong
+        import mlflow
+
+        mlflow.MlflowClient()
+
+
 def _key(tag: str) -> str:
     """MLflow refuses a whole batch for one name with other characters."""
     return re.sub(r"[^\w./ -]", "_", tag)

@@ -264,3 +264,17 @@ def test_every_command_has_a_plain_help_page(capsys, command):
     page = capsys.readouterr().out
     assert f"ppo-gym {command}" in page
     assert "{None}" not in page
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train --lr 1e-3 CartPole-v1", "Did you mean --learning-rate?"),
+        ("train CartPole-v1 --gama=0.9", "Did you mean --gamma?"),
+        ("train CartPole-v1 Pendulum-v1", "no use for 'Pendulum-v1'"),
+        ("resume run --gamma 0.9", "keeps its gamma"),
+        ("eval run --zzz", "eval has no flag --zzz. See --help."),
+    ],
+)
+def test_a_flag_that_the_command_lacks_is_explained(refusal, command, message):
+    assert message in refusal(command)

@@ -153,7 +153,7 @@ def test_a_text_run_inherits_its_parent_s_model_and_adapter(model_dir):
     ("env_id", "settings", "message"),
     [
         ("Pendulum-v1", {"activation": "relu"}, "activation.*keep that setting"),
-        ("CartPole-v1", {}, "same spaces"),
+        ("CartPole-v1", {}, "trained on Pendulum-v1, whose observation space.*same spaces"),
         ("ppo_gym/Sentiment-v0", {}, "another kind of agent"),
         ("Pendulum-v1", {"init_from": "nowhere"}, "not a run"),
     ],
@@ -162,3 +162,17 @@ def test_a_parent_that_does_not_fit_is_refused(env_id, settings, message):
     pendulum("a").train()
     with pytest.raises(InputError, match=message):
         ppo_gym.make(env_id, **{"init_from": "a"} | settings)
+
+
+def test_a_finished_run_says_that_it_keeps_its_settings(capsys):
+    pendulum("run").train()
+    ppo_gym.resume("run", learning_rate=1e-4)
+    assert "keeps the settings that it had" in capsys.readouterr().out
+    assert recorded("run")["ppo"]["learning_rate"] == 0.002
+
+
+def test_a_comparison_shows_a_parent_beside_other_differences():
+    settings = {"num_steps": 256, "num_envs": 1, "update_epochs": 1}
+    pendulum("runs/a", **settings).train()
+    pendulum("runs/b", init_from="runs/a", learning_rate=1e-4, **settings).train()
+    assert {"init_from", "learning_rate"} < set(ppo_gym.compare("runs").rows[0])
