@@ -178,6 +178,6 @@ def _resolved(
     if advantage is not None and not callable(advantage):
         raise InputError(f"advantage= takes a function. Use PPOConfig(advantage={advantage!r}).")
     estimator = needs_of(advantage)
-    if estimator and estimator.name in ESTIMATORS:
+    if estimator and estimator is needs_of(ESTIMATORS.get(estimator.name)):
         config = replace(config, advantage=estimator.name)  # type: ignore[arg-type]
     return config.resolved(AgentHooks.of(agent).defaults, estimator=estimator, loss=needs_of(loss))

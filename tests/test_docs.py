@@ -83,7 +83,7 @@ def test_runs(capsys):
     run_snippets("docs/runs.md")
     assert len(Path("rates.csv").read_text().splitlines()) == 3
     assert "learning_rate changes from" in capsys.readouterr().out
-    assert Path("runs/further/curves.csv").exists()
+    assert Path("runs/further/ppo-gym-curves.csv").exists()
 
 
 def test_reading_a_run(capsys):

@@ -10,6 +10,7 @@ from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, Unset, Values, name_and_flag, overridable, setting
 
 BUDGETS = ("total_timesteps", "num_iterations")
+_GROUP_SIZE = 4
 LoggerName = Literal["csv", "wandb", "mlflow"]
 
 
@@ -133,14 +134,10 @@ class PPOConfig(Settings):
         `estimator` stands in for the one that `advantage` names.
         """
         layers = [*defaults, self.given()]
-        chosen_at = len(defaults)
         if estimator is None:
-            chosen_at = max((i for i, x in enumerate(layers) if "advantage" in x), default=0)
-            name = PPOConfig.of(merge_layers(layers)).advantage
-            estimator = estimator_needs(name)
+            estimator = estimator_needs(PPOConfig.of(merge_layers(layers)).advantage)
         declared = [estimator, loss] if loss else [estimator]
-        # The layers below the one that chose the estimator were tuned for another.
-        layers.insert(chosen_at, _ruled_out(estimator, loss))
+        layers.insert(-1, _ruled_out(merge_layers(defaults), estimator, loss))
         own = {name: x.default for name, x in vars(PPOConfig()).items() if isinstance(x, Unset)}
         config = PPOConfig.of(merge_layers([own, *map(_suited_to, declared), *layers]))
         _check_needs(config, estimator, loss)
@@ -168,12 +165,15 @@ def estimator_needs(name: str) -> Needs:
 
 def _suited_to(needs: Needs) -> Values:
     # A group's baseline has already centred the advantages.
-    for_groups = {"group_size": 4, "norm_adv": False} if needs.groups else {}
+    for_groups = {"group_size": _GROUP_SIZE, "norm_adv": False} if needs.groups else {}
     return {**for_groups, **needs.defaults}
 
 
-def _ruled_out(estimator: Needs, loss: Needs | None) -> Values:
+def _ruled_out(defaults: Values, estimator: Needs, loss: Needs | None) -> Values:
+    """What overrides `defaults`, which may have been tuned for another estimator."""
     values: Values = {}
+    if estimator.groups and defaults.get("group_size") == 1:
+        values["group_size"] = _GROUP_SIZE
     if estimator.whole_episodes or (loss and loss.whole_episodes):
         values["num_steps"] = None
     if not estimator.critic:
@@ -192,6 +192,8 @@ def _check_needs(config: PPOConfig, estimator: Needs, loss: Needs | None) -> Non
             raise InputError(
                 f"{needs.name} needs whole episodes: set {name_and_flag('num_steps')} to None."
             )
+    if loss and loss.critic and not estimator.critic:
+        raise InputError(f"{loss.name} needs a critic, and {estimator.name} has none. Use gae.")
     if config.critic_warmup and not estimator.critic:
         raise InputError(
             f"{estimator.name} has no critic to warm up. Set {name_and_flag('critic_warmup')} to 0."

@@ -30,7 +30,7 @@ def needs(
     """
 
     def declare(function: F) -> F:
-        vars(function)["needs"] = Needs(
+        function.needs = Needs(  # type: ignore[attr-defined]
             name=getattr(function, "__name__", type(function).__name__),
             critic=critic,
             groups=groups,

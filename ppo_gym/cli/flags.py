@@ -11,6 +11,7 @@ import docstring_parser
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
+from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.errors import InputError, excerpt
 from ppo_gym.settings import Values, alternatives, flag, nearest_name
 
@@ -37,6 +38,10 @@ class Group:
     """What the help shows in place of the dataclass's own. None shows no defaults."""
     repeated: Mapping[str, object] = field(default_factory=dict)
     """The flags that may be given several times, each with the type of one occurrence."""
+
+    @property
+    def all_repeated(self) -> Mapping[str, object]:
+        return {"log_to": tuple[LoggerName, ...], **self.repeated}
 
 
 def parse(
@@ -65,7 +70,7 @@ def parse(
             if declared.name in positional:
                 default = field(default=declared.default)
                 parts.append((declared.name, Annotated[annotation, tyro.conf.Positional], default))
-            elif declared.name in group.repeated:
+            elif declared.name in group.all_repeated:
                 repeated.append((declared.name, annotation, field(default=())))
             else:
                 flags[declared.name] = annotation
@@ -97,6 +102,8 @@ def parse(
             values |= value
         else:
             values |= {name: uses for name, uses in vars(value).items() if uses}
+    for name in values.keys() & {"log_to", "env_kwargs"}:  # each use adds to the others
+        values[name] = [word for words in values[name] for word in words]
     return values
 
 
@@ -119,8 +126,8 @@ def _annotation(declared: Field, group: Group) -> object:
     options: Values = {"help": partial(_help, group.settings, name), "help_behavior_hint": hint}
     if declared.type is not bool:
         options["metavar"] = _metavar(name, declared.type)
-    if name in group.repeated:
-        kind = tuple[group.repeated[name], ...]  # type: ignore[name-defined]
+    if name in group.all_repeated:
+        kind = tuple[group.all_repeated[name], ...]  # type: ignore[name-defined]
         return Annotated[kind, tyro.conf.UseAppendAction, tyro.conf.arg(**options)]
     return Annotated[declared.type, tyro.conf.arg(**options)]
 

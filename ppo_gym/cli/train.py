@@ -46,17 +46,23 @@ def run(args: list[str]) -> None:
 def _tidied(typed: Values) -> Values:
     """From the words of a command line to the keywords of `make`."""
     if "seed" in typed:
-        for words in typed["seed"]:  # the env's id may follow the seeds
-            if words and isinstance(words[-1], str) and typed["env_id"] is None:
-                typed["env_id"] = words[-1]
-        typed["seed"] = [word for word in typed["seed"][-1] if word != typed["env_id"]]
-    if "env_kwargs" in typed:
-        typed["env_kwargs"] = [word for words in typed["env_kwargs"] for word in words]
+        typed["seed"], typed["env_id"] = _seeds_and_env(typed["seed"], typed["env_id"])
     if "stop_strings" in typed:  # a shell hands over \n as two characters
         typed["stop_strings"] = [stop.replace("\\n", "\n") for stop in typed["stop_strings"]]
     if typed["env_id"] is None:
         del typed["env_id"]
     return typed
+
+
+def _seeds_and_env(
+    uses: list[tuple[int | str, ...]], env_id: str | None
+) -> tuple[list[int | str], str | None]:
+    """The last `--seed` counts. It takes every word up to the next flag, and so the env's id too
+    in `--seed 1 2 CartPole-v1`."""
+    for words in uses:
+        if env_id is None and words and isinstance(words[-1], str):
+            env_id = words[-1]
+    return [word for word in uses[-1] if word != env_id], env_id
 
 
 def _show_help(typed: Values) -> None:

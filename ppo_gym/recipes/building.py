@@ -1,5 +1,6 @@
 """From one run's settings to its `PPO`, with the cheap checks before the slow loads."""
 
+import gc
 from contextlib import ExitStack, closing
 
 from gymnasium import spaces
@@ -35,6 +36,7 @@ _NOT_INHERITED = ("seed", "fast_paths", "precision", "gradient_checkpointing")
 
 def build(given: Values) -> PPO:
     """`given` is what `gather_settings` gives, with a single `seed`."""
+    gc.collect()  # an earlier run may still hold its model, or its envs' processes
     spec = find_spec(given["env_id"])
     is_text = is_text_env(spec)
     other_kind, not_ours = ("control", FOR_CONTROL) if is_text else ("text", FOR_TEXT)
@@ -107,8 +109,14 @@ def _agent_settings(given: Values, preset: presets.Preset, agent_class: str) -> 
     check_same_policy(parent, given)
     recorded = parent.config["agent"].get("settings", {})
     inherited = {name: x for name, x in recorded.items() if name not in _NOT_INHERITED}
-    if inherited.get("critic") == "none":
-        del inherited["critic"]
+    if "log_std_init" in given:
+        raise InputError(
+            f"A run that starts from {parent.path} takes its standard deviation with its weights. "
+            "Leave out log_std_init (--log-std-init)."
+        )
+    if inherited.get("critic") == "none" or not _config(given, preset, {}).uses_critic:
+        inherited.pop("critic", None)
+        inherited.pop("critic_model", None)
     return preset.agent | inherited | given
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -163,6 +164,7 @@ def code_named(env_id: str, kwargs: Values) -> list[str]:
 @contextmanager
 def _signals_for_workers(starts_workers: bool) -> Iterator[None]:
     """They inherit these: a terminal sends Ctrl-C to them too, and they must live to be closed."""
+    starts_workers &= threading.current_thread() is threading.main_thread()  # only it may
     theirs = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: signal.SIG_DFL}
     ours = {x: signal.signal(x, handler) for x, handler in theirs.items() if starts_workers}
     try:

@@ -63,7 +63,11 @@ def evaluate(
             read_tensors(reference.tensors, folder.reference)
         evaluation = play_held_out(envs, policy.agent, config, reference, seed)
     if camera:
-        with seeded(seed, device_of(policy.agent), config.num_threads):
-            act = partial(policy.predict, deterministic=config.eval_deterministic)
-            camera.film(act, seed, config.episode_step_limit)
+        act = partial(policy.predict, deterministic=config.eval_deterministic)
+        try:
+            with seeded(seed, device_of(policy.agent), config.num_threads):
+                camera.film(act, seed, config.episode_step_limit)
+        except BaseException as error:
+            error.add_note(f"Only the video is lost: {evaluation}")
+            raise
     return evaluation

@@ -155,9 +155,19 @@ def _work(file: Path) -> None:
     except BaseException as error:
         if not isinstance(error, InputError | OSError | KeyboardInterrupt):
             traceback.print_exc()
-        result = error
+        result = _sendable(error)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     file.with_suffix(".result").write_bytes(cloudpickle.dumps(result))
+
+
+def _sendable(error: BaseException) -> BaseException:
+    """A user's own kind of error may not survive pickling."""
+    try:
+        return cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        plain = ChildProcessError(brief(error))
+        vars(plain)["__notes__"] = vars(error).get("__notes__", [])
+        return plain
 
 
 if __name__ == "__main__":

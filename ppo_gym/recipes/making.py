@@ -1,6 +1,5 @@
 """`ppo_gym.make`: what `ppo-gym train` sets up, from a script."""
 
-import gc
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -28,8 +27,10 @@ class SeedRuns:
 
     def __init__(self, given: Values) -> None:
         run = RunSettings(**RunSettings.among(given))
-        if run.env_id is None or not run.seed:
-            raise InputError("Name an env, such as CartPole-v1, and at least one seed if any.")
+        if run.env_id is None:
+            raise InputError("Name an env, such as CartPole-v1. See ppo-gym train --help.")
+        if not run.seed:
+            raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
         self._spec, self._jobs = find_spec(run.env_id), run.jobs
         self._run_dir = given.get("run_dir")
         self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
@@ -45,9 +46,11 @@ class SeedRuns:
         allow_changes: bool = False,
     ) -> list[Result]:
         """`PPO.train` for each seed. With `jobs`, each process calls its own copy of a callback."""
+        if self._run_dir is not None and len(self.settings) > 1:
+            check_free(user_path(self._run_dir))
         if self._run_dir is not None and not resume:
-            for run_dir in (self._run_dir, *(settings["run_dir"] for settings in self.settings)):
-                check_free(user_path(run_dir))
+            for settings in self.settings:
+                check_free(user_path(settings["run_dir"]))
         options: Values = {"resume": resume, "callbacks": callbacks, "allow_changes": allow_changes}
         options = {name: value for name, value in options.items() if value}
         if self._jobs > 1 and "mlflow" in self.settings[0].get("log_to", ()):
@@ -96,7 +99,6 @@ def make(
 
 
 def _train(given: Values, options: Values) -> Result:
-    gc.collect()  # the last seed's model may still be in memory
     ppo = build(given)
     with closing_envs(ppo.envs, ppo.eval_envs):
         return ppo.train(**options)

@@ -1,6 +1,7 @@
 """`ppo_gym.resume`: continues a run from its last whole checkpoint, or extends it."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 
 from ppo_gym.algorithm.config import BUDGETS, PPOConfig, merge_layers
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes.config_files import known_settings
 from ppo_gym.recipes.environments import close_envs, held_out_envs
@@ -52,9 +53,12 @@ def resume(
     """
     changes = _checked(changes)
     path = user_path(run_dir)
-    if (path / "config.json").exists() or not any(path.glob("seed*/config.json")):
-        return _resume(path, changes, callbacks, trust_code)
     runs = sorted(file.parent for file in path.glob("seed*/config.json"))
+    if (path / "config.json").exists() or not runs:
+        if runs:
+            message = f"{path} is a run itself, so those inside it, such as {runs[0]}, are left."
+            warnings.warn(f"{message} Resume each by its name.", InputWarning, stacklevel=2)
+        return _resume(path, changes, callbacks, trust_code)
     each = {run.name: partial(_resume, run, changes, callbacks, trust_code) for run in runs}
     env_id = RunFolder.open(runs[0]).config.get("env", {}).get("id")
     envs = [gym.registry[env_id]] if env_id in gym.registry else []

@@ -152,6 +152,8 @@ class RunFolder:
 
     def _take_over(self, recorded: Values, allow_changes: bool) -> None:
         """Refuses settings that the recorded run cannot go on with."""
+        if "parent" in recorded and self.checkpoints.all():  # they hold all that it gave
+            self.config.setdefault("parent", recorded["parent"])
         for name, (then, now) in differences(recorded, self.config).items():
             setting = own_name(name)
             if setting in ENDS or (setting in CHANGEABLE and allow_changes):

@@ -46,7 +46,7 @@ class History:
     def is_finished(self) -> bool:
         clock, (steps, iterations) = self.curves["time/total"], map(self.settings.get, BUDGETS)
         target = self.settings.get("stop_at_return")
-        if target is not None and self.curves[RETURN].values.max() >= target:
+        if target is not None and self.curves[RETURN].values[-1] >= target:
             return True
         if self.settings.get("library") != "ppo-gym":  # theirs end with their last episode
             return not steps or clock.steps[-1] >= 0.9 * steps

@@ -7,7 +7,7 @@ from ppo_gym.errors import InputError
 
 ACTIONS = "actions.{rank}.bin"
 ADVANTAGES, EPISODES, LOCK = "advantages.html", "episodes.jsonl", ".lock"
-METRICS, TRACKER_ID = "curves.csv", "{tracker}-run-id.json"
+METRICS, TRACKER_ID = "ppo-gym-curves.csv", "{tracker}-run-id.json"
 STAGE_RUN = "run"  # inside a model's folder, whose own config.json is transformers'
 EVENTS = "events.out.tfevents.*"
 JOURNAL_FILES = (EVENTS, ACTIONS.format(rank="*"), EPISODES)

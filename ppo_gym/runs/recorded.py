@@ -78,6 +78,8 @@ def short_settings(config: Values) -> Values:
                 short[own if short.get(own, value) == value else name] = value
     if short.get("stop_at_return") is None:  # a run from before that setting is alike
         short.pop("stop_at_return", None)
+    if "init_from" in short:
+        short["init_from"] += f", iteration {config['parent']['iteration']}"
     changes = [x for x in config.get("changes", ()) if x["setting"] in CHANGEABLE]
     if changes:
         template = "{setting} was {from} until iteration {iteration}"

@@ -55,6 +55,8 @@ class Result:
     out: Path
     held_out: dict[str, float]
     """`loss` and, on pairs, `accuracy`, `chosen_score` and `rejected_score`."""
+    stopped_early: bool = False
+    """A callback ended it before its last epoch was over."""
 
 
 def sft(model: Location, data: DataSource, out: Location, **options: Unpack[SFTOptions]) -> Result:
@@ -121,10 +123,12 @@ def run_stage(
         f"Trained on {len(training):,} rows for {loop.iteration} steps in "
         f"{time.perf_counter() - started:.0f} s. The model is in {out}"
     )
+    if loop.progress < 1:
+        session.say("A callback stopped it.")
     if metrics:
         shown = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in metrics.items())
         session.say(f"On {len(held_out):,} held-out rows: {shown}")
-    return Result(out, metrics)
+    return Result(out, metrics, stopped_early=loop.progress < 1)
 
 
 def _objective(

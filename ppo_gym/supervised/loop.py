@@ -63,7 +63,7 @@ class Loop:
         """To the end, from the session's checkpoint if it has one. Gives the held-out metrics."""
         if state := session.start(lambda: {"iteration": self.iteration, "steps": self.rows}):
             self.iteration, self.rows = state["iteration"], state["steps"]
-        progress = min(1.0, self.iteration / self._total)
+        progress = self.progress
         if progress < 1:
             session.record_changes()
         with closing(ProgressBar(self._settings.quiet, progress)) as bar:
@@ -79,11 +79,15 @@ class Loop:
         self._objective.finish(self._training)
         return self._evaluate(session) if self._held_out else {}
 
+    @property
+    def progress(self) -> float:
+        return min(1.0, self.iteration / self._total)
+
     def _iterate(self) -> Iterator[Report]:
-        for batch in self._batches(self._training):
-            metrics = {f"train/{name}": x for name, x in self._step(batch, self._total).items()}
+        for batch in self._batches():
+            metrics = {f"train/{name}": x for name, x in self._step(batch).items()}
             self.iteration, self.rows = self.iteration + 1, self.rows + len(batch)
-            yield Report(self.iteration, self.rows, self.iteration / self._total, metrics)
+            yield Report(self.iteration, self.rows, self.progress, metrics)
 
     def _evaluate_if_due(self, session: Session, report: Report) -> None:
         """The last evaluation is of the finished model, and is not made here."""
@@ -93,17 +97,17 @@ class Loop:
             report.metrics.update(_tagged(metrics))
             session.mark(eval_score=-metrics["loss"])
 
-    def _batches(self, examples: list[Example]) -> Iterator[list[Example]]:
+    def _batches(self) -> Iterator[list[Example]]:
         """Those that are still to come. Their order depends on the seed and the epoch alone."""
-        size = self._settings.batch_size
+        examples, size = self._training, self._settings.batch_size
         first_epoch, done = divmod(self.iteration, math.ceil(len(examples) / size))
         for epoch in range(first_epoch, self._settings.epochs):
             order = np.random.default_rng([self._settings.seed, epoch]).permutation(len(examples))
             for start in range(done * size if epoch == first_epoch else 0, len(examples), size):
                 yield [examples[i] for i in order[start : start + size]]
 
-    def _step(self, batch: list[Example], total: int) -> dict[str, float]:
-        metrics = self._means(batch)
+    def _step(self, batch: list[Example]) -> dict[str, float]:
+        metrics, total = self._means(batch), self._total
         warming = (self.iteration + 1) / math.ceil(_WARM_UP * total)
         rate = self._learning_rate * min(warming, 1 - self.iteration / total)
         norm = self.optimizer.step(rate)

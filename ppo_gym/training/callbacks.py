@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ppo_gym.compute import ranks
-from ppo_gym.errors import InputError, excerpt
+from ppo_gym.errors import InputError, RankError, excerpt
 from ppo_gym.training.session import Session
 
 _LONGEST_UNSAVED = 600  # seconds
@@ -76,6 +76,21 @@ class UserCallbacks(Generic[R]):
         self._session, self._callbacks = session, callbacks
 
     def __call__(self, report: R) -> bool:
+        stop, failure = False, None
+        try:
+            stop = self._call_each(report)
+        except Exception as error:  # the other ranks must hear of it, because saving takes all
+            failure = error
+        outcomes = ranks.all_gather((bool(self._callbacks), stop, failure is not None))
+        any_called, any_stop, any_failed = map(any, zip(*outcomes, strict=True))
+        if any_failed:
+            self._session.interrupts.stopped_together = True
+            raise failure or RankError("A callback has raised an error on another rank.")
+        if any_called:
+            self._session.mark()
+        return any_stop
+
+    def _call_each(self, report: R) -> bool:
         before = dict(report.metrics)
         # Only a truth value stops a run: a lambda gives back whatever its last call did.
         stop = [_is_true(callback(report)) for callback in self._callbacks]
@@ -86,9 +101,7 @@ class UserCallbacks(Generic[R]):
         }
         if added:
             self._session.log(added, report.steps)
-        if self._callbacks:
-            self._session.mark()
-        return any(ranks.all_gather(any(stop)))
+        return any(stop)
 
 
 class SaveCheckpoints:

@@ -101,13 +101,15 @@ class _Run:
         self._replies, self._watch = LogReplies(ppo, session), Watch(ppo, session)
         self.recent = RecentReturn(ppo.config.stop_at_return)
         self._before: Evaluation | None = None
+        self._before_as_json: Values | None = None
         saved = session.start(self._to_json)
         if saved:
             self._restore(saved)
         self._evaluate = Evaluate(ppo, session, [self._replies, self._watch])
         if not saved:
             self._begin()
-        self._before_as_json = _evaluation_to_json(self._before) if self._before else None
+        if self._before:
+            self._before_as_json = _evaluation_to_json(self._before)
 
     def finish(self, reports: Iterable[Report], callbacks: Sequence[Callback[Report]]) -> Result:
         ppo, session = self._ppo, self._session
@@ -161,7 +163,8 @@ class _Run:
         if ppo.reference is not None:
             storage.read_tensors(ppo.reference.tensors, folder.reference)
         has_new_kl_coef = folder.has_changed("kl_coef", since=saved["iteration"])
-        self._state.restore(saved["ppo"], keep_kl_coef=not has_new_kl_coef)
+        is_adapted = ppo.config.adaptive_kl is not None and not has_new_kl_coef
+        self._state.restore(saved["ppo"], keep_kl_coef=is_adapted)
         self._watch.monitor.memory = Memory(**saved["monitor"])
         self.recent.scores.extend(saved.get("recent_returns", ()))
         if saved["before"]:

@@ -96,3 +96,8 @@ def test_an_estimator_s_defaults_give_way_to_every_layer(given, agent, preset, e
 def test_an_agent_s_misspelt_default_is_named():
     with pytest.raises(InputError, match="Did you mean learning_rate"):
         PPOConfig().resolved({"learning_rat": 1})
+
+
+def test_defaults_that_were_tuned_for_a_critic_give_way_to_groups():
+    config = PPOConfig(advantage="grpo").resolved({"group_size": 1, "num_steps": 64})
+    assert (config.group_size, config.num_steps) == (4, None)

@@ -278,3 +278,8 @@ def test_every_command_has_a_plain_help_page(capsys, command):
 )
 def test_a_flag_that_the_command_lacks_is_explained(refusal, command, message):
     assert message in refusal(command)
+
+
+def test_log_to_adds_up(cli):
+    cli("train CartPole-v1 --num-iterations 1 --eval-episodes 0 --run-dir a --log-to csv --log-to")
+    assert Path("a/ppo-gym-curves.csv").exists()

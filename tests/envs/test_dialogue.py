@@ -22,7 +22,7 @@ from helpers import (
     vector,
 )
 from ppo_gym import InputError
-from ppo_gym.algorithm import gae
+from ppo_gym.algorithm import gae, passes
 from ppo_gym.envs import TextEnv, TextVectorEnv
 from ppo_gym.envs.puzzles import Fields, Lookup
 
@@ -96,7 +96,7 @@ def test_waiting_for_the_other_envs_changes_no_episode():
 def test_uneven_answers_on_a_sliding_window_model(num_steps):
     agent = tiny_agent("gemma2", {"sliding_window": 4})
     experience = collect(TextVectorEnv(8, **settings_for(tool(None))), agent, num_steps=num_steps)
-    torch.testing.assert_close(experience.log_probs, experience.per_step(agent.log_prob))
+    torch.testing.assert_close(experience.log_probs, passes.log_probs(agent, experience, None))
 
 
 def test_the_cap_ends_the_turn_and_the_episode_goes_on():

@@ -120,8 +120,20 @@ def learning():
             }
     [report] = cartpole(False, extend={"policy_loss": telling_loss}).iterate()
     results["metrics"] = report.metrics
+    results["callbacks"] = ranks.all_gather(callbacks_on_one_rank())
     if ranks.rank() == 0:
         Path("learning.json").write_text(json.dumps(results))
+
+
+def callbacks_on_one_rank():
+    def fail_later(report):
+        return 1 / (report.iteration - 3)
+
+    ppo = cartpole(False, num_iterations=99, checkpoint_every=99, run_dir="callbacks")
+    try:
+        ppo.train(callbacks=[fail_later] if ranks.rank() else [])
+    except Exception as error:
+        return type(error).__name__
 
 
 def stop(how):

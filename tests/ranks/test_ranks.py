@@ -99,6 +99,11 @@ def test_a_loss_s_own_metrics_are_joined_by_name(learned):
     assert [learned[1]["metrics"][f"losses/{name}"] for name in ("a", "b", "own")] == [1, 100, 7]
 
 
+def test_a_callback_of_one_rank_that_raises_saves_and_stops_all(learned):
+    assert learned[1]["callbacks"] == ["RankError", "ZeroDivisionError"]
+    assert checkpoints(learned[0] / "callbacks")[-1].name.endswith("03")
+
+
 def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
     (_, survivor), (_, killed) = unsupervised("kill")
     assert (survivor, killed) == (1, -9)

@@ -153,6 +153,7 @@ def test_a_text_run_inherits_its_parent_s_model_and_adapter(model_dir):
     ("env_id", "settings", "message"),
     [
         ("Pendulum-v1", {"activation": "relu"}, "activation.*keep that setting"),
+        ("Pendulum-v1", {"log_std_init": -3}, "Leave out log_std_init"),
         ("CartPole-v1", {}, "trained on Pendulum-v1, whose observation space.*same spaces"),
         ("ppo_gym/Sentiment-v0", {}, "another kind of agent"),
         ("Pendulum-v1", {"init_from": "nowhere"}, "not a run"),
@@ -176,3 +177,24 @@ def test_a_comparison_shows_a_parent_beside_other_differences():
     pendulum("runs/a", **settings).train()
     pendulum("runs/b", init_from="runs/a", learning_rate=1e-4, **settings).train()
     assert {"init_from", "learning_rate"} < set(ppo_gym.compare("runs").rows[0])
+
+
+def test_runs_from_two_checkpoints_of_one_parent_are_not_seeds_of_one_experiment():
+    settings = {"num_steps": 256, "num_envs": 1, "update_epochs": 1}
+    pendulum("a").train()
+    for iteration in (1, 2):
+        parent = f"a/checkpoints/{iteration:08d}"
+        pendulum(f"runs/{iteration}", init_from=parent, **settings).train()
+    assert [row["runs"] for row in ppo_gym.compare("runs").rows] == [1, 1]
+
+
+def test_a_script_resumes_a_child_whose_parent_is_gone():
+    pendulum("a").train(), pendulum("b", init_from="a").train()
+    shutil.rmtree("a")
+    assert pendulum("b", num_iterations=3).train(resume=True).iterations == 3
+    assert recorded("b")["parent"]["iteration"] == 2
+
+
+def test_without_its_controller_the_kl_coef_is_the_one_that_was_set():
+    pendulum("run", kl_coef=0.1, adaptive_kl=5, env_kwargs={"max_episode_steps": 5}).train()
+    assert resumed("run", num_iterations=3, adaptive_kl=None)[0]["objective/kl_coef"] == 0.1

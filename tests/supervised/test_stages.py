@@ -195,7 +195,7 @@ def test_a_stage_takes_ppo_s_callbacks_and_loggers(model_dir):
     sft(model_dir, "rows.txt", "out", callbacks=[halfway], **options)
     assert Path("out/model.safetensors").exists()
     ppo_gym.resume("out", learning_rate=1e-3)
-    table = pandas.read_csv("out/run/curves.csv")
+    table = pandas.read_csv("out/run/ppo-gym-curves.csv")
     assert table["mine"].fillna(0).tolist() == [1, 2, 0, 0]
     assert table["train/learning_rate"][2] == pytest.approx(1e-3 / 2)
 

@@ -45,10 +45,10 @@ def test_the_csv_has_tensorboard_s_curves_once_after_a_resume():
 
     train("csv", [late_column], eval_every=9, checkpoint_every=1)
     shutil.rmtree("run/checkpoints/00000003")
-    with Path("run/curves.csv").open("a") as file:
+    with Path("run/ppo-gym-curves.csv").open("a") as file:
         file.write("99")  # as a kill may leave it
     ppo_gym.resume("run", num_iterations=4)
-    table = pandas.read_csv("run/curves.csv", index_col="step")
+    table = pandas.read_csv("run/ppo-gym-curves.csv", index_col="step")
     assert len(table) == 5
     for tag in (RETURN, "eval/episodic_return"):
         assert table[tag].dropna().to_dict() == points(tag)
@@ -102,7 +102,7 @@ def test_a_store_that_fails_warns_once_and_the_other_loggers_go_on(monkeypatch):
     with pytest.warns(InputWarning, match="Logging to mlflow has stopped") as caught:
         assert train(["mlflow", "csv"]).iterations == 3
     assert sum("Logging to" in str(x.message) for x in caught) == 1
-    assert len(pandas.read_csv("run/curves.csv")) == 4
+    assert len(pandas.read_csv("run/ppo-gym-curves.csv")) == 4
 
 
 def test_a_missing_client_says_what_to_install(monkeypatch):
