@@ -1,62 +1,199 @@
-"""Calls a user's functions, plain or async: concurrently, and with errors that name their line."""
+"""Calls a user's functions, plain or async: side by side, within a time limit, and again."""
 
 import asyncio
 import inspect
+import math
 import os
 import threading
+import time
 import traceback
+import warnings
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ppo_gym.errors import InputError, brief
+from ppo_gym.envs.settings import TextSettings
+from ppo_gym.errors import InputError, InputWarning, brief
+from ppo_gym.settings import name_and_flag
+
+STALL_SECONDS = 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
 
 
-def run_concurrently(calls: Sequence[Callable[[], object]], workers: int) -> list[object]:
-    """The result of each call, in order. Whatever the calls give to await is awaited together."""
-    if workers == 1 or len(calls) <= 1:
-        results = [call() for call in calls]
-    else:
-        with ThreadPoolExecutor(min(workers, len(calls))) as threads:
-            results = list(threads.map(lambda call: call(), calls))
-    if not any(map(inspect.isawaitable, results)):
+@dataclass(frozen=True)
+class Call:
+    name: str  # as a message begins with it
+    function: Callable[[], object]
+    about: str  # what it was called on
+    advice: str = "Fix it."  # for when it raises
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands for the result of a call that raised or, without an `error`, ran out of time."""
+
+    error: BaseException | None
+
+
+class Caller:
+    """Follows the settings `call_timeout`, `call_retries` and `on_call_failure`."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._timeout, self._retries = settings.call_timeout, settings.call_retries
+        self._skips = settings.on_call_failure == "skip"
+        self._warned: set[tuple[str, str]] = set()
+
+    def run(self, calls: Sequence[Call], workers: int) -> list[object]:
+        """The result of each call, in order. It is a `Failure` only if those are to be skipped."""
+        results: dict[int, object] = {}
+        pending = dict(enumerate(calls))
+        for attempt in range(self._retries + 1):
+            if attempt:
+                time.sleep(_pause(attempt, [results[index] for index in pending]))
+            is_last = attempt == self._retries
+            with _Round(pending, workers, self._timeout, self._report_stall) as round_:
+                while round_.is_running:
+                    for index, result in round_.next_results().items():
+                        results[index] = result
+                        if isinstance(result, Failure):
+                            self._fail(calls[index], result, is_last)
+            pending = {i: call for i, call in pending.items() if isinstance(results[i], Failure)}
+            if not pending:
+                break
+        return [results[index] for index in range(len(calls))]
+
+    def _fail(self, call: Call, failure: Failure, is_last: bool) -> None:
+        error = failure.error
+        if isinstance(error, InputError | KeyboardInterrupt):
+            raise error
+        if not is_last:
+            return
+        what = f"raised {_where_raised(error)}" if error else f"took over {self._timeout:g} s"
+        tries = f", in the last of {self._retries + 1} tries" if self._retries else ""
+        problem = f"{call.name} {what}, {call.about}{tries}."
+        if self._skips:
+            self._warn_once(call.name, "skip", f"{problem} Such episodes stay out of the update.")
+            return
+        advice = call.advice if error else f"Raise {name_and_flag('call_timeout')}."
+        raise InputError(
+            f"{problem} {advice} If it fails only now and then, set {name_and_flag('call_retries')}"
+            f", or {name_and_flag('on_call_failure')} to skip."
+        ) from error
+
+    def _report_stall(self, call: Call) -> None:
+        message = f"{call.name} has not answered in {STALL_SECONDS:g} s, {call.about}."
+        if self._timeout is None:
+            message += f" Training waits for it, unless you set {name_and_flag('call_timeout')}."
+        self._warn_once(call.name, "stall", message)
+
+    def _warn_once(self, name: str, topic: str, message: str) -> None:
+        if (name, topic) not in self._warned:
+            self._warned.add((name, topic))
+            warnings.warn(message, InputWarning, stacklevel=1)
+
+
+class _Round:
+    """One attempt at each call. At most `workers` plain ones run at a time, and any async ones."""
+
+    def __init__(
+        self,
+        calls: dict[int, Call],
+        workers: int,
+        timeout: float | None,
+        report_stall: Callable[[Call], None],
+    ) -> None:
+        self._calls, self._workers, self._timeout = calls, workers, timeout or math.inf
+        # Some functions use signals, which work only in the main thread.
+        self._uses_threads = timeout is not None or min(workers, len(calls)) > 1
+        self._waiting = deque(calls)
+        self._started: dict[int, float] = {}  # of the calls under way
+        self._plain: dict[Future, int] = {}
+        self._awaited: dict[Future, int] = {}
+        self._is_over, self._report_stall = threading.Event(), report_stall
+
+    def __enter__(self) -> "_Round":
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        for future in self._awaited:
+            future.cancel()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._waiting or self._started)
+
+    def next_results(self) -> dict[int, object]:
+        """Starts what may start, waits until something happens, and gives what has ended."""
+        while self._waiting and len(self._plain) < self._workers:
+            self._start(self._waiting.popleft())
+        left = min(self._started.values()) + self._timeout - time.monotonic()
+        wait([*self._plain, *self._awaited], min(max(left, 0), STALL_SECONDS), FIRST_COMPLETED)
+        results: dict[int, object] = {}
+        for futures in (self._plain, self._awaited):
+            for future, index in list(futures.items()):
+                if future.done():
+                    result = future.result()
+                elif time.monotonic() - self._started[index] >= self._timeout:
+                    result = Failure(None)
+                    future.cancel()  # a thread cannot be stopped, and is left to itself
+                else:
+                    continue
+                del futures[future]
+                if inspect.isawaitable(result):
+                    loop = _event_loop(os.getpid())
+                    self._awaited[asyncio.run_coroutine_threadsafe(_awaited(result), loop)] = index
+                else:
+                    results[index] = result
+                    del self._started[index]
         return results
 
-    async def result_of(result: object) -> object:
-        return await result if inspect.isawaitable(result) else result
+    def _start(self, index: int) -> None:
+        future: Future = Future()
+        future.set_running_or_notify_cancel()
+        self._plain[future], self._started[index] = index, time.monotonic()
 
-    async def gather() -> list[object]:
-        return await asyncio.gather(*map(result_of, results))
+        def work() -> None:
+            try:
+                future.set_result(self._calls[index].function())
+            except BaseException as error:  # a reward may run generated code that calls `exit()`
+                future.set_result(Failure(error))
 
-    return asyncio.run_coroutine_threadsafe(gather(), _event_loop(os.getpid())).result()
+        if self._uses_threads:
+            threading.Thread(target=work, daemon=True).start()  # the exit never waits for it
+        else:
+            work()
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(STALL_SECONDS / 10):
+            for index, started in self._started.copy().items():
+                if time.monotonic() - started >= STALL_SECONDS:
+                    self._report_stall(self._calls[index])
 
 
-def guarded(call: Callable[[], object], explain: Callable[[BaseException], str]) -> object:
-    """The result of a user's function, plain or async. What it raises becomes an `InputError`.
-
-    So does `SystemExit`, because a reward may run generated code that calls `exit()`.
-    """
-
-    def as_input_error(error: BaseException) -> InputError:
-        return error if isinstance(error, InputError) else InputError(explain(error))
-
-    async def wait_for(awaitable: Awaitable[object]) -> object:
-        try:
-            return await awaitable
-        except (Exception, SystemExit) as error:
-            raise as_input_error(error) from error
-
+async def _awaited(awaitable: Awaitable[object]) -> object:
     try:
-        result = call()
+        return await awaitable
     except (Exception, SystemExit) as error:
-        raise as_input_error(error) from error
-    if inspect.isawaitable(result):
-        return wait_for(result)
-    return result
+        return Failure(error)
 
 
-def where_raised(error: BaseException) -> str:
+def _pause(attempt: int, failures: list[object]) -> float:
+    """It doubles with each attempt, and is at least what a server's Retry-After asks for."""
+    seconds = _FIRST_PAUSE * 2 ** min(attempt - 1, 10)
+    for error in (failure.error for failure in failures if isinstance(failure, Failure)):
+        response = getattr(error, "response", error)  # requests and httpx have one, urllib is one
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            seconds = max(seconds, float(response.headers["Retry-After"]))  # type: ignore[union-attr]
+    return min(seconds, _LONGEST_PAUSE)
+
+
+def _where_raised(error: BaseException) -> str:
     """The error with its line in the user's code, which stands in for a traceback."""
     our_folder = Path(__file__).parent.resolve()
     for frame, line in traceback.walk_tb(error.__traceback__):

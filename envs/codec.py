@@ -97,11 +97,20 @@ class Codec:
             return self._encode_chat([*history, {**last, "content": text}, *prefill])
 
         oldest = 1 if history and history[0]["role"] == "system" else 0
-        lost_turns = False
+        head, turns = history[:oldest], history[oldest:]
         # Two at a time, because templates insist that user and assistant alternate.
-        while len(history) >= oldest + 2 and self._too_long(encode(last["content"])):
-            del history[oldest : oldest + 2]
-            lost_turns = True
+        pairs = len(turns) // 2
+
+        def fits_without(dropped: int) -> bool:
+            history[:] = head + turns[2 * dropped :]
+            return not self._too_long(encode(last["content"]))
+
+        first = max(0, pairs - self._settings.max_prompt_tokens)  # a pair has a token or more
+        lost = 0
+        if first > 0 or not fits_without(0):
+            lost = bisect_left(range(pairs), True, first, key=fits_without)
+        history[:] = head + turns[2 * lost :]
+        lost_turns = lost > 0
         ids, lost_text = self._fit_text(last["content"], encode)
         return ids, lost_turns or lost_text
 

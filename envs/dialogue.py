@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_gym.data.messages import Prompt, checked_prompt
 from ppo_gym.envs import user_code
-from ppo_gym.envs.calls import guarded, run_concurrently, where_raised
+from ppo_gym.envs.calls import Call, Caller, Failure
 from ppo_gym.envs.reward_functions import as_number
 from ppo_gym.errors import InputError, excerpt
 
@@ -31,7 +31,7 @@ DialogueSource = Callable[[], Dialogue] | str  # a class, or `file.py:Class`
 class Dialogues:
     """Makes a user's dialogues, calls them, and checks what they give."""
 
-    def __init__(self, source: DialogueSource, workers: int) -> None:
+    def __init__(self, source: DialogueSource, caller: Caller, workers: int) -> None:
         make: object = source
         if isinstance(source, str) and user_code.names_code(source):
             make = user_code.import_named(source)
@@ -41,36 +41,40 @@ class Dialogues:
                 f"{excerpt(source)}. Each episode gets an instance of its own."
             )
         self._make: Callable[[], object] = make
-        self._workers = workers
+        self._caller, self._workers = caller, workers
         self.name = user_code.name_of(make, otherwise="dialogue")
 
-    def start(self, rng: np.random.Generator) -> tuple[Dialogue, Prompt]:
-        """A new dialogue and its prompt."""
-        made = self._guarded(self._make, "when it was made")
+    def start(self, seed: int) -> tuple[Dialogue, Prompt] | None:
+        """A new dialogue and its prompt, or None if that failed and is skipped."""
+        made: list[Dialogue] = []
+
+        def attempt() -> object:
+            made.append(dialogue := self._new())
+            return dialogue.start(np.random.default_rng(seed))
+
+        [prompt] = self._caller.run([Call(self.name, attempt, "in start")], workers=1)
+        if isinstance(prompt, Failure):
+            return None
+        return made[-1], checked_prompt(prompt, f"What {self.name}.start gave")
+
+    def respond(self, dialogues: list[Dialogue], replies: list[str]) -> list[Response | None]:
+        """Each dialogue's response to its reply, or None if that failed and is skipped."""
+        calls = [
+            Call(self.name, partial(dialogue.respond, reply), f"for {excerpt(reply)}")
+            for dialogue, reply in zip(dialogues, replies, strict=True)
+        ]
+        return list(map(self._checked, self._caller.run(calls, self._workers), replies))
+
+    def _new(self) -> Dialogue:
+        made = self._make()
         # From Python 3.12, `isinstance` with the protocol would refuse a wrapper that delegates.
         if not all(hasattr(made, method) for method in ("start", "respond")):
             raise InputError(f"{self.name} needs the methods start(rng) and respond(reply).")
-        dialogue = cast(Dialogue, made)
-        start = partial(self._guarded, partial(dialogue.start, rng), "in start")
-        [prompt] = run_concurrently([start], workers=1)  # which awaits it, if it is async
-        return dialogue, checked_prompt(prompt, f"What {self.name}.start gave")
+        return cast(Dialogue, made)
 
-    def respond(self, dialogues: list[Dialogue], replies: list[str]) -> list[Response]:
-        """Each dialogue's response to its reply."""
-        calls = [
-            partial(self._guarded, partial(dialogue.respond, reply), f"for {excerpt(reply)}")
-            for dialogue, reply in zip(dialogues, replies, strict=True)
-        ]
-        results = run_concurrently(calls, self._workers)
-        return list(map(self._checked, results, replies))
-
-    def _guarded(self, call: Callable[[], object], when: str) -> object:
-        def explain(error: BaseException) -> str:
-            return f"{self.name} raised {where_raised(error)}, {when}. Fix it."
-
-        return guarded(call, explain)
-
-    def _checked(self, result: object, reply: str) -> Response:
+    def _checked(self, result: object, reply: str) -> Response | None:
+        if isinstance(result, Failure):
+            return None
         match result:
             case (str() | None as answer, value) if (reward := as_number(value)) is not None:
                 return answer, reward

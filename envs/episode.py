@@ -14,10 +14,15 @@ class TextEpisode:
     dialogue: Dialogue | None
     tokens: list[int]  # all so far: the prompt, replies and answers
     limit: int  # of len(tokens)
+    seed: int  # episodes of one group have the same
+    start_id: str
     reply: list[int] = field(default_factory=list)  # the newest, which may be under way
     turns: Messages = field(default_factory=list)  # replies and answers, as text
     waiting: bool = False  # the reply is complete, and has not had its answer or score
     ended: bool = False  # the newest reply stopped by itself, not for lack of tokens
+    earned: float = 0.0  # by the newest reply, before the rewards have scored the episode
+    is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
+    has_failed: bool = False  # a call of its dialogue failed, so it is left out
     done: bool = False
 
     @property
@@ -39,6 +44,7 @@ class TextEpisode:
             prompt=_as_text(as_messages(self.prompt, "user")),
             completion=_as_text(self.turns),
             ended=self.ended,
+            start_id=self.start_id,
         )
 
 

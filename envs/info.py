@@ -19,5 +19,7 @@ class ReplyInfo(TypedDict, total=False):
     """Each reward's unweighted score as `rewards/<name>`, and what rewards passed to `log_metric`
     as `logged/<name>`. Only in an env with a reward."""
     exclude_episode: bool
-    """There, and True, if every reward gave None: the episode then stays out of the update. Never
-    in a dialogue, whose `respond` has paid it."""
+    """There, and True, if every reward gave None, or if a call failed and was skipped. The episode
+    then stays out of the update."""
+    start_id: str
+    """The same for episodes on one prompt or, in a dialogue, from one seed."""

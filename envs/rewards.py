@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ppo_gym.data.columns import Columns
-from ppo_gym.envs.calls import guarded, run_concurrently, where_raised
+from ppo_gym.envs.calls import Call, Caller, Failure
 from ppo_gym.envs.classifier import ClassifierReward
 from ppo_gym.envs.reward_functions import (
     RewardFunction,
@@ -20,11 +20,12 @@ from ppo_gym.envs.reward_functions import (
 )
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.envs.user_code import name_of
-from ppo_gym.errors import InputError, InputWarning, excerpt
+from ppo_gym.errors import InputError, InputWarning, brief, excerpt
 
 RewardSources = RewardSource | Sequence[RewardSource] | Mapping[str, RewardSource]
 
 _PER_REPLY = ("prompts", "completions", "completion_ids", "conversations")
+GROUP_IDS = "group_ids"
 _STAND_INS = ("trainer_state", "log_metric", "log_extra")
 
 
@@ -38,9 +39,10 @@ class TrainerState:
 
 @dataclass
 class Score:
-    """Of one reply. `total` is None if no reward scored it."""
+    """Of one reply. `total` is None if no reward scored it, or if the call of one failed."""
 
     total: float | None = None
+    has_failed: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     extra: dict[str, str] = field(default_factory=dict)
 
@@ -57,7 +59,7 @@ class _Job:
 class Rewards:
     """One reward, a list of them, or a dict of them by name."""
 
-    def __init__(self, sources: RewardSources, settings: TextSettings) -> None:
+    def __init__(self, sources: RewardSources, settings: TextSettings, caller: Caller) -> None:
         self.functions = _load_functions(sources, settings)
         weights = settings.reward_weights or (1.0,) * len(self.functions)
         if len(weights) != len(self.functions):
@@ -67,13 +69,18 @@ class Rewards:
             )
         self.state = TrainerState()
         self._weights = dict(zip(self.functions, weights, strict=True))
-        self._settings = settings
+        self._settings, self._caller = settings, caller
         self._warned = False
 
     def fingerprints(self) -> list[int]:
         """Of the reward models that are folders."""
         models = [x for x in self.functions.values() if isinstance(x, ClassifierReward)]
         return [model.fingerprint for model in models if model.fingerprint is not None]
+
+    @property
+    def compare_groups(self) -> bool:
+        """Whether a function asks for `group_ids` by name."""
+        return any(GROUP_IDS in inspect.signature(x).parameters for x in self.functions.values())
 
     def check_columns(self, names: Sequence[str]) -> None:
         """Refuse now what would fail at the first call, after the models have loaded."""
@@ -82,30 +89,56 @@ class Rewards:
             if any(name in signature.parameters for signature in signatures):
                 message = f'Rewards get our "{name}", not the column of that name. Rename it.'
                 warnings.warn(message, InputWarning, stacklevel=1)
-        offered = dict.fromkeys([*names, *_PER_REPLY, *_STAND_INS])
+        offered = dict.fromkeys([*names, *_PER_REPLY, GROUP_IDS, *_STAND_INS])
         for name, function in self.functions.items():
             accepted_keywords(name, function, offered)
 
-    def __call__(self, columns: Columns) -> list[Score]:
-        scores = [Score() for _ in columns["completions"]]
-        jobs = [job for name in self.functions for job in self._jobs(name, columns, scores)]
-        calls = [partial(self._run, job) for job in jobs]
-        results = run_concurrently(calls, self._settings.reward_workers)
+    def __call__(self, columns: Columns, groups: Sequence[int]) -> list[Score]:
+        """Replies with the same number in `groups` go to the same call."""
+        scores = [Score() for _ in groups]
+        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+        group_ids = [numbers[group] for group in groups]
+        columns = {GROUP_IDS: group_ids, **columns}
+        jobs: list[_Job] = []
+        for name, function in self.functions.items():
+            if isinstance(function, ClassifierReward):  # it batches, and waits for no server
+                job = _Job(name, columns, scores)
+                self._add(job, self._classify(job))
+            else:
+                jobs += self._shares(name, columns, scores, group_ids)
+        results = self._caller.run(list(map(self._call, jobs)), self._settings.reward_workers)
         for job, result in zip(jobs, results, strict=True):
             self._add(job, result)
         for score in scores:
             self._finish(score)
         return scores
 
-    def _jobs(self, name: str, columns: Columns, scores: list[Score]) -> list[_Job]:
-        workers = min(self._settings.reward_workers, len(scores))
-        if isinstance(self.functions[name], ClassifierReward):
-            workers = 1  # it batches the replies itself
-        jobs = []
-        for rows in np.array_split(np.arange(len(scores)), workers):
+    def _shares(
+        self, name: str, columns: Columns, scores: list[Score], group_ids: list[int]
+    ) -> list[_Job]:
+        groups, jobs = np.arange(max(group_ids) + 1), []
+        for own in np.array_split(groups, min(self._settings.reward_workers, len(groups))):
+            rows = np.flatnonzero(np.isin(group_ids, own)).tolist()
             share: Columns = {key: [cells[row] for row in rows] for key, cells in columns.items()}
             jobs.append(_Job(name, share, [scores[row] for row in rows]))
         return jobs
+
+    def _classify(self, job: _Job) -> object:
+        try:
+            return self._run(job)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f'The reward model "{job.name}" failed ({brief(error)}).') from error
+
+    def _call(self, job: _Job) -> Call:
+        replies = job.columns["completions"]
+        is_from_trl = "trl." in str(getattr(self.functions[job.name], "__module__", ""))
+        advice = "Make it handle any reply."
+        if is_from_trl and isinstance(replies[0], str):
+            advice = "It needs prompts that are message lists."
+        about = f"on {len(replies)} replies, the first being {excerpt(replies[0])}"
+        return Call(f'The reward "{job.name}"', partial(self._run, job), about, advice)
 
     def _run(self, job: _Job) -> object:
         def log_metric(name: str, value: float) -> None:
@@ -119,21 +152,13 @@ class Rewards:
         function = self.functions[job.name]
         offered = {key: _copied(cells) for key, cells in job.columns.items()}
         offered.update(trainer_state=self.state, log_metric=log_metric, log_extra=log_extra)
-        keywords = accepted_keywords(job.name, function, offered)
-        return guarded(partial(function, **keywords), partial(self._explain, job))
-
-    def _explain(self, job: _Job, error: BaseException) -> str:
-        replies = job.columns["completions"]
-        is_from_trl = "trl." in str(getattr(self.functions[job.name], "__module__", ""))
-        advice = "Make it handle any reply."
-        if is_from_trl and isinstance(replies[0], str):
-            advice = "It needs prompts that are message lists."
-        return (
-            f'The reward "{job.name}" raised {where_raised(error)}, on {len(replies)} '
-            f"replies, the first being {excerpt(replies[0])}. {advice}"
-        )
+        return function(**accepted_keywords(job.name, function, offered))
 
     def _add(self, job: _Job, result: object) -> None:
+        if isinstance(result, Failure):
+            for score in job.scores:
+                score.has_failed = True
+            return
         prompts, replies = job.columns["prompts"], job.columns["completions"]
         numbers = checked_scores(job.name, result, prompts, replies)
         for score, number in zip(job.scores, numbers, strict=True):
@@ -142,6 +167,9 @@ class Rewards:
                 score.total = (score.total or 0.0) + self._weights[job.name] * number
 
     def _finish(self, score: Score) -> None:
+        if score.has_failed:  # the sum of the other rewards would count this one as 0
+            score.total = None
+            return
         limit = self._settings.clip_reward
         if score.total is not None and limit is not None:
             score.total = min(max(score.total, -limit), limit)

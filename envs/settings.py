@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, name_and_flag, setting
@@ -55,6 +55,13 @@ class TextSettings(Settings):
     dialogue_workers: int = setting(32, at_least=1)
     """In a dialogue: how many envs answer side by side. 1 uses no threads."""
 
+    call_timeout: float | None = setting(None, above=0)
+    """Seconds that one call of a reward function or a dialogue may take. None waits for ever."""
+    call_retries: int = setting(0, at_least=0)
+    """How often such a call is tried again after it raised or ran out of time."""
+    on_call_failure: Literal["stop", "skip"] = "stop"
+    """When its last try has failed: save and stop, or leave its episodes out of the update."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if "" in self.stop_strings:
@@ -81,3 +88,6 @@ class TextKeywords(TypedDict, total=False):
     max_turns: int
     max_episode_tokens: int | None
     dialogue_workers: int
+    call_timeout: float | None
+    call_retries: int
+    on_call_failure: Literal["stop", "skip"]

@@ -10,11 +10,13 @@ import numpy as np
 from gymnasium import spaces
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym import limits
 from ppo_gym.data.columns import Columns
 from ppo_gym.data.messages import Messages
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.sources import DataSource
 from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource, check_arguments, load_prompts
+from ppo_gym.envs.calls import Caller
 from ppo_gym.envs.codec import Codec
 from ppo_gym.envs.dialogue import Dialogues, DialogueSource, Response
 from ppo_gym.envs.episode import TextEpisode
@@ -26,13 +28,17 @@ from ppo_gym.models.pretrained import context_beside, load_tokenizer, portable_n
 
 Observation = dict[str, np.ndarray]
 
+SHORTER_EPISODES = (
+    "Lower max_new_tokens (--max-new-tokens) or max_prompt_tokens (--max-prompt-tokens) or, in a "
+    "dialogue, max_turns (--max-turns) or max_episode_tokens (--max-episode-tokens)."
+)
 _ANSWER_TOKENS = 128
 _PROMPTS_MEASURED = 1000  # at the start; the others are tokenised when their turn comes
 
 
 @dataclass
 class Outcome:
-    """What a complete reply comes to. `info` is empty unless the episode is over."""
+    """What the last reply of an episode comes to."""
 
     reward: float
     info: ReplyInfo
@@ -63,20 +69,23 @@ class TextTask:
             has_dialogue=dialogue is not None,
         )
 
-        workers = settings.dialogue_workers
-        self._dialogues = None if dialogue is None else Dialogues(dialogue, workers)
+        self._budget = _tokens_after_prompt(settings, is_dialogue=dialogue is not None)
+        length = settings.max_prompt_tokens + self._budget
+        limits.EPISODE_TOKENS.check(length, "An episode could have", SHORTER_EPISODES)
+
+        caller, workers = Caller(settings), settings.dialogue_workers
+        self._dialogues = None if dialogue is None else Dialogues(dialogue, caller, workers)
         self._prompts, self._held_out = load_prompts(prompts, eval_prompts, settings.prompt_column)
-        self.rewards = None if reward is None else Rewards(reward, settings)
+        self.rewards = None if reward is None else Rewards(reward, settings, caller)
         self.tokenizer = _as_tokenizer(tokenizer)
 
-        self._budget = _tokens_after_prompt(settings, is_dialogue=dialogue is not None)
         if "max_prompt_tokens" not in given:
             settings = _fit_prompts_to_context(settings, self.tokenizer, self._budget)
         self.settings = settings
         self._codec = Codec(self.tokenizer, settings)
-        self._length = settings.max_prompt_tokens + self._budget
+        self.length = settings.max_prompt_tokens + self._budget
         self.action_space = spaces.Discrete(len(self.tokenizer))
-        self.observation_space = _observation_space(len(self.tokenizer), self._length)
+        self.observation_space = _observation_space(len(self.tokenizer), self.length)
 
         self._warned: set[str] = set()
         self._check_prompts(self._prompts, "prompts")
@@ -96,19 +105,25 @@ class TextTask:
         dialogue = None
         columns: dict[str, object] = {}
         if self._dialogues is not None:
-            dialogue, prompt = self._dialogues.start(np.random.default_rng(rng.integers(2**63)))
+            seed = int(rng.integers(2**63))
+            dialogue, prompt = self._dialogues.start(seed) or (None, "")
+            start_id = f"seed {seed}"
         else:
             assert self._prompts is not None
             if seed is None:
                 seed = int(rng.integers(2**63))
             prompt, columns = self._prompts[seed]
+            start_id = str(prompt)
         tokens, was_cut = self._codec.encode_prompt(prompt)
         if was_cut:
             self._warn_of_cut("A prompt is")
-        return TextEpisode(prompt, columns, dialogue, tokens, limit=len(tokens) + self._budget)
+        limit = len(tokens) + self._budget
+        episode = TextEpisode(prompt, columns, dialogue, tokens, limit, seed, start_id)
+        episode.has_failed = self._dialogues is not None and dialogue is None
+        return episode
 
     def add_token(self, episode: TextEpisode, token: int) -> None:
-        """If the token completes the reply, the episode is `waiting` for `settle`."""
+        """If the token completes the reply, the episode is `waiting` for `answer`."""
         if not 0 <= token < self.action_space.n:
             raise InputError(f"The action {token} is no token: ids are in {self.action_space}.")
         episode.tokens.append(token)
@@ -116,28 +131,36 @@ class TextTask:
         episode.ended = self._codec.has_ended(episode.reply)
         reply_is_full = len(episode.reply) == self.settings.max_new_tokens
         episode_is_full = len(episode.tokens) == episode.limit
-        episode.waiting = episode.ended or reply_is_full or episode_is_full
+        episode.waiting = episode.ended or reply_is_full or episode_is_full or episode.has_failed
 
-    def settle(self, episodes: list[TextEpisode]) -> list[Outcome]:
-        """Answer and score the complete replies of `episodes`, all together."""
+    def answer(self, episodes: list[TextEpisode]) -> None:
+        """Answer the complete replies of `episodes`, all together. Each then has `earned`
+        something, and either goes on or `is_complete`."""
         for episode in episodes:
             before = episode.tokens[: -len(episode.reply)]
             text = self._codec.decode_reply(before, episode.reply)
             episode.turns.append({"role": "assistant", "content": text})
-        outcomes = []
-        for episode, (answer, reward) in zip(episodes, self._respond(episodes), strict=True):
+        for episode, response in zip(episodes, self._respond(episodes), strict=True):
+            answer, reward = response or (None, 0.0)
             reward -= self.settings.length_penalty * len(episode.reply)
             if not episode.ended:
                 reward -= self.settings.no_end_penalty
-            episode.waiting = False
-            episode.done = not self._next_turn(episode, answer)
-            outcomes.append(Outcome(reward, episode.info() if episode.done else {}))
+            episode.earned, episode.has_failed = reward, response is None
+            episode.is_complete = episode.waiting = not self._next_turn(episode, answer)
+
+    def finish(self, episodes: list[TextEpisode]) -> list[Outcome]:
+        """Score complete episodes, all together."""
+        outcomes = [Outcome(episode.earned, episode.info()) for episode in episodes]
+        for episode, outcome in zip(episodes, outcomes, strict=True):
+            episode.waiting, episode.done = False, True
+            if episode.has_failed:
+                outcome.info["exclude_episode"] = True
         self._add_scores(episodes, outcomes)
         return outcomes
 
     def observe(self, episodes: list[TextEpisode]) -> Observation:
         """The tokens so far, padded on the right: `[episodes, length]`."""
-        ids = np.zeros((len(episodes), self._length), np.int64)
+        ids = np.zeros((len(episodes), self.length), np.int64)
         mask = np.zeros(ids.shape, np.int8)
         for i, episode in enumerate(episodes):
             ids[i, : len(episode.tokens)] = episode.tokens
@@ -160,13 +183,18 @@ class TextTask:
             "dialogue": self._dialogues.name if self._dialogues else None,
             **_describe_prompts(self._prompts, "training"),
             **_describe_prompts(self._held_out, "held_out"),
+            "rows_fingerprint": [
+                x.rows_fingerprint() for x in (self._prompts, self._held_out) if x
+            ],
         }
 
-    def _respond(self, episodes: list[TextEpisode]) -> list[Response]:
+    def _respond(self, episodes: list[TextEpisode]) -> list[Response | None]:
         if self._dialogues is None:
             return [(None, 0.0)] * len(episodes)
         dialogues = [episode.dialogue for episode in episodes if episode.dialogue is not None]
-        return self._dialogues.respond(dialogues, [episode.last_reply for episode in episodes])
+        replies = [episode.last_reply for episode in episodes if episode.dialogue is not None]
+        responses = iter(self._dialogues.respond(dialogues, replies))
+        return [None if episode.dialogue is None else next(responses) for episode in episodes]
 
     def _next_turn(self, episode: TextEpisode, answer: str | None) -> bool:
         """Show the answer, if there is one and both a turn and a token are left to reply to it."""
@@ -186,17 +214,17 @@ class TextTask:
         return True
 
     def _add_scores(self, episodes: list[TextEpisode], outcomes: list[Outcome]) -> None:
-        """Score the episodes that are over, and add that to their outcomes."""
-        finished = [i for i, episode in enumerate(episodes) if episode.done]
-        if self.rewards is None or not finished:
+        whole = {i: episode for i, episode in enumerate(episodes) if not episode.has_failed}
+        if self.rewards is None or not whole:
             return
-        scores = self.rewards(self._reward_arguments([episodes[i] for i in finished]))
-        for i, score in zip(finished, scores, strict=True):
+        groups = [episode.seed for episode in whole.values()]
+        scores = self.rewards(self._reward_arguments(list(whole.values())), groups)
+        for i, score in zip(whole, scores, strict=True):
             outcome = outcomes[i]
             outcome.reward += score.total or 0.0
             outcome.info["metrics"] = score.metrics
             outcome.info["extra"] = score.extra
-            if score.total is None and self._dialogues is None:
+            if score.total is None:
                 outcome.info["exclude_episode"] = True
 
     def _reward_arguments(self, episodes: list[TextEpisode]) -> Columns:

@@ -84,8 +84,11 @@ class TextEnv(gym.Env):
         self._task.add_token(episode, int(action))
         if not episode.waiting:
             return self._observe(episode), 0.0, False, False, {}
-        [outcome] = self._task.settle([episode])
-        return self._observe(episode), outcome.reward, episode.done, False, dict(outcome.info)
+        self._task.answer([episode])
+        if not episode.is_complete:
+            return self._observe(episode), episode.earned, False, False, {}
+        [outcome] = self._task.finish([episode])
+        return self._observe(episode), outcome.reward, True, False, dict(outcome.info)
 
     def render(self) -> str | None:
         if not self.render_mode or self._episode is None:

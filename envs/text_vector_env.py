@@ -10,13 +10,15 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from ppo_gym import limits
+from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.data.sources import DataSource
 from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource
 from ppo_gym.envs.dialogue import DialogueSource
 from ppo_gym.envs.episode import TextEpisode
 from ppo_gym.envs.rewards import RewardSources
 from ppo_gym.envs.settings import TextKeywords
-from ppo_gym.envs.task import Observation, TextTask
+from ppo_gym.envs.task import SHORTER_EPISODES, Observation, TextTask
 from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
 
@@ -26,8 +28,9 @@ class TextVectorEnv(VectorEnv):
 
     After `reset(options={"may_idle": True})`, as in a whole-episode rollout, an env whose reply
     is complete is `info["waiting"]` until all are. Their answers and scores are then fetched
-    together, however unequal the replies. A finished env idles until the next reset, so the
-    reward never sees a reply that nobody asked for.
+    together, however unequal the replies. Envs with the same seed are a group, and wait to be
+    scored together. A finished env idles until the next reset, so the reward never sees a reply
+    that nobody asked for.
     """
 
     metadata = {  # noqa: RUF012
@@ -52,6 +55,7 @@ class TextVectorEnv(VectorEnv):
         **settings: Unpack[TextKeywords],
     ) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
+        limits.COPIED_ENVS.check(self.num_envs, "num_envs (--num-envs) asks for", "Lower it.")
         self.render_mode = render_mode
         task = TextTask(
             tokenizer=tokenizer,
@@ -61,7 +65,10 @@ class TextVectorEnv(VectorEnv):
             dialogue=dialogue,
             **settings,
         )
-        self._use(task)
+        way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."
+        limits.OBSERVED_TOKENS.check(self.num_envs * task.length, "The envs could hold", way_out)
+        with explaining_memory(way_out):
+            self._use(task)
 
     def held_out(self) -> "TextVectorEnv":
         """The same envs on the held-out prompts, sharing the tokenizer and the reward."""
@@ -100,17 +107,16 @@ class TextVectorEnv(VectorEnv):
         terminated = np.zeros(self.num_envs, bool)
         truncated = np.zeros(self.num_envs, bool)
         infos: dict[str, Any] = {}
-        waiting = [i for i, episode in enumerate(episodes) if episode.waiting]
-        all_complete = all(episode.waiting or episode.done for episode in episodes)
-        if self._may_idle and not all_complete:
-            for i in waiting:
-                infos = self._add_info(infos, {"waiting": True}, i)
-        elif waiting:
-            outcomes = self._task.settle([episodes[i] for i in waiting])
-            for i, outcome in zip(waiting, outcomes, strict=True):
-                rewards[i] = outcome.reward
-                terminated[i] = episodes[i].done
+        if not self._may_idle or all(episode.waiting or episode.done for episode in episodes):
+            self._answer(rewards)
+            ready = self._ready_to_finish()
+            outcomes = self._task.finish([episodes[i] for i in ready])
+            for i, outcome in zip(ready, outcomes, strict=True):
+                rewards[i], terminated[i] = outcome.reward, True
                 infos = self._add_info(infos, dict(outcome.info), i)
+        for i, episode in enumerate(episodes):
+            if episode.waiting:
+                infos = self._add_info(infos, {"waiting": True}, i)
         return self._task.observe(episodes), rewards, terminated, truncated, infos
 
     def render(self) -> tuple[str, ...] | None:
@@ -127,6 +133,27 @@ class TextVectorEnv(VectorEnv):
     def describe(self) -> dict[str, Any]:
         """The resolved settings, for a run's `config.json`."""
         return self._task.describe()
+
+    @property
+    def compares_groups(self) -> bool:
+        return self._task.rewards is not None and self._task.rewards.compare_groups
+
+    def _answer(self, rewards: np.ndarray) -> None:
+        """Answers the complete replies, and pays those after which the episode goes on."""
+        replied = {i: x for i, x in enumerate(self._episodes) if x.waiting and not x.is_complete}
+        if replied:
+            self._task.answer(list(replied.values()))
+        for i, episode in replied.items():
+            if not episode.is_complete:
+                rewards[i] = episode.earned
+
+    def _ready_to_finish(self) -> list[int]:
+        """In a whole-episode rollout, a group is scored when its last dialogue has ended."""
+        episodes = self._episodes
+        holds_groups = self._may_idle and self._task.rewards is not None
+        going_on = {x.seed for x in episodes if holds_groups and not x.is_complete}
+        complete = [i for i, x in enumerate(episodes) if x.is_complete and not x.done]
+        return [i for i in complete if episodes[i].seed not in going_on]
 
     def _use(self, task: TextTask) -> None:
         self._task = task

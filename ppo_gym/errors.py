@@ -1,11 +1,29 @@
 """What we say when the user has something to fix."""
 
+import re
 import sys
+import sysconfig
+import traceback
 import warnings
+from pathlib import Path
 from typing import Any
 
+from ppo_gym.escapes import for_terminal
 
-class InputError(ValueError):
+STEP_RULE = (
+    "A step must give an observation of its space, one number as in float(reward), and two bools."
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class _Message(Exception):
+    """It may quote anyone's text, and ends up in a terminal."""
+
+    def __str__(self) -> str:
+        return for_terminal(super().__str__())
+
+
+class InputError(_Message, ValueError):
     """Bad input. The message names the cause and the way out, and needs no traceback."""
 
 
@@ -13,11 +31,11 @@ class RankError(ConnectionError):
     """Another of the processes that train together has stopped."""
 
 
-class InputWarning(UserWarning):
+class InputWarning(_Message, UserWarning):
     """Input that was usable only after a change, such as a prompt that had to be cut."""
 
 
-class TrainingWarning(UserWarning):
+class TrainingWarning(_Message, UserWarning):
     """The monitor has seen a sign that training is going wrong."""
 
 
@@ -33,6 +51,30 @@ def excerpt(value: object, width: int = 80) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def in_users_code(error: BaseException) -> str | None:
+    """The error with the last line of the user's own code that led to it, if there is one."""
+    ours = Path(__file__).parent
+    libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    not_theirs = [x.resolve() for x in (*libraries, ours, ours / "envs", ours / "agents")]
+    place = None
+    for frame in traceback.extract_tb(error.__traceback__):
+        file = Path(frame.filename).resolve()
+        is_library = "site-packages" in file.parts or any(map(file.is_relative_to, not_theirs))
+        if file.is_file() and not is_library:
+            place = f"{brief(error)} at line {frame.lineno} of {file}, in {frame.name}"
+    return place
+
+
+def explain_batching_error(error: Exception) -> None:
+    """Raises if it was Gymnasium's vector env that failed, on what an env's step gave it."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if "numpy" not in x.filename]
+    is_relayed = frames[-1].name == "_raise_if_errors"  # from the process of an async env
+    if "gymnasium/vector/" in Path(frames[-1].filename).as_posix() and not is_relayed:
+        raise InputError(
+            f"The envs' steps cannot be batched ({brief(error)}). {STEP_RULE}"
+        ) from error
+
+
 def show_warnings_plainly() -> None:
     """For a command: ours come as one line, without the place in our source."""
     show_others = warnings.showwarning
@@ -43,7 +85,7 @@ def show_warnings_plainly() -> None:
 
             tqdm.write(f"ppo-gym: warning: {message}", file=sys.stderr)  # above the progress bar
         else:
-            show_others(message, category, *args, **kwargs)
+            show_others(for_terminal(_COLOUR.sub("", str(message))), category, *args, **kwargs)
 
     warnings.showwarning = show
     warnings.simplefilter("always", TrainingWarning)  # once a run, and there may be several

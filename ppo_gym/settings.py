@@ -1,14 +1,15 @@
 """Settings are dataclass fields that declare their type, default and range once."""
 
 import difflib
-import math
 import operator
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, TypeVar, Union, cast, get_args, get_origin
 
+from ppo_gym import limits
 from ppo_gym.errors import InputError, excerpt
 
 T = TypeVar("T")
@@ -135,7 +136,7 @@ def checked_setting(declared: Field, value: object) -> Any:
     """As on the command line, one item will do for a list."""
     if any(get_origin(kind) is tuple for kind in alternatives(declared.type)):
         if isinstance(value, range):
-            value = tuple(value)
+            value = tuple(value[: limits.SEEDS.most + 1])
         elif not isinstance(value, list | tuple | None):
             value = (value,)
     return checked(declared.name, value, declared.type, **declared.metadata)
@@ -176,7 +177,9 @@ def name_and_flag(name: str) -> str:
 
 
 def _is_number(value: object, kind: type) -> bool:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return False
+    if not abs(value) < sys.float_info.max:  # type: ignore[operator]  # a huge int has no float
         return False
     return kind is float or float(value).is_integer()
 

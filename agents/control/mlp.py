@@ -1,6 +1,7 @@
 """The agent for control tasks: an actor and a critic, each a small network of its own."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from ppo_gym import limits
 from ppo_gym.agents.control.distributions import Categorical, Gaussian, distribution_for
 from ppo_gym.agents.control.features import Features, Inputs, layout
 from ppo_gym.agents.control.networks import Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.settings import MLPSettings
+from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
@@ -39,6 +42,7 @@ class MLPAgent(nn.Module):
     """
 
     is_sharded = False
+    memory_advice = "Make hidden_sizes (--hidden-sizes) smaller."
 
     def __init__(
         self,
@@ -74,7 +78,10 @@ class MLPAgent(nn.Module):
         self.defaults: dict[str, int] = {}
         if not self.features.image_shapes:
             self.defaults["num_threads"] = 1  # threads cost an MLP more than they save
-        with seeded(seed, torch.device("cpu"), num_threads=1):
+        widths = (self.features.size, *self.settings.hidden_sizes, self.distribution.size)
+        weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise(widths))
+        limits.MLP_WEIGHTS.check(weights, "The actor would have", self.memory_advice)
+        with seeded(seed, torch.device("cpu"), 1), explaining_memory(self.memory_advice):
             # The small last layer starts the policy near uniform, whatever the observation.
             self.actor = Network(self.features, self.distribution.size, self.settings, 0.01)
             self.critic: Network | None = None

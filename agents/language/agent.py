@@ -20,9 +20,10 @@ from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.tokens import TokenBatch, TokenStore, unpadded
 from ppo_gym.agents.language.value_head import new_critic
+from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
-from ppo_gym.models.pretrained import portable_name, quiet_transformers, text_config_value
+from ppo_gym.models.pretrained import portable_name, save_model, text_config_value
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -94,7 +95,8 @@ class LanguageAgent(nn.Module):
                 **unknown,
             }
         )
-        policy = loading.load_policy(model, tokenizer, settings, seed)
+        with explaining_memory("Name a smaller model, or lower lora_rank (--lora-rank)."):
+            policy = loading.load_policy(model, tokenizer, settings, seed)
         self.model = policy.model
         self.tokenizer = policy.tokenizer
         self.settings = policy.settings
@@ -202,9 +204,7 @@ class LanguageAgent(nn.Module):
         model = self.model
         if has_adapter and not adapter:
             model = lora.merged(model)
-        with quiet_transformers():
-            model.save_pretrained(os.fspath(folder))
-            self.tokenizer.save_pretrained(folder)
+        save_model(model, self.tokenizer, Path(folder))
 
     @property
     def _lm(self) -> PreTrainedModel:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ppo_gym import limits
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, name_and_flag, setting
 
@@ -20,7 +21,7 @@ class LanguageSettings(Settings):
     """Start a separate critic from this reward model, which must have the policy's tokenizer."""
     train_blocks: int | Literal["all"] = setting("all", at_least=1)
     """Train only this many transformer blocks, from the top, or all weights."""
-    lora_rank: int | None = setting(None, at_least=1)
+    lora_rank: int | None = setting(None, at_least=1, at_most=limits.LORA_RANK.most)
     """Train LoRA adapters of this rank on the blocks' linear layers, in place of their weights."""
     lora_alpha: float | None = setting(None, above=0)
     """The adapters are scaled by alpha / rank. None takes twice the rank."""

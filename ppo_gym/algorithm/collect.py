@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from ppo_gym import limits
 from ppo_gym.algorithm.agent import Agent, AgentHooks, observation_device
 from ppo_gym.algorithm.buffer import Episode, EpisodeTotals, RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
@@ -31,6 +32,9 @@ class Collector:
         self.scores = EpisodeTotals(envs.num_envs)
         self.lengths = EpisodeTotals(envs.num_envs)
         self.starts = 0  # of episodes or groups so far, on all ranks
+        self.left_out = 0  # episodes that were excluded on the way to the latest rollout
+        way_out = "Lower num_steps (--num-steps) or num_envs (--num-envs)."
+        limits.ROLLOUT.check(envs.num_envs * (config.num_steps or 0), "A rollout has", way_out)
         if envs.num_envs % config.group_size:
             raise InputError(
                 f"{envs.num_envs} envs do not divide into groups of {config.group_size}. Make "
@@ -48,16 +52,17 @@ class Collector:
         if set_progress := EnvHooks.of(envs.unwrapped).set_progress:
             expected = round(iteration / progress) if iteration else 1
             set_progress(iteration, config.num_iterations or expected)
-        starts = envs.num_envs // config.group_size
+        starts, self.left_out = envs.num_envs // config.group_size, 0
         for _ in range(_MOST_EMPTY_ROLLOUTS):
             buffer = self.collect(derive_seed(config.seed) + self.starts + ranks.rank() * starts)
             self.starts += ranks.world_size() * starts
+            self.left_out += len(buffer.final_infos) - len(buffer.episodes)
             if all(ranks.all_gather(bool(buffer.valid.any()))):
                 return buffer
         where = ", on at least one rank" if ranks.world_size() > 1 else ""
         raise InputError(
             f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from{where}. "
-            "Check that the reward gives numbers."
+            "Check that the reward answers, and gives numbers."
         )
 
     @torch.no_grad()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ppo_gym import limits
 from ppo_gym.algorithm.declarations import Needs, needs_of
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, Unset, Values, name_and_flag, overridable, setting
@@ -84,7 +85,7 @@ class PPOConfig(Settings):
     log_kl: bool = overridable(False)
     """Measure the KL from the starting policy even if kl_coef is 0."""
 
-    eval_episodes: int = overridable(100, at_least=0)
+    eval_episodes: int = overridable(100, at_least=0, at_most=limits.EVAL_EPISODES.most)
     """Held-out episodes in an evaluation. 0 skips evaluation."""
     eval_every: int | None = overridable(None, at_least=1)
     """Iterations between evaluations, besides the first and the last. None: each quarter of the
@@ -96,7 +97,7 @@ class PPOConfig(Settings):
     An evaluation saves one too."""
     keep_checkpoints: int = overridable(3, at_least=1)
     """How many of the newest to keep, besides the best by evaluation."""
-    num_threads: int | None = overridable(None, at_least=1)
+    num_threads: int | None = overridable(None, at_least=1, at_most=limits.THREADS.most)
     """CPU threads for torch. None leaves torch's choice."""
 
     seed: int = setting(1, at_least=0, below=2**63)

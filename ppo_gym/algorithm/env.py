@@ -26,6 +26,8 @@ class EnvHooks(Hooks):
     """Makes the envs to evaluate on."""
     held_out_of: VectorEnv | None = None
     """On such envs: those that made them."""
+    compares_groups: bool = False
+    """Its rewards depend on the rest of an episode's group, so evaluation plays groups too."""
     autoreset_mode: AutoresetMode | None = None
     """Counts before the metadata's, which Gymnasium shares between its own vector envs."""
 
@@ -54,3 +56,6 @@ class FinalInfo(TypedDict, total=False):
     """The episode stays out of the update and the curves."""
     metrics: dict[str, float]
     """Averaged over the episodes and logged by name."""
+    is_success: bool
+    start_id: str
+    """Held-out episodes with the same one are repeats, for the standard error."""

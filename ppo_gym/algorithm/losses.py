@@ -91,9 +91,13 @@ def value_loss(
 
 
 def kl_loss(log_prob: Tensor, reference_log_prob: Tensor) -> Tensor:
-    """q - log q - 1, where q = pi_ref(a|s) / pi(a|s): an estimate of the KL that is never < 0."""
+    """q - log q - 1, where q = pi_ref(a|s) / pi(a|s): an estimate of the KL that is never < 0.
+
+    Above log q = 20 it goes on along its tangent, so that it and its gradient stay finite.
+    """
     log_q = reference_log_prob.detach() - log_prob
-    return log_q.expm1() - log_q
+    capped = log_q.clamp(max=20)
+    return capped.expm1() - capped + capped.detach().expm1() * (log_q - capped)
 
 
 def step_weights(episode: Tensor, reduction: Literal["step", "episode"] = "step") -> Tensor:

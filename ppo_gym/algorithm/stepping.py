@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from ppo_gym.algorithm.env import EnvHooks, Info, Metadata, ResetOptions, StepInfo
 from ppo_gym.compute.tensors import Tree, map_leaves
-from ppo_gym.errors import InputError, brief
+from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
 
 
 class Final(NamedTuple):
@@ -80,7 +80,13 @@ class Stepper:
     def step(self, live_actions: np.ndarray) -> Transition:
         """Step with one action for each live env."""
         actions, started = self._pad(live_actions), perf_counter()
-        self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
+        try:
+            self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
+        except (ValueError, TypeError) as error:
+            explain_batching_error(error)
+            raise
+        if np.shape(rewards) != self.live.shape:
+            raise InputError(f"The envs' rewards have the shape {np.shape(rewards)}. {STEP_RULE}")
         self.seconds += perf_counter() - started
         acted = live = self.live
         if self._idles:

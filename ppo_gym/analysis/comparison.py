@@ -14,9 +14,10 @@ import numpy as np
 from tabulate import tabulate
 
 from ppo_gym.errors import InputWarning
-from ppo_gym.escapes import for_spreadsheet
+from ppo_gym.escapes import for_one_line, for_spreadsheet
 from ppo_gym.runs.history import RETURN, Curve, History
 from ppo_gym.settings import Values
+from ppo_gym.writing import new_file
 
 _HELD_OUT = "eval/episodic_return"
 _OPTIONAL = ("changes", "init_from", "stop_at_return")  # any run may have these, or lack them
@@ -55,7 +56,8 @@ class Comparison:
         self.rows = [group.settings | self._results(group) for group in self.groups]
 
     def __repr__(self) -> str:
-        names = [*self.groups[0].settings, "runs", "final return", "reached", "steps", "seconds"]
+        settings = map(for_one_line, self.groups[0].settings)
+        names = [*settings, "runs", "final return", "reached", "steps", "seconds"]
         cells = [_cells(*pair) for pair in zip(self.groups, self.rows, strict=True)]
         source = "held-out episodes" if self.held_out else "the last tenth of training"
         return (
@@ -65,10 +67,9 @@ class Comparison:
         )
 
     def write_csv(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
         lines = [[*row.values(), self.threshold] for row in self.rows]
         lines.insert(0, [*self.rows[0], "threshold"])
-        with path.open("x", newline="", encoding="utf-8", errors="replace") as file:
+        with new_file(path) as partial, partial.open("x", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(
                 [for_spreadsheet(x) if isinstance(x, str) else x for x in line] for line in lines
             )
@@ -156,7 +157,7 @@ def _ends_evaluated(run: History) -> bool:
 def _cells(group: Group, row: Values) -> list[str]:
     margin, steps, seconds = row["ci95"], row["steps_to_threshold"], row["seconds_to_threshold"]
     return [
-        *(repr(str(value))[1:-1] for value in group.settings.values()),
+        *(for_one_line(str(value)) for value in group.settings.values()),
         str(row["runs"]),
         f"{row['final_return']:.4g}" + ("" if margin is None else f" +/- {margin:.3g}"),
         f"{row['reached']} of {row['runs']}",

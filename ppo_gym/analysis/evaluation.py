@@ -9,12 +9,16 @@ from ppo_gym.algorithm.agent import Agent, device_of
 from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.algorithm.collect import Collector
 from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute import ranks
 from ppo_gym.compute.seeding import derive_seed, seeded
 from ppo_gym.errors import InputError
 
 _FIRST_SEED = 2**31  # above the seeds of training episodes
+
+
+class NothingScoredError(InputError): ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +28,8 @@ class Evaluation:
     episodes: list[Episode]
     kl: float | None
     """The mean over episodes of the summed log pi - log pi_ref, if there is a reference."""
+    left_out: int = 0
+    """Episodes that were played and got no score. They are not among `episodes`."""
 
     def __repr__(self) -> str:
         kl = "" if self.kl is None else f", KL {self.kl:.2f}"
@@ -36,22 +42,31 @@ class Evaluation:
 
     @property
     def standard_error(self) -> float:
-        scores = [episode.score for episode in self.episodes]
-        return float(np.std(scores, ddof=1) / len(scores) ** 0.5) if len(scores) > 1 else 0.0
+        """Repeats of a prompt are not independent, so it is clustered by `info["start_id"]`."""
+        starts = [str(x.info.get("start_id", number)) for number, x in enumerate(self.episodes)]
+        _, cluster = np.unique(starts, return_inverse=True)
+        if not cluster.any():  # with a single prompt, it is the error on that prompt
+            cluster = np.arange(len(starts))
+        deviations = np.array([episode.score for episode in self.episodes]) - self.mean_return
+        sums = np.bincount(cluster, deviations)
+        if len(sums) == 1:
+            return 0.0
+        return float(np.sqrt(len(sums) / (len(sums) - 1) * np.square(sums).sum()) / len(starts))
 
 
 def play_held_out(
     envs: VectorEnv, agent: Agent, config: PPOConfig, reference: Reference | None, seed: int = 0
 ) -> Evaluation:
     """Play `config.eval_episodes` episodes. Each env plays whole ones, so none is favoured."""
-    collector = Collector(envs, agent, replace(config, num_steps=None, group_size=1))
+    group = config.group_size if EnvHooks.of(envs.unwrapped).compares_groups else 1
+    collector = Collector(envs, agent, replace(config, num_steps=None, group_size=group))
     first_seed = _FIRST_SEED + derive_seed(seed)
     episodes: list[Episode] = []
     kls: list[float] = []
     own = ranks.rank() * envs.num_envs  # each rank plays its share of a round
     with seeded(first_seed + own, device_of(agent), config.num_threads):
         for played in range(own, config.eval_episodes + own, ranks.world_size() * envs.num_envs):
-            buffer = collector.collect(first_seed + played, config.eval_deterministic)
+            buffer = collector.collect(first_seed + played // group, config.eval_deterministic)
             # Episodes are listed as they ended. Going by env instead keeps the long ones too.
             env_of = (buffer.ends & buffer.valid).nonzero()[:, 1].tolist()
             wanted = sorted(env for env in env_of if played + env < config.eval_episodes)
@@ -62,5 +77,7 @@ def play_held_out(
                 kl = buffer.log_probs - reference.log_probs(buffer, config.micro_batch_size)
                 kls += ranks.all_gather_list(kl.sum(0)[wanted].tolist())
     if not episodes:
-        raise InputError("No held-out episode was scored. Check the reward and eval_episodes.")
-    return Evaluation(episodes, float(np.mean(kls)) if kls else None)
+        raise NothingScoredError("No held-out episode was scored. Check the reward.")
+    return Evaluation(
+        episodes, float(np.mean(kls)) if kls else None, config.eval_episodes - len(episodes)
+    )

@@ -8,7 +8,9 @@ import numpy as np
 
 from ppo_gym.analysis.comparison import Comparison, Group, mean_and_margin
 from ppo_gym.errors import InputError
+from ppo_gym.escapes import for_plot
 from ppo_gym.runs.history import RETURN
+from ppo_gym.writing import new_file
 
 _KL = "objective/kl"
 
@@ -29,8 +31,7 @@ def draw(comparison: Comparison, path: Path) -> None:
         colour = f"C{number}"
         label = textwrap.fill(f"n={len(group.runs)}: {group.label}", 80, max_lines=2)
         steps, mean, margin = _band(comparison, group, RETURN)
-        # Matplotlib reads dollar signs as mathematics, and hides a label that starts with "_".
-        panels[0].plot(steps, mean, color=colour, label=" " + label.replace("$", r"\$"))
+        panels[0].plot(steps, mean, color=colour, label=for_plot(label))
         panels[0].fill_between(steps, mean - margin, mean + margin, color=colour, alpha=0.2, lw=0)
         if any(group is other for other in with_kl):
             panels[1].plot(_band(comparison, group, _KL)[1], mean, color=colour)
@@ -41,8 +42,8 @@ def draw(comparison: Comparison, path: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
     figure.legend(loc="outside lower center", frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    with new_file(path) as partial:
+        figure.savefig(partial)
 
 
 def _band(comparison: Comparison, group: Group, tag: str) -> tuple[np.ndarray, ...]:

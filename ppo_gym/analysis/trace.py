@@ -11,6 +11,7 @@ from ppo_gym.algorithm.agent import Agent, AgentHooks
 from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.runs.paths import check_new_file
+from ppo_gym.writing import new_file
 
 Step = dict[str, Any]
 
@@ -34,9 +35,8 @@ class Trace:
 
     def save(self, path: str | Path) -> None:
         """Write a new HTML file."""
-        path = check_new_file(path, "save()", (".html",))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(page([self]))
+        with new_file(check_new_file(path, "save()", (".html",))) as partial:
+            partial.write_bytes(page([self]))
 
     def _repr_html_(self) -> str:
         head = "".join(f"<th>{name}</th>" for name in self.rows[0])

@@ -2,8 +2,6 @@
 
 import importlib.util
 import math
-import os
-import tempfile
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,6 +13,7 @@ import numpy as np
 from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError, brief
 from ppo_gym.runs.paths import check_new_file
+from ppo_gym.writing import new_file
 
 _FASTEST_GIF = 25  # frames a second; viewers slow down a GIF that asks for many more
 
@@ -43,12 +42,9 @@ class Camera:
     def film(self, act: Callable[[Tree], Tree], seed: int, most_steps: int) -> None:
         frames = islice(self._frames(act, seed), most_steps + 1)
         fps = self._env.metadata.get("render_fps") or 30
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder, self._env:
-            partial = Path(folder, self._path.name)
-            write = _write_gif if self._is_gif else _write_mp4
+        write = _write_gif if self._is_gif else _write_mp4
+        with new_file(self._path) as partial, self._env:
             write(frames, partial, fps)
-            os.replace(partial, self._path)
 
     def _frames(self, act: Callable[[Tree], Tree], seed: int) -> Iterator[Any]:
         obs, _ = self._env.reset(seed=seed)

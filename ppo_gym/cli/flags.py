@@ -88,7 +88,7 @@ def parse(
         description=description,
         args=args,
         add_help=not help_is_a_flag,
-        config=(tyro.conf.OmitArgPrefixes,),
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff),
         registry=_registry,
         return_unknown_args=True,
     )

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 from ppo_gym.cli import compare, evaluate, export, resume, stages, train
-from ppo_gym.compute.launch import check_single_process
-from ppo_gym.errors import InputError, RankError, brief, show_warnings_plainly
+from ppo_gym.compute.launch import check_single_process, leave_hung_threads
+from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_warnings_plainly
+from ppo_gym.escapes import for_terminal
 from ppo_gym.version import __version__
 
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
@@ -40,7 +41,15 @@ ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the 
 
 
 def main(argv: list[str] | None = None) -> None:
-    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        _run(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+    except SystemExit as ending:
+        if argv is None:  # the process is ours
+            leave_hung_threads(ending.code if isinstance(ending.code, int) else 1)
+        raise
+
+
+def _run(command: str, *args: str) -> None:
     if command in ("-h", "--help", "--version"):
         print(f"ppo-gym {__version__}" if command == "--version" else _HELP)
         return
@@ -52,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
             check_single_process(f"ppo-gym {command}")
         with warnings.catch_warnings():
             show_warnings_plainly()
-            _COMMANDS[command](args)
+            _COMMANDS[command](list(args))
     except InputError as error:
         _exit(f"error: {error}", error, 2)
     except RankError as error:
@@ -64,15 +73,21 @@ def main(argv: list[str] | None = None) -> None:
             sys.exit(1)  # as in `ppo-gym train --help | head`
         _exit(f"error: a connection, as to an env's process, broke ({brief(error)}).", error, 1)
     except OSError as error:
-        _exit(f"error: {error}.", error, 1)
+        _exit(f"error: {in_users_code(error) or error}.", error, 1)
+    except MemoryError as error:
+        _exit("error: out of memory. Lower --num-envs, or use less data.", error, 1)
     except KeyboardInterrupt as error:
         _exit("interrupted.", error, 130)
+    except Exception as error:
+        if place := in_users_code(error):
+            _exit(f"error: {place}. Fix it.", error, 1)
+        raise
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _exit(message: str, error: BaseException, code: int) -> None:
-    print("ppo-gym:", message, *_notes(error), file=sys.stderr)
+    print(for_terminal(" ".join(["ppo-gym:", message, *_notes(error)])), file=sys.stderr)
     sys.exit(code)
 
 

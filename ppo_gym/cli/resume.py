@@ -6,8 +6,9 @@ from pathlib import Path
 import ppo_gym
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli.flags import Group, parse
+from ppo_gym.envs.settings import TextSettings
 from ppo_gym.recipes.settings import DECLARED, RunSettings
-from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL, check_may_change
+from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL, OF_CALLS, check_may_change
 
 _DESCRIPTION = """\
 Continue a run from its last whole checkpoint. What is left out stays as the run had it, and a \
@@ -25,7 +26,7 @@ class _Flags:
     epochs: int | None = None
     """A new budget for sft, reward-model or dpo."""
     trust_code: bool = False
-    """Import the Python code that the run names."""
+    """Import the Python code that the run names, and read files that it cannot show are its own."""
 
 
 def run(args: list[str]) -> None:
@@ -34,6 +35,7 @@ def run(args: list[str]) -> None:
         Group("budget", PPOConfig, ENDS, defaults=None),
         Group("learning", PPOConfig, CHANGEABLE, defaults=None),
         Group("run", PPOConfig, INCIDENTAL, defaults=None),
+        Group("rewards and dialogues", TextSettings, OF_CALLS, defaults=None),
         Group("speed", RunSettings, ("jobs", "fast_paths"), defaults=None),
     ]
     typed = parse("resume", args, _DESCRIPTION, groups, ["run_dir"], explain_unknown=_explain)

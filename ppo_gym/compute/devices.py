@@ -39,7 +39,7 @@ def explaining_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        said = ("out of memory", "can't allocate memory", "not enough memory")
+        said = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
         if isinstance(error, MemoryError) or any(words in str(error) for words in said):
             raise InputError(f"Out of memory ({brief(error)[:120]}). {advice}") from error
         raise

@@ -56,6 +56,16 @@ def all_gather_cat(rows: Tensor) -> Tensor:
     return rows if world_size() == 1 else torch.cat(all_gather(rows.cpu().clone())).to(rows.device)
 
 
+def gather_cat(rows: Tensor) -> Tensor:
+    """On rank 0, all ranks' rows, of which each has as many. The others get their own back."""
+    if rank() > 0:
+        _communicate(dist.gather, rows, None, 0)
+        return rows
+    parts = [torch.empty_like(rows) for _ in range(world_size())]
+    _communicate(dist.gather, rows, parts, 0)
+    return torch.cat(parts)
+
+
 def apply_globally(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     """This rank's part of `function(all ranks' rows)`."""
     if world_size() == 1:

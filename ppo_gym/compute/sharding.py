@@ -94,7 +94,15 @@ def full_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in tensors.items():
         whole = tensor.detach()
         if is_dtensor(whole):
-            whole = whole.full_tensor().cpu()
+            whole = _gathered(whole)
         if ranks.rank() == 0:
             kept[name] = whole
     return kept
+
+
+def _gathered(tensor: "DTensor") -> Tensor:
+    """Whole on rank 0. Called often over gloo, `DTensor.full_tensor` has corrupted the heap."""
+    own = tensor.to_local()
+    padded = own.new_zeros(-(-len(tensor) // ranks.world_size()), *tensor.shape[1:])
+    padded[: len(own)] = own
+    return ranks.gather_cat(padded)[: len(tensor)].cpu()

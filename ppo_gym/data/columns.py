@@ -1,24 +1,44 @@
 """Data as named columns: the one form that every file and dataset is read into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 
+from ppo_gym import limits
+from ppo_gym.data.packed import PackedColumn
 from ppo_gym.errors import InputError, excerpt
 
 Columns = dict[str, Sequence[object]]
+_Column = list[object] | PackedColumn
 
 _MOST_NAMES_SHOWN = 12
+_SLICE = 1024
+_FEWER = "Give every row the same few keys."
 
 
 class MissingColumnError(InputError):
     found: Sequence[object] = ()  # the names of the columns that are there
 
 
-def columns_of(items: Sequence[object], key: str) -> Columns:
+def columns_of(
+    items: Iterable[object], key: str, new_column: Callable[[Iterable[None]], _Column] = list
+) -> Columns:
     """Rows as columns. What a row lacks is None, and an item that is no dict goes under `key`."""
-    # `dict` is named too because it is much quicker to check than `Mapping`.
-    rows = [item if isinstance(item, dict | Mapping) else {key: item} for item in items]
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names}
+    columns: dict[str, _Column] = {}
+    for number, item in enumerate(items):
+        # `dict` is named too because it is much quicker to check than `Mapping`.
+        row = item if isinstance(item, dict | Mapping) else {key: item}
+        if not row.keys() <= columns.keys():
+            columns |= {x: new_column(repeat(None, number)) for x in row if x not in columns}
+            limits.COLUMNS.check(len(columns), f"Up to record {number + 1}, the data has", _FEWER)
+        for name, column in columns.items():
+            column.append(row.get(name))
+    return dict(columns)
+
+
+def cells_of(column: Sequence[object]) -> Iterator[object]:
+    """In slices, which a Dataset reads much faster than rows."""
+    for start in range(0, len(column), _SLICE):
+        yield from column[start : start + _SLICE]
 
 
 def normalized_name(name: object) -> str:

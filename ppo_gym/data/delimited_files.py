@@ -1,16 +1,16 @@
 """Reads CSV and TSV: finds the header and the delimiter, and refuses rows that do not fit."""
 
 import csv
-import io
 import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
+from ppo_gym import limits
 from ppo_gym.data.columns import Columns, no_such_column, same_name
-from ppo_gym.data.text_files import LONGEST_LINE, lines_of, read_text
+from ppo_gym.data.packed import PackedColumn
+from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, InputWarning, excerpt
 
 _MOST_TITLE_ROWS = 20
@@ -34,22 +34,22 @@ class _Line:
         return sum(cell != "" for cell in self.cells)
 
 
-def read_delimited(path: Path, key: str) -> Columns:
+def read_delimited(file: TextFile, key: str) -> Columns:
     """The columns under the header, which is the line that has a cell called `key`."""
-    text = read_text(path)
-    line_count = sum(1 for _ in lines_of(path, text))  # which also checks every line's length
+    path = file.path
+    line_count = sum(1 for _ in file.filled_lines())  # which also checks every line's length
     if line_count == 0:
         return {}
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    header = _find_header(path, text, key)
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE.most))
+    header = _find_header(file, key)
     names = [name.strip() for name in header.cells]
     folded = [name.casefold() for name in names if name]
     if len(folded) > len(set(folded)):
         raise InputError(f"{path} has two columns of one name ({', '.join(names)}). Rename one.")
 
     key_index = next(i for i, name in enumerate(names) if same_name(name, key))
-    columns: list[list[str]] = [[] for _ in names]
-    for number, row in _rows(path, text, header):
+    columns = [PackedColumn() for _ in names]
+    for number, row in _rows(file, header):
         is_header = row in (header.cells, names)  # joined files repeat it
         if is_header or not "".join(row).strip():
             continue
@@ -60,13 +60,14 @@ def read_delimited(path: Path, key: str) -> Columns:
     return {name: column for name, column in zip(names, columns, strict=True) if name}
 
 
-def _find_header(path: Path, text: str, key: str) -> _Line:
+def _find_header(file: TextFile, key: str) -> _Line:
     """Of the lines near the top that have a cell called `key`, the one most like a header."""
+    path = file.path
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiters = dict.fromkeys(usual + _DELIMITERS)  # the usual one comes first, and wins a tie
     lines = [
         _Line(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
-        for number, line in islice(lines_of(path, text), _MOST_TITLE_ROWS)
+        for number, line in islice(file.filled_lines(), _MOST_TITLE_ROWS)
         for delimiter in delimiters
     ]
     with_key = [line for line in lines if any(same_name(cell, key) for cell in line.cells)]
@@ -94,16 +95,16 @@ def _has_full_line_above(header: _Line, lines: list[_Line], distance: int) -> bo
     return False
 
 
-def _rows(path: Path, text: str, header: _Line) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: TextFile, header: _Line) -> Iterator[tuple[int, list[str]]]:
     """From the header on, each with the number of its last line."""
     titles = header.number - 1
     later_names = header.cells[1:]
     is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)  # a, b, c
     reader = csv.reader(
-        islice(io.StringIO(text), titles, None),
+        islice(file, titles, None),
         delimiter=header.delimiter,
         skipinitialspace=is_spaced,
-        quoting=csv.QUOTE_NONE if _is_unquoted_tsv(text, header) else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_NONE if _is_unquoted_tsv(file, header) else csv.QUOTE_MINIMAL,
         strict=True,
     )
     try:
@@ -111,23 +112,26 @@ def _rows(path: Path, text: str, header: _Line) -> Iterator[tuple[int, list[str]
             yield titles + reader.line_num, row
     except csv.Error as error:
         raise InputError(
-            f"{path} cannot be read at line {titles + reader.line_num} ({error}). Close every "
+            f"{file.path} cannot be read at line {titles + reader.line_num} ({error}). Close every "
             'quote, and write a quote inside a cell as "".'
         ) from error
 
 
-def _is_unquoted_tsv(text: str, header: _Line) -> bool:
+def _is_unquoted_tsv(file: TextFile, header: _Line) -> bool:
     """Tab-separated files are often written without quoting: every line is then a whole row, and
     some quote is not one of a pair around a cell."""
     width = len(header.cells)
-    if header.delimiter != "\t" or width == 1 or '"' not in text:
+    if header.delimiter != "\t" or width == 1:
         return False
-    lines = text.split("\n")[header.number - 1 :]
-    rows = [line.split("\t") for line in lines if line.strip()]
-    if any(len(row) != width for row in rows):
-        return False
-    opened = (cell for row in rows for cell in row if cell.startswith('"'))
-    return not all(map(_QUOTED_CELL.fullmatch, opened))
+    has_stray_quote = False
+    for number, line in file.filled_lines():
+        if number >= header.number:
+            row = line.split("\t")
+            if len(row) != width:
+                return False
+            opened = (cell for cell in row if cell.startswith('"'))
+            has_stray_quote |= not all(map(_QUOTED_CELL.fullmatch, opened))
+    return has_stray_quote
 
 
 def _fit_to_header(row: list[str], names: list[str], key_index: int, where: str) -> list[str]:

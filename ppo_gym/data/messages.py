@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeGuard
 
-from ppo_gym.data.text_files import LONGEST_LINE
+from ppo_gym import limits
 from ppo_gym.errors import InputError, excerpt
 
 Message = dict[str, str]  # "role" and "content"; any other key reaches the chat template as it is
@@ -43,7 +43,4 @@ def _is_message(value: object) -> bool:
 
 
 def _check_length(length: int, where: str) -> None:
-    if length > LONGEST_LINE:
-        raise InputError(
-            f"{where} has {length:,} characters, and the limit is {LONGEST_LINE:,}. Shorten it."
-        )
+    limits.LINE.check(length, f"{where} has", "Shorten it.")

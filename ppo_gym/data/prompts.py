@@ -2,18 +2,29 @@
 
 import copy
 import hashlib
+import json
+from collections.abc import Sequence
+from datetime import date
+from numbers import Number
 from typing import cast
 
 import numpy as np
 
-from ppo_gym.data.columns import check_equal_lengths, no_such_column, same_name
+from ppo_gym import limits
+from ppo_gym.data.columns import (
+    cells_of,
+    check_equal_lengths,
+    no_such_column,
+    normalized_name,
+    same_name,
+)
 from ppo_gym.data.held_out import fixed_shuffle, held_out_count
 from ppo_gym.data.messages import Prompt, checked_prompt
 from ppo_gym.data.sources import DataSource, columns_from, source_name
-from ppo_gym.data.text_files import LONGEST_LINE
 from ppo_gym.errors import InputError
 
 _PROMPTS_FINGERPRINTED = 1000
+_CELLS_AT_ONCE = 1024
 
 
 class Prompts:
@@ -28,6 +39,7 @@ class Prompts:
         self._columns = columns_from(source, column, self.name)
         self._prompts = self._take_prompts(self._find_column(column))
         self._order = fixed_shuffle(len(self._prompts))
+        self._digest: list[str] = []  # of the rows, once it is known; subsets share the list
 
     def __len__(self) -> int:
         return len(self._order)
@@ -47,8 +59,8 @@ class Prompts:
         )
         held, rest = self._order[:count], self._order[count:]
         # A repeat of a held-out prompt is held out too, or training would see it.
-        held_texts = {str(self._prompts[row]) for row in held.tolist()}
-        is_repeat = np.array([str(prompt) in held_texts for prompt in self._prompts])[rest]
+        hashes = np.fromiter(map(hash, map(str, cells_of(self._prompts))), np.int64)
+        is_repeat = np.isin(hashes[rest], hashes[held])
         if is_repeat.all():
             raise InputError(
                 f"Every prompt of {self.name} equals one that would be held out. Set eval_prompts "
@@ -60,6 +72,19 @@ class Prompts:
         """Changes if the prompts that come first do."""
         first = [self[number][0] for number in range(min(len(self), _PROMPTS_FINGERPRINTED))]
         return hashlib.sha256(ascii([len(self), first]).encode()).hexdigest()[:16]
+
+    def rows_fingerprint(self) -> str:
+        """Changes if any cell of the source does. Held-out prompts have that of all the rows."""
+        if not self._digest:
+            columns = {normalized_name(name): cells for name, cells in self._columns.items()}
+            digest = hashlib.sha256()
+            for name, cells in [("", self._prompts), *sorted(columns.items(), key=lambda x: x[0])]:
+                digest.update(ascii(name).encode())
+                for start in range(0, len(cells), _CELLS_AT_ONCE):
+                    part = list(cells[start : start + _CELLS_AT_ONCE])
+                    digest.update(json.dumps(part, default=_stand_in, skipkeys=True).encode())
+            self._digest.append(digest.hexdigest()[:16])
+        return self._digest[0]
 
     def _subset(self, rows: np.ndarray) -> "Prompts":
         subset = copy.copy(self)
@@ -79,12 +104,21 @@ class Prompts:
                 return name
         raise no_such_column(self.name, wanted, self.column_names)
 
-    def _take_prompts(self, column: str) -> list[Prompt]:
-        cells = list(self._columns[column][:])  # a Dataset reads a slice much faster than rows
+    def _take_prompts(self, column: str) -> Sequence[Prompt]:
+        cells = self._columns[column]
         if same_name(column, "prompt") or same_name(column, "prompts"):
             del self._columns[column]  # a reward gets it as `prompts`
-        for number, cell in enumerate(cells, 1):
+        for number, cell in enumerate(cells_of(cells), 1):
             # Short text is skipped, so that a million prompts do not each format a message.
-            if type(cell) is not str or len(cell) > LONGEST_LINE:
+            if type(cell) is not str or len(cell) > limits.LINE.most:
                 checked_prompt(cell, f'Record {number} of {self.name}, under "{column}",')
-        return cast(list[Prompt], cells)
+        return cast(Sequence[Prompt], cells)
+
+
+def _stand_in(cell: object) -> object:
+    """For a cell that JSON cannot hold. The text of other objects may differ between processes."""
+    if isinstance(cell, np.ndarray | np.generic):
+        return cell.tolist()
+    if isinstance(cell, set | frozenset):
+        return sorted(map(str, cell))
+    return str(cell) if isinstance(cell, Number | bytes | date) else type(cell).__name__

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from transformers import (
@@ -20,7 +20,11 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from ppo_gym import writing
 from ppo_gym.errors import InputError, brief
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 _NO_BAR = {"disable": True}
 
@@ -77,6 +81,20 @@ def load_model(
             "trained for this job."
         )
     return model.eval()
+
+
+def save_model(
+    model: "PreTrainedModel | PeftModel", tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
+    with quiet_transformers(), writing.scratch_folder(folder) as partial:
+        model.save_pretrained(os.fspath(partial))
+        tokenizer.save_pretrained(partial)
+        for file in sorted(partial.rglob("*")):  # a folder comes before what is in it
+            final = folder / file.relative_to(partial)
+            if file.is_dir():
+                final.mkdir(exist_ok=True)
+            else:
+                writing.move(file, final)
 
 
 def generation_end_tokens(name: str) -> list[int]:

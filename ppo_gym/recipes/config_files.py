@@ -7,7 +7,8 @@ from dataclasses import Field
 from pathlib import Path
 from types import NoneType
 
-from ppo_gym.data.text_files import read_text
+from ppo_gym import limits
+from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Values, alternatives, check_names, checked_setting
@@ -67,7 +68,8 @@ def _read(path: Path) -> Values:
     if suffix not in (".toml", ".yaml", ".yml"):
         raise InputError(f"Cannot read settings from {path}. Name a .toml, .yaml or .yml file.")
     try:
-        text = read_text(path)
+        limits.SETTINGS_FILE.check(path.stat().st_size, f"{path} has", "Name a file of settings.")
+        text = TextFile(path).read()
         settings = tomllib.loads(text) if suffix == ".toml" else yaml.load(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -3,23 +3,27 @@
 import os
 import re
 import signal
+import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
+from ppo_gym import limits
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.envs.registration import TEXT_VECTOR_ENV
 from ppo_gym.envs.user_code import import_module, names_code
-from ppo_gym.errors import InputError, brief
+from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
 from ppo_gym.recipes.settings import EnvSettings
 from ppo_gym.settings import Values
 
 _MOST_EVAL_ENVS = 20
+_LONGEST_CLOSE = 2  # seconds
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 _AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
 _OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
@@ -78,6 +82,7 @@ def vector_kwargs(settings: EnvSettings, needs_own_seeds: bool) -> Values:
 
 def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
     spec = find_spec(env_id)
+    _check_count(num_envs, spec, kwargs.get("vectorization_mode"))
     if is_text_env(spec):
         paths = [key for key in _PATHS if isinstance(kwargs.get(key), str) or key == "reward"]
         kwargs = {key: _absolute(value) if key in paths else value for key, value in kwargs.items()}
@@ -89,16 +94,27 @@ def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
 
 
 def close_envs(envs: VectorEnv) -> None:
-    """Async envs may have been interrupted in mid-step, and their workers may be dead."""
-    if not isinstance(envs, AsyncVectorEnv):
+    if isinstance(envs, AsyncVectorEnv) and sys.exception() is not None:
+        _stop_workers(envs)
+    else:
         envs.close()
-        return
-    try:
-        envs.close(timeout=2)
-    except (ConnectionError, EOFError):
-        envs.closed = True
-        for process in envs.processes:
-            process.terminate()
+
+
+def _stop_workers(envs: AsyncVectorEnv) -> None:
+    """After an error, answers may be half read and workers dead. Gymnasium's `close` would take a
+    step's answer for its own, and shut a pipe that a worker is about to write to."""
+    envs.closed = True
+    pipes = list(filter(None, envs.parent_pipes))
+    for pipe in pipes:
+        with suppress(OSError):
+            pipe.send(("close", None))
+    deadline = time.monotonic() + _LONGEST_CLOSE
+    for process in envs.processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+    for pipe in pipes:
+        pipe.close()
 
 
 @contextmanager
@@ -118,7 +134,11 @@ def try_a_step(env_id: str, kwargs: Values) -> None:
         _making(find_spec(env_id)),
     ):
         envs.reset(seed=0)
-        envs.step(envs.action_space.sample())
+        try:
+            envs.step(envs.action_space.sample())
+        except (ValueError, TypeError) as error:
+            explain_batching_error(error)
+            raise
 
 
 def make_renderer(env_id: str, kwargs: Values) -> gym.Env:
@@ -161,6 +181,15 @@ def code_named(env_id: str, kwargs: Values) -> list[str]:
     return [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
 
 
+def _check_count(num_envs: int, spec: EnvSpec, mode: str | None) -> None:
+    limit = limits.COPIED_ENVS
+    if mode == "async":
+        limit = limits.ASYNC_ENVS
+    elif mode != "sync" and spec.vector_entry_point and not is_text_env(spec):
+        limit = limits.NATIVE_ENVS
+    limit.check(num_envs, "num_envs (--num-envs) asks for", "Lower it.")
+
+
 @contextmanager
 def _signals_for_workers(starts_workers: bool) -> Iterator[None]:
     """They inherit these: a terminal sends Ctrl-C to them too, and they must live to be closed."""
@@ -180,12 +209,17 @@ def _making(spec: EnvSpec) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except MemoryError as error:
+        raise InputError(f"Out of memory for {spec.id}. Lower num_envs (--num-envs).") from error
     except Exception as error:
         family = re.match(r"gymnasium\.envs\.(box2d|mujoco)\b", str(spec.entry_point))
         if family and isinstance(error, gym.error.DependencyNotInstalled | ImportError):
             raise InputError(
                 f'{spec.id} needs {_EXTRAS[family[1]]}: pip install "gymnasium[{family[1]}]"'
             ) from error
+        # Gymnasium raises a TypeError anew, with the env's own as its context.
+        if place := in_users_code(error) or in_users_code(error.__context__ or error):
+            raise InputError(f"{spec.id} raised {place}. Fix it.") from error
         cause = brief(error).partition(" was raised from the environment creator")[0]
         advice = "Check --env-kwargs and --vectorization-mode."
         if isinstance(error, gym.error.DependencyNotInstalled | ImportError):

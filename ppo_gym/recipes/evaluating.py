@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ppo_gym import limits
 from ppo_gym.algorithm.agent import device_of
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.reference import Reference
@@ -15,8 +16,8 @@ from ppo_gym.errors import InputError
 from ppo_gym.recipes.environments import closing_envs, held_out_envs, make_renderer
 from ppo_gym.recipes.loading import load
 from ppo_gym.recipes.rebuilding import rebuild_envs
+from ppo_gym.runs.checkpoints import STATE
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.storage import read_tensors
 from ppo_gym.settings import checked
 
 _IN_A_SCRIPT = "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
@@ -39,12 +40,15 @@ def evaluate(
     summary, and any other seed fresh ones. `video` films one more, to a .gif or .mp4 file. Code
     that the run names is imported only with `trust_code`.
     """
-    episodes = checked("episodes", episodes, int | None, at_least=1)
+    episodes = checked(
+        "episodes", episodes, int | None, at_least=1, at_most=limits.EVAL_EPISODES.most
+    )
     seed = checked("seed", seed, int, at_least=0)
     folder = RunFolder.open(run_dir)
     with folder.reading():
         training_envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT)
         env, config = folder.config["env"], PPOConfig(**folder.config["ppo"]).resolved()
+        folder.warn_of_changed_files(folder.config)
     config = replace(config, eval_episodes=episodes or config.eval_episodes or 100)
     if deterministic is not None:
         config = replace(config, eval_deterministic=deterministic)
@@ -60,7 +64,8 @@ def evaluate(
         reference = None
         if config.kl_coef or config.log_kl:
             reference = Reference(policy.agent)
-            read_tensors(reference.tensors, folder.reference)
+            state = folder.checkpoints.choose(checkpoint, STATE).state()
+            folder.load_reference(reference.tensors, state)
         evaluation = play_held_out(envs, policy.agent, config, reference, seed)
     if camera:
         act = partial(policy.predict, deterministic=config.eval_deterministic)

@@ -1,10 +1,9 @@
 """A language run becomes a plain transformers folder."""
 
 import os
-import tempfile
 from pathlib import Path
 
-from ppo_gym import agents
+from ppo_gym import agents, writing
 from ppo_gym.errors import InputError
 from ppo_gym.recipes.loading import load
 from ppo_gym.runs.folder import RunFolder
@@ -27,11 +26,9 @@ def export(
         )
     agent = load(run_dir, checkpoint=checkpoint).agent
     assert isinstance(agent, agents.LanguageAgent)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    beside = out if out.exists() else out.parent
-    with tempfile.TemporaryDirectory(dir=beside) as partial:  # a failure leaves no half model
-        agent.export(partial, adapter)
+    with writing.scratch_folder(out if out.exists() else out.parent) as partial:
+        agent.export(partial, adapter)  # a failure leaves no half model
         out.mkdir(exist_ok=True)
-        for file in Path(partial).iterdir():
-            file.rename(out / file.name)
+        for file in partial.iterdir():
+            writing.rename(file, out / file.name)
     return out

@@ -20,7 +20,7 @@ import gymnasium as gym
 import torch
 from gymnasium.envs.registration import EnvSpec
 
-from ppo_gym.compute.launch import check_single_process
+from ppo_gym.compute.launch import check_single_process, leave_hung_threads
 from ppo_gym.errors import InputError, brief, show_warnings_plainly
 
 T = TypeVar("T")
@@ -172,3 +172,4 @@ def _sendable(error: BaseException) -> BaseException:
 
 if __name__ == "__main__":
     _work(Path(sys.argv[1]))
+    leave_hung_threads(0)

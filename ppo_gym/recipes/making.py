@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import overload
 
+from ppo_gym import limits
 from ppo_gym.errors import InputError
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes.building import build
@@ -31,6 +32,7 @@ class SeedRuns:
             raise InputError("Name an env, such as CartPole-v1. See ppo-gym train --help.")
         if not run.seed:
             raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
+        limits.SEEDS.check(len(run.seed), "seed (--seed) has at least", "Give fewer.")
         self._spec, self._jobs = find_spec(run.env_id), run.jobs
         self._run_dir = given.get("run_dir")
         self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]

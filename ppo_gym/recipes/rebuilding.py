@@ -8,21 +8,37 @@ from gymnasium.vector import VectorEnv
 from ppo_gym import agents
 from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.env import EnvHooks
+from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
-from ppo_gym.recipes.environments import code_named, find_spec, is_text_env, make_envs
+from ppo_gym.recipes.environments import find_spec, is_text_env, make_envs
+from ppo_gym.recipes.trust import check_env_is_harmless
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
+from ppo_gym.runs.recorded import what_changed
 from ppo_gym.runs.spaces import space_from_json
+from ppo_gym.settings import Values, name_and_flag
+
+_FINGERPRINTS = {
+    "held_out_fingerprint": "other ones would be held out. Put the original file back.",
+    "reward_fingerprints": (
+        "scores would not compare. Put the original back, or export the run and train that on the "
+        "new reward."
+    ),
+}
 
 
 def check_is_ppo(folder: RunFolder) -> None:
-    if "ppo" not in folder.config:
+    if "ppo" in folder.config:
+        return
+    if (folder.path.absolute().parent / "config.json").exists():
         raise InputError(f"{folder.path} is no PPO run. Its model is in the folder above it.")
+    raise InputError(f"{folder.path} is no PPO run, and has written no model yet. Resume it.")
 
 
 def rebuild_envs(
-    folder: RunFolder, trust_code: bool, in_a_script: str, fast_paths: bool | None = None
+    folder: RunFolder, trust_code: bool, in_a_script: str, changes: Values | None = None
 ) -> VectorEnv:
+    """Those of `changes` that are a text env's settings replace the recorded ones."""
     check_is_ppo(folder)
     env = folder.config["env"]
     if not env["rebuildable"]:
@@ -30,31 +46,21 @@ def rebuild_envs(
             f"The envs of {folder.path} were built in a script, and a run folder holds no code. "
             + in_a_script
         )
-    if not trust_code and (code := code_named(env["id"], env["kwargs"])):
-        raise InputError(
-            f"{folder.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing "
-            "that runs it. If you trust it, add --trust-code, or trust_code=True."
-        )
+    if not trust_code:
+        check_env_is_harmless(folder)
     kwargs = dict(env["kwargs"])
-    if fast_paths is not None and is_text_env(find_spec(env["id"])):
-        kwargs["fast_paths"] = fast_paths
+    of_text = TextSettings.among(changes or {})
+    if is_text_env(find_spec(env["id"])):
+        kwargs |= of_text
+    elif foreign := of_text.keys() - {"fast_paths"}:
+        raise InputError(f"{name_and_flag(min(foreign))} is for text tasks. Leave it out.")
     envs = make_envs(env["id"], env["num_envs"], kwargs)
 
     then, now = env["settings"], EnvHooks.of(envs).describe()
-
-    def has_changed(fingerprint: str) -> bool:
-        return bool(then.get(fingerprint)) and then[fingerprint] != now[fingerprint]
-
-    if has_changed("held_out_fingerprint"):
-        raise InputError(
-            f"The prompts have changed since {folder.path} was trained, so other ones would be "
-            "held out. Put the original file back."
-        )
-    if has_changed("reward_fingerprints"):
-        raise InputError(
-            f"A reward model has changed since {folder.path} was trained, so scores would not "
-            "compare. Put the original back, or export the run and train that on the new reward."
-        )
+    for name, consequence in _FINGERPRINTS.items():
+        if then.get(name) and then[name] != now[name]:
+            what = what_changed(name, folder.config)
+            raise InputError(f"Since {folder.path} was trained, {what}, so {consequence}")
     return envs
 
 

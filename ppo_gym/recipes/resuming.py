@@ -19,10 +19,11 @@ from ppo_gym.recipes.environments import close_envs, held_out_envs
 from ppo_gym.recipes.jobs import run_jobs
 from ppo_gym.recipes.rebuilding import rebuild_agent, rebuild_envs
 from ppo_gym.recipes.settings import DECLARED
+from ppo_gym.recipes.trust import check_files_are_its_own
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import CLIPPED_LOSS, ESTIMATOR
-from ppo_gym.runs.paths import user_path
-from ppo_gym.runs.recorded import check_may_change
+from ppo_gym.runs.paths import STAGE_RUN, user_path
+from ppo_gym.runs.recorded import OF_CALLS, check_may_change
 from ppo_gym.settings import Values, checked, checked_setting, name_and_flag
 from ppo_gym.supervised.settings import SETTINGS, StageSettings
 from ppo_gym.training.callbacks import Callback
@@ -82,8 +83,11 @@ def _resume(
     if os.environ.get("RANK", "0") == "0":
         folder.lock()  # only to refuse before a large model loads
         folder.close()
+    folder.checkpoints.check_none_lost()
     is_ppo = "ppo" in folder.config
-    own = [*PPOConfig.names(), "fast_paths"] if is_ppo else [*StageSettings.names(), "shard"]
+    own = [*StageSettings.names(), "shard"]
+    if is_ppo:
+        own = [*PPOConfig.names(), "fast_paths", *OF_CALLS]
     if foreign := [name for name in changes if name not in own]:
         budget = "--total-timesteps or --num-iterations" if is_ppo else "--epochs"
         raise InputError(
@@ -91,13 +95,12 @@ def _resume(
         )
     if is_ppo:
         return _resume_ppo(folder, changes, callbacks, trust_code)
-    return _resume_stage(folder, changes, callbacks)
+    return _resume_stage(folder, changes, callbacks, trust_code)
 
 
 def _resume_ppo(
     folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
 ) -> Result:
-    switch = {"fast_paths": changes["fast_paths"]} if "fast_paths" in changes else {}
     with ExitStack() as opened:
         with folder.reading():
             recorded, parent = folder.config["ppo"], folder.config.get("parent")
@@ -112,34 +115,43 @@ def _resume_ppo(
             _check_built_in(folder, config)
             folder.check_reference_for(recorded, vars(config))
 
-            envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT, **switch)
+            envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT, changes)
             opened.callback(close_envs, envs)
             held_out = folder.config["eval_env"]
             eval_envs = held_out and held_out_envs(envs, config.eval_episodes, held_out["num_envs"])
             if eval_envs:
                 opened.callback(close_envs, eval_envs)
-            agent = rebuild_agent(folder, _IN_A_SCRIPT, **switch)
+            agent = rebuild_agent(folder, _IN_A_SCRIPT, changes.get("fast_paths"))
         ppo = PPO(envs, agent, config, eval_envs=eval_envs)
         ppo.parent, ppo.config = parent, replace(config, init_from=recorded.get("init_from"))
         return ppo.train(resume=True, callbacks=callbacks, allow_changes=True)
 
 
 def _resume_stage(
-    folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]]
+    folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
 ) -> "StageResult":
-    from ppo_gym.supervised.commands import run_stage  # a control run never imports transformers
+    # A control run never imports transformers.
+    from ppo_gym.supervised.commands import data_fingerprint, run_stage
 
     with folder.reading():
         name, model = folder.config["stage"]["name"], folder.config["stage"]["model"]
         data, eval_data = folder.config["data"]["data"], folder.config["data"]["eval_data"]
         given = folder.config["settings"] | {"quiet": False} | StageSettings.among(changes)
-        settings = vars(SETTINGS[name].of(given))
+        settings = SETTINGS[name].of(given)
     if data is None or eval_data is None:
         raise InputError(
             f"The data of {folder.path} was built in a script. Resume it there, with resume=True."
         )
-    out = folder.path.resolve().parent
-    options = {"eval_data": eval_data, "callbacks": callbacks, **settings}
+    if not trust_code:
+        rows = partial(data_fingerprint, name, model, data, eval_data, settings)
+        check_files_are_its_own(folder, lambda: rows() == folder.config["data"]["fingerprint"])
+    out, own_name = os.path.split(os.path.abspath(folder.path))
+    if own_name != STAGE_RUN:
+        raise InputError(
+            f'A stage writes its model to the folder above its run. Rename {folder.path} to "'
+            f'{STAGE_RUN}", inside a folder of its own.'
+        )
+    options = {"eval_data": eval_data, "callbacks": callbacks, **vars(settings)}
     return run_stage(name, model, data, out, resume=True, allow_changes=True, **options)
 
 

@@ -1,16 +1,18 @@
 """The checkpoints of a run. Each is a folder, named for its iteration, that is whole or absent."""
 
 import json
-import shutil
 import warnings
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
+from ppo_gym import writing
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
+from ppo_gym.runs.paths import EVENTS, UNSAVED, matching
 from ppo_gym.settings import Values
 
 WEIGHTS, OPTIMIZER, STATE = "agent.safetensors", "optimizer.safetensors", "state.json"
@@ -42,6 +44,9 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self._run_dir, self._folder = run_dir, run_dir / "checkpoints"
+        self._newest: deque[Checkpoint] | None = None
+        self._older: list[Checkpoint] = []  # out of `_newest`, and kept for being the best
+        self._leader: tuple[Checkpoint, float] | None = None
 
     def all(self) -> list[Checkpoint]:
         """Oldest first."""
@@ -51,31 +56,40 @@ class Checkpoints:
     def save(
         self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor], state: Values
     ) -> None:
-        partial = self._folder / "partial"
-        shutil.rmtree(partial, ignore_errors=True)
+        partial, final = self._folder / "partial", self._folder / f"{state['iteration']:08d}"
+        writing.remove(partial)
         try:
             partial.mkdir(parents=True)
             storage.write_tensors(weights, partial / WEIGHTS)
             storage.write_tensors(optimizer, partial / OPTIMIZER)
             storage.write_json(state, partial / STATE)
-            sums = {name: storage.checksum(partial / name) for name in (WEIGHTS, OPTIMIZER, STATE)}
+            sums = {file.name: storage.checksum(file) for file in sorted(partial.iterdir())}
             storage.write_json(sums, partial / _CHECKSUMS)
-            storage.publish(partial, self._folder / f"{state['iteration']:08d}")
+            writing.move(partial, final)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            writing.remove(partial)
+        writing.remove(self._run_dir / UNSAVED)
 
-    def prune(self, keep: int) -> None:
-        """Leave the newest `keep`, and the best."""
-        best = self._best()
-        for checkpoint in self.all()[:-keep]:
-            if checkpoint != best:
-                # Renamed first, so that a kill leaves no half of it under its name.
-                shutil.rmtree(checkpoint.path.rename(self._folder / "partial"))
+    def prune(self, keep: int, newest: int, eval_score: float | None) -> None:
+        """After each `save`: leave the newest `keep`, and the best. It reads the folder once."""
+        if self._newest is None:
+            self._newest, self._leader = deque(self.all()), self._best_and_score()
+        else:
+            self._newest.append(Checkpoint(self._folder / f"{newest:08d}"))
+            if eval_score is not None and (self._leader is None or eval_score >= self._leader[1]):
+                self._leader = self._newest[-1], eval_score
+        while len(self._newest) > keep:
+            self._older.append(self._newest.popleft())
+        for checkpoint in list(self._older):
+            if self._leader is None or checkpoint != self._leader[0]:
+                self._older.remove(checkpoint)
+                self._remove(checkpoint)
 
     def choose(self, which: str | int, *files: str) -> Checkpoint:
         """The last that has `files` whole, the best by evaluation, or the one of an iteration."""
         checkpoints = self.all()
         if not checkpoints:
+            self.check_none_lost()
             raise InputError(
                 f"{self._run_dir} has no checkpoint yet. Wait for its training or, if that was "
                 "killed, resume it."
@@ -83,7 +97,8 @@ class Checkpoints:
         if which == "last":
             return self._last_whole(*files)
         by_name = {str(checkpoint.iteration): checkpoint for checkpoint in checkpoints}
-        by_name |= {"best": best} if (best := self._best()) else {}
+        if best := self._best_and_score():
+            by_name["best"] = best[0]
         if (chosen := by_name.get(str(which).lstrip("0"))) is None:
             raise InputError(
                 f'{self._run_dir} has no checkpoint "{which}". Use last, {", ".join(by_name)}.'
@@ -97,12 +112,28 @@ class Checkpoints:
         if not self.all():
             return None
         chosen = self._last_whole(WEIGHTS, OPTIMIZER, STATE)
+        writing.remove(self._run_dir / UNSAVED)  # a kill may have come just after the first save
         for newer in self.all():
             if newer.iteration > chosen.iteration:
                 aside = newer.path.with_suffix(".damaged")
-                shutil.rmtree(aside, ignore_errors=True)
-                newer.path.rename(aside)
+                writing.remove(aside)
+                writing.rename(newer.path, aside)
         return chosen
+
+    def check_none_lost(self) -> None:
+        """A run that never got to a checkpoint may start again. One that has lost them may not."""
+        has_curves = bool(matching(self._run_dir, [EVENTS]))
+        if has_curves and not self.all() and not (self._run_dir / UNSAVED).exists():
+            raise InputError(
+                f"{self._run_dir} has curves and no checkpoint, and starting again would replace "
+                f"its results. Put {self._folder} back, or train in a new folder."
+            )
+
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        """Renamed first, so that a kill leaves no half of it under its name."""
+        if checkpoint.path.exists():  # its owner may have moved it away meanwhile
+            writing.rename(checkpoint.path, self._folder / "partial")
+            writing.remove(self._folder / "partial")
 
     def _last_whole(self, *files: str) -> Checkpoint:
         damaged: list[str] = []
@@ -114,11 +145,10 @@ class Checkpoints:
                 return checkpoint
             damaged.append(str(checkpoint.path))
         raise InputError(
-            f"Every checkpoint in {self._folder} is damaged. Restore one, or remove that folder "
-            "and resume, which starts the run again."
+            f"Every checkpoint in {self._folder} is damaged. Restore one, or train in a new folder."
         )
 
-    def _best(self) -> Checkpoint | None:
-        scores = {c: c.state()["eval_score"] for c in reversed(self.all()) if c.is_whole(STATE)}
-        evaluated = [checkpoint for checkpoint, score in scores.items() if score is not None]
-        return max(evaluated, key=scores.__getitem__, default=None)
+    def _best_and_score(self) -> tuple[Checkpoint, float] | None:
+        """Of equals, the newest."""
+        scores = [(c, c.state()["eval_score"]) for c in reversed(self.all()) if c.is_whole(STATE)]
+        return max((x for x in scores if x[1] is not None), key=lambda x: x[1], default=None)

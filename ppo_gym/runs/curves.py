@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ppo_gym.escapes import for_utf8
 from ppo_gym.runs.journal import Journal
 
 
@@ -30,14 +30,14 @@ class Curves:
             name: value if isinstance(value, bool | int | float) else _as_text(value)
             for name, value in settings.items()
         }
-        self._write(summary=hparams_pb(plain, trial_id=_encodable(str(run_dir))))
+        self._write(summary=hparams_pb(plain, trial_id=for_utf8(str(run_dir))))
 
     def add_numbers(self, numbers: Mapping[str, float], step: int) -> None:
-        values = [Summary.Value(tag=_encodable(k), simple_value=v) for k, v in numbers.items()]
+        values = [Summary.Value(tag=for_utf8(k), simple_value=v) for k, v in numbers.items()]
         self._write(step=step, summary=Summary(value=values))
 
     def add_markdown(self, tag: str, markdown: str, step: int) -> None:
-        self._write(step=step, summary=text_pb(tag, _encodable(markdown)))
+        self._write(step=step, summary=text_pb(tag, for_utf8(markdown)))
 
     def _write(self, **fields: object) -> None:
         record = io.BytesIO()
@@ -45,14 +45,5 @@ class Curves:
         self._journal.append(self._file, record.getvalue())
 
 
-def literal(text: str) -> str:
-    """TensorBoard renders Markdown. Indented by four spaces, text stays text."""
-    return "\n".join("    " + line for line in re.split(r"\r\n|\r|\n", str(text)))
-
-
 def _as_text(value: object) -> str:
-    return _encodable(value if isinstance(value, str) else json.dumps(value))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return for_utf8(value if isinstance(value, str) else json.dumps(value))

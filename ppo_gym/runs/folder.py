@@ -3,37 +3,33 @@
 import itertools
 import os
 import re
-import shutil
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
+from ppo_gym import writing
 from ppo_gym.compute import ranks
-from ppo_gym.errors import InputError, brief, excerpt
-from ppo_gym.runs import storage
+from ppo_gym.errors import InputError, InputWarning, brief, excerpt
+from ppo_gym.runs import inputs, storage
 from ppo_gym.runs.checkpoints import Checkpoints
-from ppo_gym.runs.paths import LOCK, RUN_FILES, STAGE_RUN, check_free, user_path
-from ppo_gym.runs.recorded import (
-    CHANGEABLE,
-    ENDS,
-    FORMAT_VERSION,
-    differences,
-    own_name,
-    read_config,
+from ppo_gym.runs.format import FORMAT_VERSION, read_config
+from ppo_gym.runs.paths import (
+    LOCK,
+    RUN_FILES,
+    STAGE_RUN,
+    UNSAVED,
+    WRITTEN_IN_PLACE,
+    check_free,
+    matching,
+    user_path,
 )
+from ppo_gym.runs.recorded import CHANGEABLE, ENDS, differences, own_name, what_changed
 from ppo_gym.settings import Values
-
-_FINGERPRINTS = {
-    "fingerprint": "the rows of its data or eval_data have",
-    "model_fingerprint": "the model that it started from has",
-    "reward_fingerprints": "its reward model has",
-    "training_fingerprint": "its prompts have",
-    "held_out_fingerprint": "its held-out prompts have",
-    "frozen_weights": "the model that it started from has",
-}
 
 
 class RunFolder:
@@ -50,7 +46,7 @@ class RunFolder:
         """To read."""
         path = user_path(run_dir)
         path = path / STAGE_RUN if (path / STAGE_RUN / "config.json").is_file() else path
-        return cls(path, read_config(path))
+        return cls(path, inputs.relocated(read_config(path), path))
 
     @classmethod
     def claim(
@@ -79,14 +75,20 @@ class RunFolder:
             if not resume:
                 check_free(path)
             path.mkdir(parents=True, exist_ok=True)
-            folder = cls(path, {"format_version": FORMAT_VERSION, **description})
+            here = {
+                "location": os.path.abspath(path),
+                "inputs": inputs.describe_inputs(description),
+            }
+            folder = cls(path, {"format_version": FORMAT_VERSION, **description, **here})
             folder.lock()
             try:
                 folder.is_new = not (resume and (path / "config.json").exists())
                 if folder.is_new:
                     check_free(path)  # again: another run may have come and gone before the lock
+                    writing.write_bytes(b"", path / UNSAVED)
                     storage.write_json(folder.config, path / "config.json")
                 else:
+                    folder.checkpoints.check_none_lost()
                     folder._take_over(read_config(path), allow_changes)
             except BaseException:
                 folder.close()
@@ -119,6 +121,8 @@ class RunFolder:
 
     def lock(self) -> None:
         """The system lets go of the lock when the process dies, so none is ever stale."""
+        for path in matching(self.path, WRITTEN_IN_PLACE):
+            writing.check_not_link(path)
         try:
             self._lock.acquire()
         except Timeout:
@@ -134,7 +138,9 @@ class RunFolder:
         """Around code that builds things from `config`: a missing or odd entry is bad input."""
         try:
             yield
-        except (KeyError, TypeError, AttributeError) as error:
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(
                 f"{self.path / 'config.json'} is damaged ({brief(error)}). Restore it, or train "
                 "again."
@@ -143,9 +149,8 @@ class RunFolder:
     def discard(self) -> None:
         """Remove what this run wrote, and the folder if nothing else is in it."""
         self.close()
-        for pattern in (*RUN_FILES, LOCK, "reference.safetensors.partial"):
-            for path in self.path.glob(pattern):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in matching(self.path, (*RUN_FILES, LOCK, UNSAVED)):
+            writing.remove(path)
         if not self.path.samefile(Path.cwd()):
             with suppress(OSError):
                 self.path.rmdir()
@@ -154,14 +159,17 @@ class RunFolder:
         """Refuses settings that the recorded run cannot go on with."""
         if "parent" in recorded and self.checkpoints.all():  # they hold all that it gave
             self.config.setdefault("parent", recorded["parent"])
+        # In a copy of the project, the script names the copies of the files.
+        in_a_copy = differences(inputs.relocated(recorded, self.path, False), self.config)
         for name, (then, now) in differences(recorded, self.config).items():
             setting = own_name(name)
+            if name not in in_a_copy:
+                continue
             if setting in ENDS or (setting in CHANGEABLE and allow_changes):
                 self._changes.append({"setting": setting, "from": then, "to": now})
-            elif what := _FINGERPRINTS.get(name.rpartition(".")[2]):
+            elif what := what_changed(name, self.config):
                 raise InputError(
-                    f"Since {self.path} was trained, {what} changed. To resume, put the original "
-                    "back."
+                    f"Since {self.path} was trained, {what}. To resume, put the original back."
                 )
             else:
                 other_way = "start a new run from this one with init_from (--init-from)"
@@ -173,8 +181,27 @@ class RunFolder:
                 )
         if "ppo" in recorded:
             self.check_reference_for(recorded["ppo"], self.config["ppo"])
+        self.warn_of_changed_files(inputs.relocated(recorded, self.path))
         kept = ("versions", "git_commit", "changes", "parent")
         self.config |= {name: recorded[name] for name in kept if name in recorded}
+
+    def warn_of_changed_files(self, recorded: Values) -> None:
+        """They may have been mended, as a reward that raised is, or only saved again."""
+        for path in inputs.changed_files(recorded):
+            message = (
+                f"{path} has changed since {self.path} last trained, and is used as it is now."
+            )
+            warnings.warn(message, InputWarning, stacklevel=1)
+
+    def load_reference(self, tensors: Mapping[str, Tensor], state: Values) -> None:
+        """`state` is a checkpoint's. One of format version 1 has no checksum of the reference."""
+        recorded = state.get("reference_checksum")
+        if self.reference.is_file() and recorded not in (None, storage.checksum(self.reference)):
+            raise InputError(
+                f"{self.reference} is damaged, so the KL would be wrong. Restore it, or start a "
+                f"new run with --init-from {self.path}"
+            )
+        storage.read_tensors(tensors, self.reference)
 
     def check_reference_for(self, then: Values, now: Values) -> None:
         if now["kl_coef"] and not (then["kl_coef"] or then["log_kl"] or self.reference.exists()):

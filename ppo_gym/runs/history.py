@@ -15,8 +15,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from ppo_gym.algorithm.config import BUDGETS
 from ppo_gym.errors import InputError
+from ppo_gym.runs.format import read_config
+from ppo_gym.runs.inputs import relocated
 from ppo_gym.runs.paths import EVENTS, user_path
-from ppo_gym.runs.recorded import read_config, short_settings
+from ppo_gym.runs.recorded import short_settings
 from ppo_gym.settings import Values
 
 RETURN = "charts/episodic_return"
@@ -44,8 +46,9 @@ class History:
 
     @property
     def is_finished(self) -> bool:
-        clock, (steps, iterations) = self.curves["time/total"], map(self.settings.get, BUDGETS)
-        target = self.settings.get("stop_at_return")
+        numbers = {name: x for name, x in self.settings.items() if isinstance(x, int | float)}
+        clock, (steps, iterations) = self.curves["time/total"], map(numbers.get, BUDGETS)
+        target = numbers.get("stop_at_return")
         if target is not None and self.curves[RETURN].values[-1] >= target:
             return True
         if self.settings.get("library") != "ppo-gym":  # theirs end with their last episode
@@ -85,7 +88,7 @@ def _read_run(path: Path) -> History:
                 table = value.tensor.string_val[0].decode(errors="replace")
     points.setdefault("time/total", clock)
     if (path / "config.json").exists() and not table:
-        settings = {"library": "ppo-gym", **short_settings(read_config(path))}
+        settings = {"library": "ppo-gym", **short_settings(relocated(read_config(path), path))}
     else:
         settings = {"library": "CleanRL", **_from_table(table)} if table else {"run": str(path)}
     settings.pop("seed", None)

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ppo_gym import writing
 from ppo_gym.escapes import for_spreadsheet
-from ppo_gym.runs import storage
 
 Row = dict[str, object]
 
@@ -34,7 +34,7 @@ class MetricsCSV:
         if self._row.get("step") != str(step):
             self._row, self._row_start = {"step": str(step)}, self._path.stat().st_size
         self._row |= cells | {"step": str(step)}
-        with self._path.open("rb+") as file:
+        with writing.open_in_place(self._path, "rb+") as file:
             file.seek(self._row_start)
             file.write(self._encoded([self._row]))
             file.truncate()
@@ -50,7 +50,7 @@ class MetricsCSV:
     def _rewrite(self, rows: list[Row]) -> None:
         header: Row = {name: name for name in self._columns}
         before_last = self._encoded([header, *rows[:-1]])
-        storage.write_bytes(before_last + self._encoded(rows[-1:]), self._path)
+        writing.write_bytes(before_last + self._encoded(rows[-1:]), self._path)
         self._row, self._row_start = rows[-1] if rows else {}, len(before_last)
 
     def _encoded(self, rows: Iterable[Row]) -> bytes:

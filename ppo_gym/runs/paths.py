@@ -1,6 +1,8 @@
 """Checks on where output goes. They need no torch, so a command can make them first."""
 
+import fnmatch
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from ppo_gym.errors import InputError
@@ -9,27 +11,35 @@ ACTIONS = "actions.{rank}.bin"
 ADVANTAGES, EPISODES, LOCK = "advantages.html", "episodes.jsonl", ".lock"
 METRICS, TRACKER_ID = "ppo-gym-curves.csv", "{tracker}-run-id.json"
 STAGE_RUN = "run"  # inside a model's folder, whose own config.json is transformers'
+EXPORTED, SUPERSEDED = "exported.json", "superseded-{number}.zip"
+UNSAVED = ".unsaved"  # there from the start of a run until its first checkpoint
 EVENTS = "events.out.tfevents.*"
 JOURNAL_FILES = (EVENTS, ACTIONS.format(rank="*"), EPISODES)
 RUN_FILES = (
     *("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, METRICS),
     *(TRACKER_ID.format(tracker="*"), *JOURNAL_FILES),
 )
+WRITTEN_IN_PLACE = ("checkpoints", "wandb", LOCK, METRICS, *JOURNAL_FILES)
 
 
 def user_path(path: str | os.PathLike) -> Path:
     return Path(os.path.expanduser(path))  # unlike Path.expanduser, never raises
 
 
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """In the order of the patterns. Unlike `glob`, it finds links that lead nowhere."""
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    return [folder / name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+
+
 def check_free(run_dir: Path) -> None:
     """Refuse a folder that holds a run, or that cannot be written."""
     check_writable(run_dir)
-    for pattern in RUN_FILES:
-        for path in run_dir.glob(pattern):
-            raise InputError(
-                f"{run_dir} already holds a run ({path.name}), and a run is never overwritten. "
-                "Choose another folder, or continue it with ppo-gym resume."
-            )
+    if found := matching(run_dir, RUN_FILES):
+        raise InputError(
+            f"{run_dir} already holds a run ({found[0].name}), and a run is never overwritten. "
+            "Choose another folder, or continue it with ppo-gym resume."
+        )
 
 
 def check_empty(folder: Path) -> None:
@@ -53,7 +63,7 @@ def check_new_file(path: str | os.PathLike, flag: str, suffixes: tuple[str, ...]
     path = user_path(path)
     if path.suffix.lower() not in suffixes:
         raise InputError(f"{flag} writes {' or '.join(suffixes)}, not {path.name}. Rename it.")
-    if path.exists():
+    if os.path.lexists(path):
         raise InputError(f"{path} exists, and nothing is overwritten. Give {flag} a new name.")
     check_writable(path.parent)
     return path

@@ -1,18 +1,18 @@
-"""Reads a run's `config.json`, and tells which of its entries decide what is learned."""
+"""Tells which entries of a run's `config.json` decide what is learned."""
 
 import json
+import os
 import re
-from pathlib import Path
 
-from ppo_gym.errors import InputError, brief
+from ppo_gym.errors import InputError
 from ppo_gym.settings import Values, name_and_flag
 
-FORMAT_VERSION = 1
-_SECTIONS = {"ppo": ("ppo", "env", "agent"), "supervised": ("stage", "settings", "data")}
+# Of a text env: how its rewards and dialogues are called.
+OF_CALLS = ("call_timeout", "call_retries", "on_call_failure")
 # They change where and how a run is trained and watched, and not what it learns.
 INCIDENTAL = (
     *("device", "shard", "num_threads", "micro_batch_size", "fast_paths", "quiet", "log_to"),
-    *("eval_every", "checkpoint_every", "keep_checkpoints"),
+    *("eval_every", "checkpoint_every", "keep_checkpoints", *OF_CALLS),
 )
 # They say when a run ends, so any resume may change them.
 ENDS = ("total_timesteps", "num_iterations", "epochs", "stop_at_return")
@@ -25,35 +25,23 @@ CHANGEABLE = (
 _NOT_SETTINGS = {
     *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable", "ranks"),
     *("run_dir", "out", "init_from", "parent.iteration", "parent.steps", "changes"),
+    *("location", "inputs"),
     *("agent.precision", "reward_device", *INCIDENTAL),
+}
+_FINGERPRINTS = {  # what each is of, and the settings that name that
+    "fingerprint": ("the rows of its data or eval_data have", "data.data", "data.eval_data"),
+    "model_fingerprint": ("the model that it started from has", "stage.model"),
+    "frozen_weights": ("the model that it started from has", "model"),
+    "reward_fingerprints": ("its reward model has",),
+    "training_fingerprint": ("its prompts have", "prompts"),
+    "held_out_fingerprint": ("its held-out prompts have", "prompts", "eval_prompts"),
+    "rows_fingerprint": ("the rows of its prompts have", "prompts", "eval_prompts"),
 }
 _SECTION = re.compile(r"^(ppo|settings|env|agent)\.(settings\.|kwargs\.)?")
 _SHORT_NAMES = {"env.id": "env_id", "parent.run_dir": "init_from"}
-_OWN_SECTION = re.compile(r"^(ppo|settings)\.|^(env|agent)\.\w+\.(?=reward_device|fast_paths)")
-
-
-def read_config(run_dir: Path) -> Values:
-    try:
-        config = json.loads((run_dir / "config.json").read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{run_dir} is not a run: its config.json cannot be read ({brief(error)}). Name the "
-            "folder that training printed."
-        ) from error
-    version = config.get("format_version") if isinstance(config, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{run_dir} has format version {version}, and this ppo-gym reads up to "
-            f"{FORMAT_VERSION}. Upgrade ppo-gym."
-        )
-    if version != 1 or not any(
-        all(isinstance(config.get(name), dict) for name in names) for names in _SECTIONS.values()
-    ):
-        raise InputError(
-            f"{run_dir / 'config.json'} is damaged or was not written by ppo-gym. Name the "
-            "folder that training printed."
-        )
-    return config
+_OWN_SECTION = re.compile(
+    rf"^(ppo|settings)\.|^(env|agent)\.\w+\.(?=reward_device|fast_paths|{'|'.join(OF_CALLS)})"
+)
 
 
 def settings_of(config: Values, prefix: str = "") -> Values:
@@ -76,7 +64,7 @@ def short_settings(config: Values) -> Values:
             own = _SHORT_NAMES.get(name) or _SECTION.sub("", name)
             if own != "seed" or name.startswith("ppo.") or "seed" not in short:
                 short[own if short.get(own, value) == value else name] = value
-    if short.get("stop_at_return") is None:  # a run from before that setting is alike
+    if short.get("stop_at_return") is None:
         short.pop("stop_at_return", None)
     if "init_from" in short:
         short["init_from"] += f", iteration {config['parent']['iteration']}"
@@ -90,12 +78,22 @@ def short_settings(config: Values) -> Values:
 def differences(then: Values, now: Values) -> dict[str, tuple[object, object]]:
     """Among what decides the result. A setting that a later release added is no difference."""
     old, new = settings_of(then), settings_of(now)
-    added = [x for x in new if x.startswith(("env.kwargs.", "parent.", "ppo.stop_at_return"))]
+    added = [x for x in new if x.startswith(("env.kwargs.", "parent."))]
     return {
         name: (old.get(name), new.get(name))
         for name in (*old, *added)
         if json.dumps(old.get(name)) != json.dumps(new.get(name))  # so that NaN equals itself
     }
+
+
+def what_changed(name: str, config: Values) -> str | None:
+    """In words, if the entry `name` is a fingerprint."""
+    if (fingerprint := _FINGERPRINTS.get(name.rpartition(".")[2])) is None:
+        return None
+    words, *keys = fingerprint
+    sources = short_settings(config)
+    files = [x for key in keys if isinstance(x := sources.get(key), str) and os.path.exists(x)]
+    return f"{words} changed ({' or '.join(files)})" if files else f"{words} changed"
 
 
 def check_may_change(setting: str) -> None:

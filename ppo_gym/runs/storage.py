@@ -1,9 +1,6 @@
-"""Reads and writes JSON and tensors, so that a file is whole or absent."""
+"""Reads and writes JSON and tensors."""
 
-import errno
 import json
-import os
-import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,27 +11,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ppo_gym import writing
 from ppo_gym.compute.sharding import local_shard, shard_of
 from ppo_gym.errors import InputError, brief
 
 
 def write_json(data: object, path: Path) -> None:
-    write_bytes((json.dumps(data, indent=2) + "\n").encode(), path)
-
-
-def write_bytes(data: bytes, path: Path) -> None:
-    _partial(path).write_bytes(data)
-    publish(_partial(path), path)
+    writing.write_bytes((json.dumps(data, indent=2) + "\n").encode(), path)
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    try:
-        save_file({name: x.detach().contiguous() for name, x in tensors.items()}, _partial(path))
-    except SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        number = int(code[1]) if code else errno.EIO
-        raise OSError(number, os.strerror(number), str(path)) from error
-    publish(_partial(path), path)
+    with writing.replacing(path) as partial:
+        save_file({name: x.detach().contiguous() for name, x in tensors.items()}, partial)
 
 
 def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
@@ -69,21 +57,9 @@ def _opened(path: Path) -> Iterator[safe_open]:
         ) from error
 
 
-def publish(partial: Path, final: Path) -> None:
-    """Rename, once the contents are on the disk: a power cut must not leave an empty file."""
-    if partial.is_file():
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-    os.replace(partial, final)
-
-
 def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**20):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")

@@ -1,8 +1,6 @@
 """The three stages: each checks its input, trains, and writes a plain transformers folder."""
 
-import json
 import os
-import tempfile
 import time
 import warnings
 import zlib
@@ -27,13 +25,13 @@ from ppo_gym.models.pretrained import (
     load_tokenizer,
     portable_name,
 )
-from ppo_gym.runs import storage
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
 from ppo_gym.supervised.encoding import Example, for_judge, for_policy
 from ppo_gym.supervised.loop import Loop, Report
 from ppo_gym.supervised.objectives import DPO, SFT, Objective, RewardModel
 from ppo_gym.supervised.options import DPOOptions, RewardModelOptions, SFTOptions
+from ppo_gym.supervised.publishing import check_own_folder, publish
 from ppo_gym.supervised.settings import (
     SETTINGS,
     DPOSettings,
@@ -47,7 +45,9 @@ from ppo_gym.training.session import open_session
 
 Location = str | os.PathLike
 
-_MEMORY_ADVICE = "Lower --micro-batch-size or --max-tokens, or train less with --train-blocks."
+_MEMORY_ADVICE = (
+    "Lower --micro-batch-size, --max-tokens or --lora-rank, or train less with --train-blocks."
+)
 
 
 @dataclass(frozen=True)
@@ -96,15 +96,16 @@ def run_stage(
     settings, callbacks = SETTINGS[stage].of(options), checked_callbacks(callbacks)
     check_single_process(stage)
     device = choose_device(settings.device)
-    if not (resume and (out / STAGE_RUN).is_dir()):
+    if resume and (out / STAGE_RUN / "config.json").exists():
+        check_own_folder(RunFolder.open(out), out)
+    elif not (resume and out.is_dir() and os.listdir(out) == [STAGE_RUN]):
         check_empty(out)
-    layouts = rows_of.DEMONSTRATIONS if stage == "sft" else rows_of.PREFERENCES
-    both = rows_of.split(rows_of.read_rows(data, layouts), eval_data, layouts)
-    tokenizer, (training, held_out) = _encoded(model, both, settings)
+    tokenizer, (training, held_out) = _encoded(stage, model, data, eval_data, settings)
 
-    objective = _objective(model, tokenizer, settings, device)
     learning_rate = settings.learning_rate or _usual_rate(model, settings)
-    loop = Loop(objective, settings, learning_rate, training, held_out)
+    with explaining_memory(_MEMORY_ADVICE):
+        objective = _objective(model, tokenizer, settings, device)
+        loop = Loop(objective, settings, learning_rate, training, held_out)
     description = {
         "stage": {"name": stage, "model": model, "model_fingerprint": fingerprint(model)},
         "settings": vars(settings),
@@ -118,7 +119,7 @@ def run_stage(
     with open_session(folder, objective.model, loop.optimizer, settings) as session:
         with explaining_memory(_MEMORY_ADVICE):
             metrics = loop.train(session, callbacks)
-        _publish(objective, out, loop.iteration)
+        publish(objective.export, out, loop.iteration)
     session.say(
         f"Trained on {len(training):,} rows for {loop.iteration} steps in "
         f"{time.perf_counter() - started:.0f} s. The model is in {out}"
@@ -129,6 +130,14 @@ def run_stage(
         shown = ", ".join(f"{name.replace('_', ' ')} {x:.3f}" for name, x in metrics.items())
         session.say(f"On {len(held_out):,} held-out rows: {shown}")
     return Result(out, metrics, stopped_early=loop.progress < 1)
+
+
+def data_fingerprint(
+    stage: str, model: str, data: str, eval_data: str | float, settings: StageSettings
+) -> int:
+    """What a run on this data records."""
+    _, (training, held_out) = _encoded(stage, model, data, eval_data, settings)
+    return _fingerprint(training + held_out)
 
 
 def _objective(
@@ -142,32 +151,16 @@ def _objective(
     return SFT(model, settings, device)
 
 
-def _publish(objective: Objective, out: Path, iteration: int) -> None:
-    """Write the model into `out`. An earlier one is set aside: other runs may be built on it."""
-    marker = out / STAGE_RUN / "exported.json"
-    earlier = json.loads(marker.read_bytes()) if marker.exists() else None
-    if earlier == iteration and (out / "config.json").exists():
-        return
-    with tempfile.TemporaryDirectory(dir=marker.parent) as partial:
-        objective.export(Path(partial))
-        names = [file.name for file in Path(partial).iterdir()]
-        aside = marker.with_name(f"model-at-step-{earlier}")
-        if earlier not in (None, iteration):
-            aside.mkdir(exist_ok=True)
-            for name in names:
-                if (out / name).exists() and not (aside / name).exists():
-                    (out / name).rename(aside / name)
-            message = f"{out} has a new model. The one that earlier runs used is in {aside}"
-            warnings.warn(message, InputWarning, stacklevel=1)
-        for name in names:
-            Path(partial, name).replace(out / name)
-    storage.write_json(iteration, marker)
-
-
 def _encoded(
-    model: str, both: Sequence[list[rows_of.Row]], settings: StageSettings
+    stage: str,
+    model: str,
+    data: DataSource,
+    eval_data: DataSource | float | None,
+    settings: StageSettings,
 ) -> tuple[PreTrainedTokenizerBase, list[list[Example]]]:
     """The tokenizer and the examples. Whatever is wrong with a row shows before weights load."""
+    layouts = rows_of.DEMONSTRATIONS if stage == "sft" else rows_of.PREFERENCES
+    both = rows_of.split(rows_of.read_rows(data, layouts), eval_data, layouts)
     if isinstance(settings, SFTSettings):
         causal_lm.check_causal(model, settings.train_blocks)
     else:

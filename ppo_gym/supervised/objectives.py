@@ -1,7 +1,6 @@
 """What each stage trains, and its loss. The loop knows them only as an `Objective`."""
 
 import math
-import os
 from pathlib import Path
 from typing import Protocol
 
@@ -17,7 +16,7 @@ from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.models import causal_lm
 from ppo_gym.models.fast_layers import speed_up
-from ppo_gym.models.pretrained import load_model, quiet_transformers
+from ppo_gym.models.pretrained import load_model, save_model
 from ppo_gym.supervised.encoding import Example, Tokens
 from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
 from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
@@ -156,10 +155,8 @@ class RewardModel:
             [slope] = torch.autograd.grad(mean, head.weight)
         head.weight.sub_(mean * slope / slope.square().sum())
 
-    def export(self, folder: str | os.PathLike) -> None:
-        with quiet_transformers():
-            self.model.save_pretrained(folder)
-            self._tokenizer.save_pretrained(folder)
+    def export(self, folder: Path) -> None:
+        save_model(self.model, self._tokenizer, folder)
 
     def _scores(self, examples: list[Example]) -> Tensor:
         sequences = [tokens for pair in examples for tokens in pair]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ppo_gym import limits
 from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.settings import Settings, setting
 
@@ -31,7 +32,7 @@ class StageSettings(Settings):
     """Steps between evaluations, besides the last."""
     checkpoint_every: int | None = setting(None, at_least=1)
     """Steps between checkpoints. None: each quarter of the run, or ten minutes if sooner."""
-    keep_checkpoints: int = setting(1, at_least=1)
+    keep_checkpoints: int = setting(3, at_least=1)
     """How many of the newest to keep, besides the best by evaluation."""
     seed: int = setting(1, at_least=0, below=2**63)
     """Fixes the order of the rows, and any new weights."""
@@ -51,7 +52,7 @@ class SFTSettings(StageSettings):
 
     chat_template: bool = True
     """Put a prompt and its completion in the tokenizer's chat template, if it has one."""
-    lora_rank: int | None = setting(None, at_least=1)
+    lora_rank: int | None = setting(None, at_least=1, at_most=limits.LORA_RANK.most)
     """Train LoRA adapters of this rank, and merge them in at the end."""
     gradient_checkpointing: bool = False
     """Compute each block again in the backward pass: less memory, more time."""

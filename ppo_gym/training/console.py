@@ -7,6 +7,7 @@ from itertools import zip_longest
 from tqdm import tqdm
 
 from ppo_gym.analysis.evaluation import Evaluation
+from ppo_gym.escapes import for_one_line
 from ppo_gym.training.report import Report
 
 _SAMPLES = 4
@@ -54,7 +55,8 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
         mean, error = _number(evaluation.mean_return), _number(evaluation.standard_error)
         kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
         margin = f" +/- {error}" if len(episodes) > 1 else ""
-        lines.append(f"  {name:<8}{mean:>7}{margin}{kl}")
+        left_out = f"   {evaluation.left_out} left out" if evaluation.left_out else ""
+        lines.append(f"  {name:<8}{mean:>7}{margin}{kl}{left_out}")
     return "\n".join(lines + _side_by_side(evaluations))
 
 
@@ -79,9 +81,8 @@ def _side_by_side(evaluations: dict[str, Evaluation]) -> list[str]:
 
 def _wrap(text: str, width: int) -> list[str]:
     """Wrapped, with escapes for whatever would command the terminal or fail to encode."""
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    text = for_one_line(str(text)).encode(encoding, "backslashreplace").decode(encoding)
     return textwrap.wrap(text, width, max_lines=4, placeholder=" ...")
 
 

@@ -1,5 +1,6 @@
 """Holds back Ctrl-C and SIGTERM while stopping would leave the weights in mid-update."""
 
+import os
 import signal
 import sys
 import threading
@@ -10,15 +11,23 @@ from ppo_gym.compute import ranks
 
 Handler = Callable[[int, FrameType | None], object] | int | None
 
+_PATIENCE = 5.0  # seconds between a signal and each reminder of it
+
 
 class Interrupts:
     """Both signals become a `KeyboardInterrupt`: at once if that is safe or if it is the second,
-    and otherwise at the next `check`."""
+    and otherwise at the next `check`. Several ranks prefer to stop together, at a `check`.
+
+    A user's code may hang before that, or in its own clean-up. So the signal is repeated until the
+    run has stopped.
+    """
 
     def __init__(self, is_safe: Callable[[], bool]) -> None:
         self._is_safe = is_safe
         self._pending = self.stopped_together = False
         self._previous: dict[int, Handler] = {}
+        self._is_over, self._is_overdue = threading.Event(), False
+        self._reminder = threading.Thread(target=self._remind, daemon=True)
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
@@ -29,6 +38,9 @@ class Interrupts:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        if self._reminder.is_alive():
+            self._reminder.join()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
@@ -39,11 +51,20 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _handle(self, number: int, _: object) -> None:
-        if self._pending and number == signal.SIGTERM:  # the run is already on its way out
-            return
-        impatient = self._pending
-        self._pending = True
-        if impatient or (ranks.world_size() == 1 and self._is_safe()):
+        if self._pending and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        may_stop = self._is_overdue or (not self._pending and ranks.world_size() == 1)
+        self._is_overdue = False
+        if not self._pending:
+            self._pending = True
+            if signal.SIGTERM in self._previous and os.name == "posix":  # Windows would kill
+                self._reminder.start()
+        if may_stop and self._is_safe():
             raise KeyboardInterrupt
         if number == signal.SIGINT and sys.stderr.isatty():
             print("\nStopping after this update. Ctrl-C again to lose it.", file=sys.stderr)
+
+    def _remind(self) -> None:
+        while not self._is_over.wait(_PATIENCE):
+            self._is_overdue = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -19,6 +19,7 @@ from ppo_gym.settings import name_and_flag
 _WINDOW = 3  # iterations that a rule averages over
 _RETURN, _ENTROPY, _STEP = "charts/episodic_return", "losses/entropy", "losses/approx_kl"
 _FIT, _PAIRS = "losses/explained_variance", "text/distinct_word_pairs"
+_LEFT_OUT = "charts/left_out"
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Monitor:
         """The new warnings, which it has also issued."""
         memory = self.memory
         for tag, value in metrics.items():
-            if tag.startswith(("charts/ep", "losses/", "objective/kl", "text/")):
+            if tag.startswith(("charts/ep", _LEFT_OUT, "losses/", "objective/kl", "text/")):
                 memory.first.setdefault(tag, value)
                 memory.counts[tag] = memory.counts.get(tag, 0) + 1
                 memory.recent[tag] = [*memory.recent.get(tag, ()), value][-_WINDOW:]
@@ -123,6 +124,13 @@ class Monitor:
 
     def _rewards(self, progress: float) -> None:
         memory = self.memory
+        if (share := fmean(memory.recent.get(_LEFT_OUT, [0]))) > 0.1:
+            self._warn(
+                "left out",
+                f"{share:.0%} of the episodes were left out for lack of a score, so the rest may "
+                f"be no fair sample. Check the reward, or raise {name_and_flag('call_timeout')} or "
+                f"{name_and_flag('call_retries')}.",
+            )
         had_time = memory.episodes >= 32 and (progress >= 0.2 or memory.episodes >= 2000)
         if had_time and not self._scores_vary():
             self._warn(

@@ -1,19 +1,21 @@
 """The callbacks that only PPO has: evaluation, the monitor, replies, and stopping at a return."""
 
+import warnings
 from collections import deque
 from statistics import fmean
 
+from ppo_gym import writing
 from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.analysis import trace
-from ppo_gym.analysis.evaluation import Evaluation
+from ppo_gym.analysis.evaluation import Evaluation, NothingScoredError
 from ppo_gym.compute import ranks
-from ppo_gym.runs import storage
-from ppo_gym.runs.curves import literal
+from ppo_gym.errors import InputWarning
+from ppo_gym.escapes import for_markdown
 from ppo_gym.runs.paths import ADVANTAGES, EPISODES
 from ppo_gym.training import replies
 from ppo_gym.training.callbacks import Schedule
 from ppo_gym.training.monitor import Monitor
-from ppo_gym.training.report import Report
+from ppo_gym.training.report import Report, success_rate
 from ppo_gym.training.session import Session
 from ppo_gym.training.trainer import Trainer
 
@@ -39,7 +41,7 @@ class LogReplies:
     def trace_if_ending(self, report: Report) -> None:
         if self._session.is_ending and replies.with_replies(report.episodes) and ranks.rank() == 0:
             traces = [report.inspect(i) for i in range(min(_TRACES, len(report.episodes)))]
-            storage.write_bytes(trace.page(traces), self._session.folder.path / ADVANTAGES)
+            writing.write_bytes(trace.page(traces), self._session.folder.path / ADVANTAGES)
 
     def _write(self, episodes: list[Episode], split: str) -> None:
         iteration, steps = self._ppo.iteration, self._ppo.steps
@@ -65,7 +67,7 @@ class Watch:
 
     def _log(self, messages: list[str]) -> None:
         if messages:
-            text = literal("\n".join(messages))
+            text = for_markdown("\n".join(messages))
             self._session.curves.add_markdown("warnings", text, self._ppo.steps)
 
 
@@ -87,16 +89,25 @@ class Evaluate:
         if self._session.is_ending and not self._session.is_evaluated:
             self._add_to(report)
 
-    def now(self) -> Evaluation:
-        evaluation = self._ppo.evaluate()
-        self._session.log(_metrics_of(evaluation), self._ppo.steps)
-        for reader in self._readers:
-            reader.add_evaluation(evaluation)
+    def play(self) -> Evaluation | None:
+        """A judge that is down during one evaluation does not end the run."""
+        try:
+            return self._ppo.evaluate()
+        except NothingScoredError as error:
+            warnings.warn(f"An evaluation is skipped. {error}", InputWarning, stacklevel=1)
+            return None
+
+    def now(self) -> Evaluation | None:
+        """Plays and logs."""
+        if evaluation := self.play():
+            self._session.log(_metrics_of(evaluation), self._ppo.steps)
+            for reader in self._readers:
+                reader.add_evaluation(evaluation)
         return evaluation
 
     def _add_to(self, report: Report) -> None:
-        if self.is_on:
-            self.latest = self.now()
+        self.latest = self.now() if self.is_on else None
+        if self.latest:
             report.metrics.update(_metrics_of(self.latest))
             self._session.mark(self.latest.mean_return)
 
@@ -129,4 +140,9 @@ def _metrics_of(evaluation: Evaluation) -> dict[str, float]:
     metrics = {"eval/episodic_return": evaluation.mean_return}
     if evaluation.kl is not None:
         metrics["eval/kl"] = evaluation.kl
+    if (rate := success_rate(evaluation.episodes)) is not None:
+        metrics["eval/success_rate"] = rate
+    metrics["eval/left_out"] = evaluation.left_out / (
+        evaluation.left_out + len(evaluation.episodes)
+    )
     return metrics

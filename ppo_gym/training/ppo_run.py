@@ -33,6 +33,7 @@ from ppo_gym.training.session import Session, open_session
 from ppo_gym.training.trainer import Trainer
 
 _CHECKPOINTS = 10
+_KEPT_INFO = ("prompt", "completion", "start_id")
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class _Run:
         self._evaluate = Evaluate(ppo, session, [self._replies, self._watch])
         if not saved:
             self._begin()
+        self._reference_checksum = ranks.on_rank_zero(self._checksum_of_reference)
         if self._before:
             self._before_as_json = _evaluation_to_json(self._before)
 
@@ -141,7 +143,7 @@ class _Run:
         if not self._evaluate.is_on:
             return self._result(None)
         if self._session.is_evaluated:
-            return self._result(self._ppo.evaluate())
+            return self._result(self._evaluate.play())
         return self._result(self._evaluate.now())  # it was stopped during its last evaluation
 
     def _begin(self) -> None:
@@ -161,7 +163,7 @@ class _Run:
     def _restore(self, saved: Values) -> None:
         ppo, folder = self._ppo, self._session.folder
         if ppo.reference is not None:
-            storage.read_tensors(ppo.reference.tensors, folder.reference)
+            folder.load_reference(ppo.reference.tensors, saved)
         has_new_kl_coef = folder.has_changed("kl_coef", since=saved["iteration"])
         is_adapted = ppo.config.adaptive_kl is not None and not has_new_kl_coef
         self._state.restore(saved["ppo"], keep_kl_coef=is_adapted)
@@ -178,7 +180,12 @@ class _Run:
             "monitor": self._watch.monitor.memory.as_json(),
             "recent_returns": list(self.recent.scores),
             "before": self._before_as_json,
+            "reference_checksum": self._reference_checksum,
         }
+
+    def _checksum_of_reference(self) -> int | None:
+        reference = self._session.folder.reference
+        return storage.checksum(reference) if reference.is_file() else None
 
     def _result(self, after: Evaluation | None) -> Result:
         ppo = self._ppo
@@ -195,11 +202,12 @@ class _Run:
 
 def _evaluation_to_json(evaluation: Evaluation) -> Values:
     episodes = [
-        (e.score, e.length, {k: str(e.info[k]) for k in ("prompt", "completion") if k in e.info})
+        (e.score, e.length, {k: str(e.info[k]) for k in _KEPT_INFO if k in e.info})
         for e in evaluation.episodes
     ]
-    return {"episodes": episodes, "kl": evaluation.kl}
+    return {"episodes": episodes, "kl": evaluation.kl, "left_out": evaluation.left_out}
 
 
 def _evaluation_from_json(data: Values) -> Evaluation:
-    return Evaluation([Episode(*episode) for episode in data["episodes"]], data["kl"])
+    episodes = [Episode(*episode) for episode in data["episodes"]]
+    return Evaluation(episodes, data["kl"], data.get("left_out", 0))

@@ -1,14 +1,10 @@
 """What a run keeps of episodes that have a reply: statistics, samples and a line of JSON each."""
 
-import json
 from itertools import pairwise
 from statistics import fmean
 
-import numpy as np
-from torch import Tensor
-
 from ppo_gym.algorithm.buffer import Episode
-from ppo_gym.runs.curves import literal
+from ppo_gym.escapes import for_json_line, for_markdown
 
 _SAMPLES = 4
 
@@ -50,17 +46,12 @@ def json_lines(episodes: list[Episode], **labels: object) -> bytes:
         }
         for episode in episodes
     )
-    lines = (json.dumps(row, ensure_ascii=False, default=_plain) + "\n" for row in rows)
-    return "".join(lines).encode(errors="replace")
-
-
-def _plain(value: object) -> object:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else str(value)
+    return "".join(map(for_json_line, rows)).encode(errors="replace")
 
 
 def _sample(episode: Episode) -> str:
     parts = {"Prompt": episode.info.get("prompt", ""), "Reply": episode.info["completion"]}
     if extra := episode.info.get("extra"):
         parts["Logged"] = "\n".join(f"{name}: {value}" for name, value in extra.items())
-    body = "\n\n".join(f"{title}:\n\n{literal(text)}" for title, text in parts.items())
+    body = "\n\n".join(f"{title}:\n\n{for_markdown(text)}" for title, text in parts.items())
     return f"**Score {episode.score:.3g}.** {body}"

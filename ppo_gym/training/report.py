@@ -1,5 +1,6 @@
 """What an iteration of PPO tells about itself."""
 
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from numbers import Real
 from typing import cast
 
 import numpy as np
+from torch import Tensor
 
 from ppo_gym.algorithm.advantages import Rollout
 from ppo_gym.algorithm.buffer import Episode, RolloutBuffer
@@ -54,6 +56,9 @@ def report_on(
     metrics: dict[str, float],
 ) -> Report:
     episodes = ranks.all_gather_list(buffer.episodes)
+    left_out = sum(ranks.all_gather(ppo.collector.left_out))
+    if left_out or episodes:
+        metrics["charts/left_out"] = left_out / (left_out + len(episodes))
     speed = {
         "time/envs": ppo.collector.stepper.seconds,
         "time/total": ppo.seconds,
@@ -90,9 +95,25 @@ def _episode_metrics(episodes: list[Episode]) -> dict[str, float]:
         own = cast(FinalInfo, episode.info).get("metrics")
         if isinstance(own, dict):
             for tag, value in own.items():
-                if isinstance(value, Real):
-                    values[tag].append(float(value))
+                if (number := _as_number(value)) is not None:
+                    values[str(tag)].append(number)
+    if (rate := success_rate(episodes)) is not None:
+        values["charts/success_rate"].append(rate)
     return {tag: float(np.mean(numbers)) for tag, numbers in values.items()}
+
+
+def success_rate(episodes: list[Episode]) -> float | None:
+    """Of the episodes whose last `info` has `is_success`."""
+    numbers = [_as_number(episode.info.get("is_success")) for episode in episodes]
+    known = [number for number in numbers if number is not None]
+    return float(np.mean(known)) if known else None
+
+
+def _as_number(value: object) -> float | None:
+    """A number or a truth value, of Python, NumPy or torch, alone or as an array of one."""
+    if isinstance(value, np.generic | np.ndarray | Tensor) and math.prod(value.shape) == 1:
+        value = value.item()
+    return float(value) if isinstance(value, Real) else None
 
 
 def _critic_metrics(batch: PolicyBatch) -> dict[str, float]:

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.compute import ranks
 from ppo_gym.compute.optimizer import Optimizer
-from ppo_gym.compute.sharding import full_tensors
+from ppo_gym.compute.sharding import full_tensors, is_dtensor
 from ppo_gym.compute.tensors import trained_tensors
+from ppo_gym.escapes import for_terminal
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
 from ppo_gym.runs.curves import Curves
 from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.format import FORMAT_VERSION
 from ppo_gym.runs.journal import Journal
-from ppo_gym.runs.recorded import FORMAT_VERSION, short_settings
+from ppo_gym.runs.recorded import short_settings
 from ppo_gym.settings import Values
 from ppo_gym.training.interrupts import Interrupts
 from ppo_gym.training.loggers import Loggers
@@ -46,7 +48,7 @@ class Session:
         self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, options: Options
     ) -> None:
         self.folder, self.journal, self.options = folder, Journal(folder.path), options
-        self.interrupts = Interrupts(lambda: self._can_save() and not self._saving)
+        self.interrupts = Interrupts(self._may_stop_now)
         self.loggers = Loggers()
         self.is_ending = False  # the budget is spent, or a callback has asked to stop
         self.saved_at = time.monotonic()
@@ -92,7 +94,7 @@ class Session:
 
     def say(self, message: str) -> None:
         if not self.options.quiet and ranks.rank() == 0:
-            print(message, flush=True)
+            print(for_terminal(message), flush=True)
 
     def mark(self, eval_score: float | None = None) -> None:
         """Note the state as it is now. An iteration keeps its `eval_score` through later marks."""
@@ -105,15 +107,19 @@ class Session:
         self.interrupts.check()
 
     def save(self) -> None:
+        self._saving = True
         self._save()
+        self._saving = False
         self.interrupts.check()
 
     def rescue(self, error: BaseException) -> None:
         """Save what can be saved, and say on the error how to go on."""
-        # Saving takes every rank, and after an error some may be gone.
-        if self._can_save() and (ranks.world_size() == 1 or self.interrupts.stopped_together):
-            with suppress(OSError):
+        self._saving = True  # which holds back signals
+        with suppress(OSError):
+            if self._can_save() and self.interrupts.stopped_together:
                 self._save()
+            elif self._can_save() and not self._is_sharded() and ranks.rank() == 0:
+                self._save(on_rank_zero=lambda write: write())  # the other ranks may be gone
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.add_note(f"Make room for {self.folder.path}.")
         if self._saved_iteration:
@@ -134,16 +140,24 @@ class Session:
     def _can_save(self) -> bool:
         return self._marked_at_step == self._optimizer.steps
 
-    def _save(self) -> None:
+    def _may_stop_now(self) -> bool:
+        return self._can_save() and not self._saving and not self._is_sharded()
+
+    def _is_sharded(self) -> bool:
+        """Then saving takes every rank."""
+        return any(map(is_dtensor, self._optimizer.weights.values()))
+
+    def _save(
+        self, on_rank_zero: Callable[[Callable[[], None]], None] = ranks.on_rank_zero
+    ) -> None:
         if self._marked["iteration"] <= self._saved_iteration:
             return
-        self._saving = True
         weights = full_tensors(trained_tensors(self._model))
         moments = full_tensors(self._optimizer.tensors())
-        ranks.on_rank_zero(lambda: self._write(weights, moments))
+        on_rank_zero(lambda: self._write(weights, moments))
         self._saved_iteration, self.saved_at = self._marked["iteration"], time.monotonic()
-        ranks.on_rank_zero(lambda: self.folder.checkpoints.prune(self.options.keep_checkpoints))
-        self._saving = False
+        keep, score = self.options.keep_checkpoints, self._marked["eval_score"]
+        on_rank_zero(lambda: self.folder.checkpoints.prune(keep, self._saved_iteration, score))
 
     def _write(self, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
         self.journal.sync()

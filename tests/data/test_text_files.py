@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from ppo_gym import InputError, InputWarning
-from ppo_gym.data.text_files import read_text
+from ppo_gym.data.text_files import TextFile
 
 pytestmark = pytest.mark.filterwarnings("error::ppo_gym.errors.InputWarning")
 
 
 def read(data):
     Path("p.txt").write_bytes(data)
-    return read_text(Path("p.txt"))
+    return TextFile(Path("p.txt")).read()
 
 
 @pytest.mark.parametrize("text", ["", "a", "2×3=?", "é", "你好\n", "one page\fthe next"])  # noqa: RUF001

@@ -1,0 +1,90 @@
+"""Reads a run's `config.json` of any version, as today's. docs/runs.md describes the format."""
+
+import json
+import os
+from pathlib import Path
+from types import UnionType
+
+from ppo_gym import limits
+from ppo_gym.errors import InputError, brief
+from ppo_gym.runs.inputs import guess_location
+from ppo_gym.settings import Values
+
+FORMAT_VERSION = 2
+
+# A setting that is added needs no new version. Its row here has the value that runs had without it.
+_ADDED: dict[str, Values] = {"ppo": {"stop_at_return": None}}
+
+Shape = type | UnionType | dict[str, "Shape"] | list["Shape"]
+_PPO: dict[str, Shape] = {
+    "ppo": dict,
+    "policy_loss": str,
+    "advantage": str,
+    "env": {
+        **{"id": str | None, "num_envs": int, "rebuildable": bool},
+        **dict.fromkeys(("kwargs", "settings", "observation_space", "action_space"), dict),
+    },
+    "eval_env": dict | None,
+    "agent": {"class": str},
+}
+_STAGE: dict[str, Shape] = {
+    "stage": {"name": str, "model": str},
+    "settings": dict,
+    "data": {"data": str | None, "eval_data": str | int | float | None, "fingerprint": int},
+}
+_OPTIONAL: dict[str, Shape] = {
+    "location": str | None,
+    "inputs": [{"path": str, "size": int, "sha256": str}],
+    "parent": {"run_dir": str, "iteration": int},
+    "changes": [{"iteration": int, "setting": str, "from": object, "to": object}],
+}
+
+
+def read_config(run_dir: Path) -> Values:
+    path = run_dir / "config.json"
+    try:
+        limits.DATA_FILE.check(path.stat().st_size, f"{path} has", "Restore it.")
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{run_dir} is not a run: its config.json cannot be read ({brief(error)}). Name the "
+            "folder that training printed."
+        ) from error
+    version = config.get("format_version") if isinstance(config, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{run_dir} has format version {version}, and this ppo-gym reads up to "
+            f"{FORMAT_VERSION}. Upgrade ppo-gym."
+        )
+    if version not in (1, 2):
+        raise InputError(
+            f"{path} is damaged or was not written by ppo-gym. Name the folder that training "
+            "printed."
+        )
+    optional = {name: shape for name, shape in _OPTIONAL.items() if name in config}
+    _check_shape(config, (_STAGE if "stage" in config else _PPO) | optional, path)
+    if version == 1:
+        config = _from_version_1(config, run_dir)
+    for section, added in _ADDED.items():
+        if section in config:
+            config[section] = added | config[section]
+    return config
+
+
+def _from_version_1(config: Values, run_dir: Path) -> Values:
+    """It recorded neither where it was written, nor checksums of the files that it names."""
+    location = guess_location(config, Path(os.path.abspath(run_dir)))
+    return config | {"format_version": 2, "location": location, "inputs": []}
+
+
+def _check_shape(value: object, shape: Shape, path: Path, name: str = "") -> None:
+    if isinstance(shape, dict) and isinstance(value, dict) and shape.keys() <= value.keys():
+        for key, part in shape.items():
+            _check_shape(value[key], part, path, key)
+    elif isinstance(shape, list) and isinstance(value, list):
+        for item in value:
+            _check_shape(item, shape[0], path, name)
+    elif isinstance(shape, dict | list) or not isinstance(value, shape):
+        if isinstance(shape, dict) and isinstance(value, dict):
+            name = min(shape.keys() - value.keys())
+        raise InputError(f'{path} is damaged at "{name}". Restore it, or train again.')
