@@ -1,11 +1,13 @@
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 from transformers import AutoModelForSequenceClassification
 
-from helpers import letter_tokenizer, tiny_config, tiny_model
+from helpers import PROMPTS, letter_tokenizer, tiny_config, tiny_model
+from ppo_gym.cli.main import main
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -37,3 +39,38 @@ def save_classifier(tmp_path_factory):
         return str(folder)
 
     return save
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives what it printed."""
+
+    def run(command):
+        main(command.split())
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must fail, and gives its message."""
+
+    def run(command):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as caught:
+            main(command.split())
+        assert caught.value.code == 2
+        return capsys.readouterr().err
+
+    return run
+
+
+@pytest.fixture
+def train_text(model_dir):
+    Path("prompts.txt").write_text("\n".join(PROMPTS))
+    return (
+        f"train ppo_gym/Text-v0 --model {model_dir} --prompts prompts.txt --num-envs 4 "
+        "--max-new-tokens 4 --num-iterations 2 --eval-episodes 4 --learning-rate 1e-2 "
+        "--precision fp32 --run-dir run"
+    )

@@ -1,5 +1,7 @@
 """Tiny models, envs and agents that the tests build in milliseconds."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -196,3 +198,27 @@ class KnownValues(nn.Module):
 
     def update_statistics(self, batch):
         self.seen += batch.flatten().tolist()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def play(envs, replies, seed=0):
+    """One whole episode of each env, from lists of tokens. Gives each one's score and last info."""
+    envs.reset(seed=seed, options={"may_idle": True})
+    left = [list(reply) for reply in replies]
+    scores, finals = np.zeros(envs.num_envs), {}
+    waiting = np.zeros(envs.num_envs, bool)
+    while len(finals) < envs.num_envs:
+        actions = [0 if waiting[i] or i in finals else x.pop(0) for i, x in enumerate(left)]
+        _, rewards, terminated, _, infos = envs.step(actions)
+        scores += rewards
+        waiting = infos.get("waiting", np.zeros_like(waiting))
+        for i in terminated.nonzero()[0]:
+            finals[i] = {
+                k: v[i]
+                for k, v in infos.items()
+                if infos.get(f"_{k}", [0] * 99)[i] and not isinstance(v, dict)
+            }
+    return scores.tolist(), [finals[i] for i in range(envs.num_envs)]

@@ -96,3 +96,9 @@ def test_a_command_imports_only_what_it_needs(command, unwanted):
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "gymnasium" in imported
     assert unwanted not in imported
+
+
+def test_one_module_removes_and_replaces_files():
+    destructive = re.compile(r"\.unlink\(|rmtree\(|os\.(remove|replace|rename)\(|shutil\.move\(")
+    found = {name for name, file in MODULES.items() if destructive.search(file.read_text("utf-8"))}
+    assert found == {"ppo_gym.writing"}

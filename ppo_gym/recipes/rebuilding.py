@@ -10,7 +10,7 @@ from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
-from ppo_gym.recipes.environments import find_spec, is_text_env, make_envs
+from ppo_gym.recipes.environments import find_spec, is_text_env, make_envs, try_a_step
 from ppo_gym.recipes.trust import check_env_is_harmless
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
@@ -54,6 +54,12 @@ def rebuild_envs(
         kwargs |= of_text
     elif foreign := of_text.keys() - {"fast_paths"}:
         raise InputError(f"{name_and_flag(min(foreign))} is for text tasks. Leave it out.")
+    else:
+        try:
+            try_a_step(env["id"], kwargs)
+        except InputError as error:
+            error.add_note(f"Its arguments are those in {folder.path / 'config.json'}.")
+            raise
     envs = make_envs(env["id"], env["num_envs"], kwargs)
 
     then, now = env["settings"], EnvHooks.of(envs).describe()

@@ -38,6 +38,7 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(cli):
     cli(f"{TRAIN} --run-dir run")
     expected = last_weights("run")
     shutil.rmtree("run/checkpoints")
+    Path("run/.unsaved").touch()
     cli("resume run")
     assert last_weights("run") == expected
     assert len(list(Path("run").glob("events*"))) == 1

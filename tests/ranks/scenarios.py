@@ -136,6 +136,18 @@ def callbacks_on_one_rank():
         return type(error).__name__
 
 
+def gathers():
+    """A soak test by hand: `torchrun --nproc-per-node 2 scenarios.py gathers 20000`."""
+    ppo = text(shard=True, num_iterations=2)
+    list(ppo.iterate())
+    weights = ppo.learner.optimizer.weights
+    first = sharding.full_tensors(weights)
+    for _ in range(int(sys.argv[2])):
+        again = sharding.full_tensors(weights)
+        assert all(torch.equal(first[name], again[name]) for name in first)
+    print("Gathered alike", sys.argv[2], "times")
+
+
 def stop(how):
     """Rank 1 gets a signal in the fourth iteration."""
     ppo = cartpole(shard=True, num_iterations=6, checkpoint_every=2, eval_every=9, run_dir="run")
@@ -151,4 +163,4 @@ def stop(how):
 
 if __name__ == "__main__":
     stops = {"kill": partial(stop, signal.SIGKILL), "terminate": partial(stop, signal.SIGTERM)}
-    ({"gradients": gradients, "learning": learning} | stops)[sys.argv[1]]()
+    ({"gradients": gradients, "learning": learning, "gathers": gathers} | stops)[sys.argv[1]]()

@@ -160,7 +160,7 @@ def test_a_stopped_stage_resumes_to_the_same_model(model_dir, stage, monkeypatch
 
     write(pairs(20) if stage != "sft" else [{"text": "abc"}] * 20)
     for again, message in [
-        (["resume", "out"], "data or eval_data have changed"),
+        (["resume", "out"], "data or prompts have changed"),
         ([*command, "--out", "out"], "not empty"),
     ]:
         with pytest.raises(SystemExit, match="2"):
