@@ -30,13 +30,15 @@ class Call:
     function: Callable[[], object]
     about: str  # what it was called on
     advice: str = "Fix it."  # for when it raises
+    has_state: bool = False  # two calls of it must not run at once
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Stands for the result of a call that raised or, without an `error`, ran out of time."""
+    """Stands for the result of a call that raised or ran out of time."""
 
-    error: BaseException | None
+    error: BaseException | None  # None if it ran out of time
+    goes_on: bool = False  # in a thread, which cannot be stopped
 
 
 class Caller:
@@ -46,35 +48,45 @@ class Caller:
         self._timeout, self._retries = settings.call_timeout, settings.call_retries
         self._skips = settings.on_call_failure == "skip"
         self._warned: set[tuple[str, str]] = set()
+        self._not_before = 0.0  # when a server that refused a call wants the next
 
     def run(self, calls: Sequence[Call], workers: int) -> list[object]:
         """The result of each call, in order. It is a `Failure` only if those are to be skipped."""
         results: dict[int, object] = {}
         pending = dict(enumerate(calls))
         for attempt in range(self._retries + 1):
-            if attempt:
-                time.sleep(_pause(attempt, [results[index] for index in pending]))
-            is_last = attempt == self._retries
+            backoff = _FIRST_PAUSE * 2 ** min(attempt - 1, 10) if attempt else 0
+            if (pause := max(backoff, self._not_before - time.monotonic())) > 0:
+                time.sleep(min(pause, _LONGEST_PAUSE))
+            again = {}
             with _Round(pending, workers, self._timeout, self._report_stall) as round_:
                 while round_.is_running:
                     for index, result in round_.next_results().items():
                         results[index] = result
-                        if isinstance(result, Failure):
-                            self._fail(calls[index], result, is_last)
-            pending = {i: call for i, call in pending.items() if isinstance(results[i], Failure)}
-            if not pending:
+                        if isinstance(result, Failure) and self._retry(
+                            calls[index], result, attempt
+                        ):
+                            again[index] = calls[index]
+            if not (pending := dict(sorted(again.items()))):
                 break
         return [results[index] for index in range(len(calls))]
 
-    def _fail(self, call: Call, failure: Failure, is_last: bool) -> None:
-        error = failure.error
-        if isinstance(error, InputError | KeyboardInterrupt):
-            raise error
-        if not is_last:
-            return
+    def _retry(self, call: Call, failure: Failure, attempt: int) -> bool:
+        """Whether to try it again. If not, the failure is reported."""
+        if isinstance(failure.error, InputError | KeyboardInterrupt):
+            raise failure.error
+        self._not_before = max(self._not_before, time.monotonic() + _retry_after(failure.error))
+        if attempt < self._retries and not (call.has_state and failure.goes_on):
+            return True
+        self._give_up(call, failure.error, attempt)
+        return False
+
+    def _give_up(self, call: Call, error: BaseException | None, attempt: int) -> None:
         what = f"raised {_where_raised(error)}" if error else f"took over {self._timeout:g} s"
-        tries = f", in the last of {self._retries + 1} tries" if self._retries else ""
+        tries = f", in the last of {attempt + 1} tries" if attempt else ""
         problem = f"{call.name} {what}, {call.about}{tries}."
+        if attempt < self._retries:
+            problem += " It is still running, so it is not tried again, as an async one would be."
         if self._skips:
             self._warn_once(call.name, "skip", f"{problem} Such episodes stay out of the update.")
             return
@@ -135,23 +147,25 @@ class _Round:
         left = min(self._started.values()) + self._timeout - time.monotonic()
         wait([*self._plain, *self._awaited], min(max(left, 0), STALL_SECONDS), FIRST_COMPLETED)
         results: dict[int, object] = {}
-        for futures in (self._plain, self._awaited):
-            for future, index in list(futures.items()):
-                if future.done():
-                    result = future.result()
-                elif time.monotonic() - self._started[index] >= self._timeout:
-                    result = Failure(None)
-                    future.cancel()  # a thread cannot be stopped, and is left to itself
-                else:
-                    continue
-                del futures[future]
-                if inspect.isawaitable(result):
-                    loop = _event_loop(os.getpid())
-                    self._awaited[asyncio.run_coroutine_threadsafe(_awaited(result), loop)] = index
-                else:
-                    results[index] = result
-                    del self._started[index]
+        for index, result in (
+            self._take_ended(self._plain) | self._take_ended(self._awaited)
+        ).items():
+            if inspect.isawaitable(result):  # an async function has only just begun
+                loop = _event_loop(os.getpid())
+                self._awaited[asyncio.run_coroutine_threadsafe(_awaited(result), loop)] = index
+            else:
+                results[index] = result
+                del self._started[index]
         return results
+
+    def _take_ended(self, futures: dict[Future, int]) -> dict[int, object]:
+        ended: dict[int, object] = {}
+        for future, index in list(futures.items()):
+            if future.done():
+                ended[futures.pop(future)] = future.result()
+            elif time.monotonic() - self._started[index] >= self._timeout:
+                ended[futures.pop(future)] = Failure(None, goes_on=not future.cancel())
+        return ended
 
     def _start(self, index: int) -> None:
         future: Future = Future()
@@ -179,18 +193,16 @@ class _Round:
 async def _awaited(awaitable: Awaitable[object]) -> object:
     try:
         return await awaitable
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         return Failure(error)
 
 
-def _pause(attempt: int, failures: list[object]) -> float:
-    """It doubles with each attempt, and is at least what a server's Retry-After asks for."""
-    seconds = _FIRST_PAUSE * 2 ** min(attempt - 1, 10)
-    for error in (failure.error for failure in failures if isinstance(failure, Failure)):
-        response = getattr(error, "response", error)  # requests and httpx have one, urllib is one
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            seconds = max(seconds, float(response.headers["Retry-After"]))  # type: ignore[union-attr]
-    return min(seconds, _LONGEST_PAUSE)
+def _retry_after(error: BaseException | None) -> float:
+    """The seconds that an HTTP error asks its client to wait."""
+    response = getattr(error, "response", error)  # requests and httpx have one, and urllib is one
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        return float(response.headers["Retry-After"])  # type: ignore[union-attr]
+    return 0.0
 
 
 def _where_raised(error: BaseException) -> str:

@@ -3,23 +3,23 @@
 import os
 import warnings
 from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import cast
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 import torch
 from transformers import (
     AutoModelForSequenceClassification,
     PreTrainedModel,
-    PreTrainedTokenizerBase,
 )
 
 from ppo_gym.compute.devices import check_device
-from ppo_gym.data.messages import Messages, Prompt, as_messages
+from ppo_gym.data.messages import Conversation, Messages, Prompt
+from ppo_gym.envs.judged import JudgeInput
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import (
     fingerprint,
+    judged_context,
     load_config,
     load_model,
     load_tokenizer,
@@ -28,7 +28,6 @@ from ppo_gym.models.pretrained import (
 from ppo_gym.settings import checked
 
 _BATCH_TOKENS = 2048
-_LONGEST_CONTEXT = 2**20  # for a model whose config states none
 
 # One copy for all envs, by source, device and `fast_paths`, which changes a model in place.
 _loaded: WeakValueDictionary[tuple[str, str, bool], PreTrainedModel] = WeakValueDictionary()
@@ -70,8 +69,8 @@ class ClassifierReward:
         labels = {int(index): name for index, name in (config.id2label or {}).items()}
         self._label = _label_index(str(model), labels, label)
         self._tokenizer = load_tokenizer(model, "reward model")
-        context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        self._context = min(self._tokenizer.model_max_length, context or _LONGEST_CONTEXT)
+        self._context = min(self._tokenizer.model_max_length, judged_context(config))
+        self._input = JudgeInput(self._tokenizer, self._context)
         self._warned = False
         self.fingerprint = fingerprint(model)
 
@@ -79,11 +78,12 @@ class ClassifierReward:
         self,
         prompts: Sequence[Prompt],
         completions: Sequence[Prompt],
-        conversations: Sequence[Messages | None] | None = None,
+        conversations: Sequence[Messages | Conversation | None] | None = None,
     ) -> list[float]:
         """A score for each reply. Where there is a conversation, that is what the model reads."""
         chats = conversations or [None] * len(prompts)
-        sequences = [self._encode(*row) for row in zip(prompts, completions, chats, strict=True)]
+        wholes = [Conversation(chat) if isinstance(chat, list) else chat for chat in chats]
+        sequences = [self._encode(*row) for row in zip(prompts, completions, wholes, strict=True)]
         # Longest first, so that a batch holds similar lengths and little padding.
         order = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
         scores = [0.0] * len(sequences)
@@ -93,6 +93,10 @@ class ClassifierReward:
             for i, score in zip(batch, self._score([sequences[i] for i in batch]), strict=True):
                 scores[i] = score
         return scores
+
+    def check(self, conversation: Conversation) -> None:
+        """Raises if its template cannot show this, without loading the weights."""
+        self._input("", "", conversation)
 
     def __deepcopy__(self, memo: dict) -> "ClassifierReward":
         return self  # Gymnasium deep-copies an env's arguments whenever its spec is read
@@ -108,8 +112,8 @@ class ClassifierReward:
             _loaded[key] = model.to(self._device)
         return model
 
-    def _encode(self, prompt: Prompt, completion: Prompt, chat: Messages | None) -> list[int]:
-        ids, was_cut = judged_tokens(self._tokenizer, prompt, completion, chat, self._context)
+    def _encode(self, prompt: Prompt, completion: Prompt, whole: Conversation | None) -> list[int]:
+        ids, was_cut = self._input(prompt, completion, whole)
         if was_cut and not self._warned:
             self._warned = True
             warnings.warn(
@@ -141,40 +145,6 @@ class ClassifierReward:
         elif logits.shape[1] > 1 and self._config.problem_type != "regression":
             logits = logits.softmax(-1)
         return logits[:, self._label].tolist()
-
-
-def judged_tokens(
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: Prompt,
-    completion: Prompt,
-    chat: Messages | None,
-    limit: int,
-) -> tuple[list[int], bool]:
-    """What a reward model reads, and whether it was cut to `limit` tokens for that."""
-    text = _judged_text(tokenizer, prompt, completion, chat)
-    text = text.encode(errors="replace").decode()  # JSON can hold a lone surrogate
-    # A chat template writes the special tokens itself.
-    add_special_tokens = not tokenizer.chat_template
-    encode = partial(tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False)
-    ids = encode()
-    was_cut = len(ids) > limit
-    if was_cut:
-        tokenizer.truncation_side = "left"  # what is judged is the reply, at the end
-        ids = encode(truncation=True, max_length=limit)
-    if not ids:
-        ids = [tokenizer.eos_token_id or 0]  # a model cannot score an empty sequence
-    return ids, was_cut
-
-
-def _judged_text(
-    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, completion: Prompt, chat: Messages | None
-) -> str:
-    messages = chat or as_messages(prompt, "user") + as_messages(completion, "assistant")
-    if tokenizer.chat_template:
-        return cast(str, tokenizer.apply_chat_template(messages, tokenize=False))
-    if chat is None and isinstance(prompt, str) and isinstance(completion, str):
-        return prompt + completion
-    return "\n\n".join(turn["content"] for turn in messages if turn["role"] != "system")
 
 
 def _label_index(model: str, labels: dict[int, str], wanted: str | None) -> int:

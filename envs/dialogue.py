@@ -1,5 +1,6 @@
 """An environment written in text alone: it sets a task, and may answer between turns."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol, cast
@@ -46,21 +47,26 @@ class Dialogues:
 
     def start(self, seed: int) -> tuple[Dialogue, Prompt] | None:
         """A new dialogue and its prompt, or None if that failed and is skipped."""
-        made: list[Dialogue] = []
+
+        async def awaited(dialogue: Dialogue, prompt: Awaitable[Prompt]) -> object:
+            return dialogue, await prompt
 
         def attempt() -> object:
-            made.append(dialogue := self._new())
-            return dialogue.start(np.random.default_rng(seed))
+            dialogue = self._new()
+            prompt = dialogue.start(np.random.default_rng(seed))
+            return awaited(dialogue, prompt) if inspect.isawaitable(prompt) else (dialogue, prompt)
 
-        [prompt] = self._caller.run([Call(self.name, attempt, "in start")], workers=1)
-        if isinstance(prompt, Failure):
+        [started] = self._caller.run([Call(self.name, attempt, "in start")], workers=1)
+        if not isinstance(started, tuple):
             return None
-        return made[-1], checked_prompt(prompt, f"What {self.name}.start gave")
+        return started[0], checked_prompt(started[1], f"What {self.name}.start gave")
 
     def respond(self, dialogues: list[Dialogue], replies: list[str]) -> list[Response | None]:
         """Each dialogue's response to its reply, or None if that failed and is skipped."""
         calls = [
-            Call(self.name, partial(dialogue.respond, reply), f"for {excerpt(reply)}")
+            Call(
+                self.name, partial(dialogue.respond, reply), f"for {excerpt(reply)}", has_state=True
+            )
             for dialogue, reply in zip(dialogues, replies, strict=True)
         ]
         return list(map(self._checked, self._caller.run(calls, self._workers), replies))

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from ppo_gym.data.messages import Messages, Prompt, as_messages
+from ppo_gym.data.messages import Conversation, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.rows import Row
 from ppo_gym.envs.dialogue import Dialogue
 from ppo_gym.envs.info import ReplyInfo
 
 
 @dataclass
 class TextEpisode:
-    prompt: Prompt
+    row: Row
     columns: dict[str, object]  # the rest of the prompt's row
     dialogue: Dialogue | None
     tokens: list[int]  # all so far: the prompt, replies and answers
+    shown: Conversation | None  # what the tokens before the newest reply render, in a template
     limit: int  # of len(tokens)
     seed: int  # episodes of one group have the same
     start_id: str
@@ -24,6 +26,15 @@ class TextEpisode:
     is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
     has_failed: bool = False  # a call of its dialogue failed, so it is left out
     done: bool = False
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.row.prompt
+
+    @property
+    def context(self) -> list[int]:
+        """What the newest reply follows."""
+        return self.tokens[: len(self.tokens) - len(self.reply)]
 
     @property
     def last_reply(self) -> str:
@@ -50,5 +61,5 @@ class TextEpisode:
 
 def _as_text(messages: Messages) -> str:
     if len(messages) == 1:
-        return messages[0]["content"]
-    return "\n".join(f"[{message['role']}] {message['content']}" for message in messages)
+        return as_text(messages[0])
+    return "\n".join(f"[{message['role']}] {as_text(message)}" for message in messages)

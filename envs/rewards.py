@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from ppo_gym.data.columns import Columns
+from ppo_gym.data.columns import Columns, same_name
+from ppo_gym.data.messages import Conversation
 from ppo_gym.envs.calls import Call, Caller, Failure
 from ppo_gym.envs.classifier import ClassifierReward
 from ppo_gym.envs.reward_functions import (
@@ -82,27 +83,40 @@ class Rewards:
         """Whether a function asks for `group_ids` by name."""
         return any(GROUP_IDS in inspect.signature(x).parameters for x in self.functions.values())
 
-    def check_columns(self, names: Sequence[str]) -> None:
-        """Refuse now what would fail at the first call, after the models have loaded."""
+    def check_columns(self, names: Sequence[str]) -> set[str]:
+        """Refuse now what would fail at the first call. Gives the columns that rewards take."""
         signatures = [inspect.signature(function) for function in self.functions.values()]
         for name in set(names) & {*_PER_REPLY, *_STAND_INS}:
             if any(name in signature.parameters for signature in signatures):
                 message = f'Rewards get our "{name}", not the column of that name. Rename it.'
                 warnings.warn(message, InputWarning, stacklevel=1)
+        if GROUP_IDS in names and self.compare_groups:
+            message = (
+                f'Rewards get the column "{GROUP_IDS}", not our groups. To get those, rename it.'
+            )
+            warnings.warn(message, InputWarning, stacklevel=1)
         offered = dict.fromkeys([*names, *_PER_REPLY, GROUP_IDS, *_STAND_INS])
-        for name, function in self.functions.items():
-            accepted_keywords(name, function, offered)
+        taken = [accepted_keywords(name, x, offered) for name, x in self.functions.items()]
+        return {name for name in names for keys in taken if any(same_name(name, x) for x in keys)}
 
-    def __call__(self, columns: Columns, groups: Sequence[int]) -> list[Score]:
+    def check_conversation(self, conversation: Conversation) -> None:
+        for function in self.functions.values():
+            if isinstance(function, ClassifierReward):
+                function.check(conversation)
+
+    def __call__(
+        self, columns: Columns, chats: Sequence[Conversation | None], groups: Sequence[int]
+    ) -> list[Score]:
         """Replies with the same number in `groups` go to the same call."""
         scores = [Score() for _ in groups]
         numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
         group_ids = [numbers[group] for group in groups]
-        columns = {GROUP_IDS: group_ids, **columns}
+        conversations = [chat and chat.messages for chat in chats]
+        columns = {GROUP_IDS: group_ids, **columns, "conversations": conversations}
         jobs: list[_Job] = []
         for name, function in self.functions.items():
             if isinstance(function, ClassifierReward):  # it batches, and waits for no server
-                job = _Job(name, columns, scores)
+                job = _Job(name, {**columns, "conversations": chats}, scores)  # with their tools
                 self._add(job, self._classify(job))
             else:
                 jobs += self._shares(name, columns, scores, group_ids)
@@ -137,7 +151,9 @@ class Rewards:
         advice = "Make it handle any reply."
         if is_from_trl and isinstance(replies[0], str):
             advice = "It needs prompts that are message lists."
-        about = f"on {len(replies)} replies, the first being {excerpt(replies[0])}"
+        about = f"on the reply {excerpt(replies[0])}"
+        if len(replies) > 1:
+            about = f"on {len(replies)} replies, the first being {excerpt(replies[0])}"
         return Call(f'The reward "{job.name}"', partial(self._run, job), about, advice)
 
     def _run(self, job: _Job) -> object:

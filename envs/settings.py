@@ -13,12 +13,15 @@ class TextSettings(Settings):
     """The rules of a text episode."""
 
     prompt_column: str = "prompt"
-    """The column that holds the prompts. Every other column reaches the reward."""
+    """The column that holds the prompts, if it has none of the usual names. Every other column
+    reaches the reward."""
     max_prompt_tokens: int = setting(512, at_least=1)
     """A longer prompt loses its oldest turns, and then its beginning. The default shrinks to fit
     a model with a short context."""
     chat_template: bool = True
     """Put prompts in the tokenizer's chat template, if it has one."""
+    chat_template_kwargs: dict | None = None
+    """Keywords for the chat template, as in enable_thinking=false."""
     system_prompt: str | None = None
     """For the prompts that have none of their own."""
 
@@ -29,6 +32,8 @@ class TextSettings(Settings):
     generation config."""
     stop_strings: tuple[str, ...] = ()
     """Text that ends a reply. The reward does not see it."""
+    keep_special_tokens: bool = False
+    """Rewards and dialogues get a reply with its special tokens, such as <answer>."""
 
     reward_weights: tuple[float, ...] | None = None
     """One for each reward. None gives each the weight 1."""
@@ -74,10 +79,12 @@ class TextKeywords(TypedDict, total=False):
     prompt_column: str
     max_prompt_tokens: int
     chat_template: bool
+    chat_template_kwargs: dict | None
     system_prompt: str | None
     max_new_tokens: int
     end_tokens: Sequence[int] | None
     stop_strings: Sequence[str]
+    keep_special_tokens: bool
     reward_weights: Sequence[float] | None
     clip_reward: float | None
     length_penalty: float

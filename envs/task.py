@@ -11,9 +11,11 @@ from gymnasium import spaces
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym import limits
+from ppo_gym.data import preview
 from ppo_gym.data.columns import Columns
-from ppo_gym.data.messages import Messages
+from ppo_gym.data.messages import Conversation, Messages, as_messages, with_reply
 from ppo_gym.data.prompts import Prompts
+from ppo_gym.data.rows import Row
 from ppo_gym.data.sources import DataSource
 from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource, check_arguments, load_prompts
 from ppo_gym.envs.calls import Caller
@@ -25,6 +27,7 @@ from ppo_gym.envs.rewards import Rewards, RewardSources
 from ppo_gym.envs.settings import TextKeywords, TextSettings
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.pretrained import context_beside, load_tokenizer, portable_name
+from ppo_gym.models.revisions import repository
 
 Observation = dict[str, np.ndarray]
 
@@ -90,6 +93,8 @@ class TextTask:
         self._warned: set[str] = set()
         self._check_prompts(self._prompts, "prompts")
         self._check_prompts(self._held_out, "held-out prompts")
+        if self._dialogues is not None:
+            self._check_judges(Row("Hello.", [], "A dialogue"))
 
     def held_out(self) -> "TextTask":
         """A dialogue needs no prompts of its own for that: evaluation gives it other seeds."""
@@ -107,18 +112,18 @@ class TextTask:
         if self._dialogues is not None:
             seed = int(rng.integers(2**63))
             dialogue, prompt = self._dialogues.start(seed) or (None, "")
-            start_id = f"seed {seed}"
+            row, start_id = Row(prompt, [], f"What {self._dialogues.name} asked"), f"seed {seed}"
         else:
             assert self._prompts is not None
             if seed is None:
                 seed = int(rng.integers(2**63))
-            prompt, columns = self._prompts[seed]
-            start_id = str(prompt)
-        tokens, was_cut = self._codec.encode_prompt(prompt)
+            row, columns = self._prompts.row(seed, as_chat=self._codec.chat is not None)
+            start_id = str(row.prompt)
+        tokens, shown, was_cut = self._codec.encode_prompt(row)
         if was_cut:
             self._warn_of_cut("A prompt is")
         limit = len(tokens) + self._budget
-        episode = TextEpisode(prompt, columns, dialogue, tokens, limit, seed, start_id)
+        episode = TextEpisode(row, columns, dialogue, tokens, shown, limit, seed, start_id)
         episode.has_failed = self._dialogues is not None and dialogue is None
         return episode
 
@@ -137,8 +142,7 @@ class TextTask:
         """Answer the complete replies of `episodes`, all together. Each then has `earned`
         something, and either goes on or `is_complete`."""
         for episode in episodes:
-            before = episode.tokens[: -len(episode.reply)]
-            text = self._codec.decode_reply(before, episode.reply)
+            text = self._codec.decode_reply(episode.context, episode.reply)
             episode.turns.append({"role": "assistant", "content": text})
         for episode, response in zip(episodes, self._respond(episodes), strict=True):
             answer, reward = response or (None, 0.0)
@@ -170,14 +174,24 @@ class TextTask:
     def render(self, episode: TextEpisode) -> str:
         return cast(str, self.tokenizer.decode(episode.tokens))
 
+    def preview(self) -> str:
+        shown = []
+        for seed in range(min(preview.ROWS, len(self._prompts or range(preview.ROWS)))):
+            episode = self.start(seed, np.random.default_rng(seed))
+            text = preview.sequence(
+                episode.row.where, self.tokenizer, np.array(episode.tokens), None
+            )
+            shown.append(f"{text}{preview.START}the reply{preview.END}")
+        return preview.page(shown, has_marks=True)
+
     def describe(self) -> dict[str, object]:
         settings = dict(vars(self.settings))
         del settings["fast_paths"]  # it changes the speed, and not the task
         return {
             **settings,
             "end_tokens": sorted(self._codec.end_tokens),
-            "chat_template": self._codec.chat,
-            "tokenizer": portable_name(self.tokenizer.name_or_path),
+            "chat_template": self._codec.chat is not None,
+            "tokenizer": portable_name(repository(self.tokenizer.name_or_path)),
             "rewards": list(self.rewards.functions) if self.rewards else [],
             "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues.name if self._dialogues else None,
@@ -200,17 +214,20 @@ class TextTask:
         """Show the answer, if there is one and both a turn and a token are left to reply to it."""
         if answer is None or episode.reply_count == self.settings.max_turns:
             return False
-        ids = self._codec.encode_answer(answer, last_token=episode.reply[-1])
-        if len(episode.tokens) + len(ids) >= episode.limit:
+        messages = as_messages(answer, "user")
+        ids, shown = self._codec.encode_answer(
+            episode.shown, episode.context, episode.reply, messages
+        )
+        if len(ids) >= episode.limit:
             self._warn_once(
                 "overflow",
-                f"An answer of {len(ids)} tokens left no room in max_episode_tokens "
-                f"({self._budget}). Such an episode ends there, and keeps its rewards so far.",
+                f"An answer of {len(ids) - len(episode.tokens)} tokens left no room in "
+                f"max_episode_tokens ({self._budget}). Such an episode ends there, and keeps its "
+                "rewards so far.",
             )
             return False
-        episode.tokens += ids
-        episode.turns.append({"role": "user", "content": answer})
-        episode.reply = []
+        episode.tokens, episode.shown, episode.reply = ids, shown, []
+        episode.turns += messages
         return True
 
     def _add_scores(self, episodes: list[TextEpisode], outcomes: list[Outcome]) -> None:
@@ -218,7 +235,8 @@ class TextTask:
         if self.rewards is None or not whole:
             return
         groups = [episode.seed for episode in whole.values()]
-        scores = self.rewards(self._reward_arguments(list(whole.values())), groups)
+        chats = [self._conversation(episode.row, episode.turns) for episode in whole.values()]
+        scores = self.rewards(self._reward_arguments(list(whole.values())), chats, groups)
         for i, score in zip(whole, scores, strict=True):
             outcome = outcomes[i]
             outcome.reward += score.total or 0.0
@@ -234,29 +252,53 @@ class TextTask:
             "prompts": [episode.prompt for episode in episodes],
             "completions": [episode.completion() for episode in episodes],
             "completion_ids": [episode.reply for episode in episodes],
-            "conversations": [self._conversation(episode) for episode in episodes],
         }
 
-    def _conversation(self, episode: TextEpisode) -> Messages | None:
-        if not self._codec.chat and self._dialogues is None:
+    def _conversation(self, row: Row, turns: Messages) -> Conversation | None:
+        if self._codec.chat is None and self._dialogues is None and not row.system:
             return None
-        return self._codec.messages(episode.prompt) + episode.turns
+        prompt = row.conversation(self.settings.system_prompt)
+        messages = with_reply(prompt.messages, turns[0]) + turns[1:]
+        return Conversation(
+            messages, row.tools, {**(self.settings.chat_template_kwargs or {}), **row.options}
+        )
 
     def _check_prompts(self, prompts: Prompts | None, name: str) -> None:
         """Say at the start what would otherwise show in mid-run."""
         if prompts is None:
             return
         self._count_long_prompts(prompts, name)
-        if self.rewards is not None:
-            self.rewards.check_columns(prompts.column_names)
+        taken = self.rewards.check_columns(prompts.column_names) if self.rewards else set()
+        if unseen := [column for column in prompts.unseen_columns if column not in taken]:
+            message = f'The model is not shown the column "{unseen[0]}" of {prompts.name}.'
+            self._warn_once("unseen", f"{message} If it is part of the prompt, join the two.")
+
+    def _check_row(self, row: Row) -> bool:
+        """Whether it must be cut. Raises if the policy's or a judge's template refuses it."""
+        chat = self._codec.chat
+        if chat is None and (row.tools or row.options):
+            self._warn_once(
+                "template",
+                f"No chat template is in use, so the tools and the chat_template_kwargs of "
+                f"{row.where} are left out.",
+            )
+        if chat is not None and row.options:
+            try:
+                chat.check_options(row.options)
+            except InputError as error:
+                self._warn_once("options", f"{row.where}: {error}")
+        *_, was_cut = self._codec.encode_prompt(row)
+        self._check_judges(row)
+        return was_cut
+
+    def _check_judges(self, row: Row) -> None:
+        whole = self._conversation(row, as_messages("Yes.", "assistant"))
+        if self.rewards is not None and whole is not None:
+            self.rewards.check_conversation(whole)
 
     def _count_long_prompts(self, prompts: Prompts, name: str) -> None:
-        measured = min(len(prompts), _PROMPTS_MEASURED)
-        too_long = 0
-        for number in range(measured):
-            prompt, _ = prompts[number]
-            _, was_cut = self._codec.encode_prompt(prompt)
-            too_long += was_cut
+        measured, as_chat = min(len(prompts), _PROMPTS_MEASURED), self._codec.chat is not None
+        too_long = sum(self._check_row(prompts.row(i, as_chat)[0]) for i in range(measured))
         if too_long == 0:
             return
         count = str(too_long)

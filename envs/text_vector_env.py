@@ -134,6 +134,10 @@ class TextVectorEnv(VectorEnv):
         """The resolved settings, for a run's `config.json`."""
         return self._task.describe()
 
+    def preview(self) -> str:
+        """The first episodes, as the model will read them."""
+        return self._task.preview()
+
     @property
     def compares_groups(self) -> bool:
         return self._task.rewards is not None and self._task.rewards.compare_groups

@@ -1,9 +1,12 @@
 """Settings are dataclass fields that declare their type, default and range once."""
 
+import ast
 import difflib
+import json
 import operator
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from types import NoneType, UnionType
@@ -16,6 +19,9 @@ T = TypeVar("T")
 
 Values = dict[str, Any]
 """Settings by name, as plain values."""
+
+KEYS_AND_VALUES = {"env_kwargs": "g=3.7", "chat_template_kwargs": "enable_thinking=false"}
+"""The settings that are dicts, each with an example."""
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -133,7 +139,10 @@ def nearest_name(typed: str, known: Collection[str]) -> str | None:
 
 
 def checked_setting(declared: Field, value: object) -> Any:
-    """As on the command line, one item will do for a list."""
+    """As on the command line, one item will do for a list, and KEY=VALUE words for a dict."""
+    if declared.name in KEYS_AND_VALUES and isinstance(value, str | list | tuple):
+        words = [value] if isinstance(value, str) else value
+        value = dict(_key_and_value(declared.name, str(word)) for word in words)
     if any(get_origin(kind) is tuple for kind in alternatives(declared.type)):
         if isinstance(value, range):
             value = tuple(value[: limits.SEEDS.most + 1])
@@ -174,6 +183,17 @@ def flag(name: str) -> str:
 def name_and_flag(name: str) -> str:
     """A setting's name in both spellings, for a message that scripts and commands share."""
     return f"{name} ({flag(name)})"
+
+
+def _key_and_value(name: str, word: str) -> tuple[str, object]:
+    key, equals, text = word.partition("=")
+    if not equals or not key.isidentifier():
+        example = KEYS_AND_VALUES[name]
+        raise InputError(f"{flag(name)} takes KEY=VALUE, as in {example}, not {excerpt(word)}.")
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return key, parse(text)
+    return key, text
 
 
 def _is_number(value: object, kind: type) -> bool:

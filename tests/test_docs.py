@@ -51,10 +51,20 @@ def _import_from_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
 
 
-def test_train_on_your_own_task(capsys):
-    folder, tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct", chat_tokenizer()  # a local stand-in
+def chat_stand_in():
+    folder, tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct", chat_tokenizer()
     model = tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+
+
+def test_data(capsys):
+    chat_stand_in()
+    run_snippets("docs/data.md")
+    assert "cat<over>\n<turn>a:[[chat<over>]]" in capsys.readouterr().out
+
+
+def test_train_on_your_own_task(capsys):
+    chat_stand_in()
     run_snippets("docs/your-own-task.md")
     assert capsys.readouterr().out.count("Trained for") == 3
     assert Path("capitals-model/model.safetensors").exists()

@@ -72,7 +72,7 @@ class MLPAgent(nn.Module):
         checked("critic", critic, Literal["separate", "none"])
         self._observation_space = observation_space
         self._action_space = action_space
-        self._seed = seed
+        self._seed = seed = checked("seed", seed, int)
         self.features = Features(observation_space, self.settings.norm_obs)
         self.distribution = distribution_for(action_space, self.settings.log_std_init)
         self.defaults: dict[str, int] = {}

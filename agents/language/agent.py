@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -23,7 +23,9 @@ from ppo_gym.agents.language.value_head import new_critic
 from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
-from ppo_gym.models.pretrained import portable_name, save_model, text_config_value
+from ppo_gym.models.pretrained import portable_name, save_model, text_config_value, usual_end_tokens
+from ppo_gym.models.revisions import commit_of, repository
+from ppo_gym.settings import checked
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -40,6 +42,7 @@ class LanguageAgent(nn.Module):
             adapter, the agent goes on training that.
         tokenizer: A name, a folder or the tokenizer itself. None takes the one beside the model.
         seed: Fixes the first weights of a new adapter.
+        revision: A branch, tag or commit of a model on the hub.
         temperature: Divides the logits, in sampling and training alike.
         critic: Put the value head on the policy's trunk, on a trunk of its own, or nowhere.
         critic_model: Start a separate critic from this reward model.
@@ -69,6 +72,7 @@ class LanguageAgent(nn.Module):
         tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None = None,
         *,
         seed: int = 1,
+        revision: str | None = LanguageSettings.revision,
         temperature: float = LanguageSettings.temperature,
         critic: Literal["shared", "separate", "none"] = LanguageSettings.critic,
         critic_model: str | Path | None = LanguageSettings.critic_model,
@@ -83,6 +87,7 @@ class LanguageAgent(nn.Module):
         super().__init__()
         settings = LanguageSettings.of(
             {
+                "revision": revision,
                 "temperature": temperature,
                 "critic": critic,
                 "critic_model": critic_model,
@@ -95,6 +100,7 @@ class LanguageAgent(nn.Module):
                 **unknown,
             }
         )
+        seed = checked("seed", seed, int)
         with explaining_memory("Name a smaller model, or lower lora_rank (--lora-rank)."):
             policy = loading.load_policy(model, tokenizer, settings, seed)
         self.model = policy.model
@@ -102,6 +108,7 @@ class LanguageAgent(nn.Module):
         self.settings = policy.settings
         self.defaults = self.settings.ppo_defaults()
         self._source = policy.source
+        self._commit = commit_of(policy.source) if isinstance(model, str | os.PathLike) else None
         self._seed = seed
         self._precision = PrecisionChoice(self.settings.precision)
 
@@ -180,19 +187,27 @@ class LanguageAgent(nn.Module):
     def describe(self) -> dict[str, Any]:
         return {
             "settings": {
-                "model": self._source,
-                "tokenizer": portable_name(self.tokenizer.name_or_path),
+                "model": repository(self._source),
+                "tokenizer": portable_name(repository(self.tokenizer.name_or_path)),
                 "seed": self._seed,
                 **vars(self.settings),
             },
+            "commit": self._commit,
             "precision": self.precision,
             "frozen_weights": self.frozen_fingerprint,
         }
 
-    def export(self, folder: str | os.PathLike, adapter: bool = False) -> None:
+    def export(
+        self,
+        folder: str | os.PathLike,
+        adapter: bool = False,
+        *,
+        end_tokens: Collection[int] | None = None,
+    ) -> None:
         """Write the policy and its tokenizer as a plain transformers folder.
 
         A LoRA adapter is merged in. With `adapter`, it is written alone, for peft to load.
+        `generate` will stop at `end_tokens`, which default to those at which a text env stops.
         """
         if self.is_sharded:
             raise InputError(
@@ -204,7 +219,9 @@ class LanguageAgent(nn.Module):
         model = self.model
         if has_adapter and not adapter:
             model = lora.merged(model)
-        save_model(model, self.tokenizer, Path(folder))
+        if end_tokens is None:
+            end_tokens = usual_end_tokens(self.tokenizer)
+        save_model(model, self.tokenizer, Path(folder), end_tokens)
 
     @property
     def _lm(self) -> PreTrainedModel:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_gym.agents.language.settings import LanguageSettings
@@ -14,6 +14,7 @@ from ppo_gym.agents.language.value_head import check_critic_model
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import load_tokenizer, portable_name
+from ppo_gym.models.revisions import pinned, repository
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -37,9 +38,14 @@ def load_policy(
 ) -> LoadedPolicy:
     """Whatever small files can show to be wrong is refused before the weights load."""
     if isinstance(model, str | os.PathLike):
-        source = portable_name(model)
+        source = model = pinned(portable_name(model), settings.revision)
         causal_lm.check_causal(model, settings.train_blocks)
+        if isinstance(tokenizer, str) and repository(tokenizer) == repository(source):
+            tokenizer = source
         tokenizer = _tokenizer_for(source, tokenizer)
+        causal_lm.check_vocabulary(source, tokenizer)
+    elif settings.revision is not None:
+        raise InputError("revision is for a model's name, and this model is loaded already.")
     else:
         name = portable_name(model.name_or_path or "")
         source = "" if lora.rank_of(model) else name  # an adapted model has its base's name
@@ -55,6 +61,7 @@ def load_policy(
         model = causal_lm.load_causal(model)
     settings = replace(settings, lora_rank=settings.lora_rank or lora.rank_of(model))
     model.float()
+    causal_lm.check_embeddings(len(cast(Tensor, model.get_input_embeddings().weight)), tokenizer)
     if settings.lora_rank:
         model = lora.train_adapter(model, settings.lora_rank, settings.lora_alpha, seed)
     if settings.train_blocks != "all":

@@ -13,6 +13,8 @@ from ppo_gym.settings import Settings, name_and_flag, setting
 class LanguageSettings(Settings):
     """The network of a text task."""
 
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. The run records the commit either way."""
     temperature: float = setting(1.0, above=0)
     """Divides the logits, in sampling and training alike."""
     critic: Literal["shared", "separate", "none"] = "shared"

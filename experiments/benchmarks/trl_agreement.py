@@ -16,7 +16,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ppo_gym.algorithm import Rollout, grpo, rloo
-from ppo_gym.data import layouts as data
+from ppo_gym.data import rows as data
 from ppo_gym.supervised import encoding, objectives, settings
 
 POLICY, ENCODER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
@@ -43,7 +43,7 @@ def our_loss(objective, rows, layouts, encode):
 
 
 def for_policy(row):
-    return encoding.for_policy(row, AutoTokenizer.from_pretrained(POLICY), 1024, True)
+    return encoding.PolicyEncoder(AutoTokenizer.from_pretrained(POLICY), None, 1024)(row)
 
 
 def sft():
@@ -53,7 +53,7 @@ def sft():
         trl.SFTConfig(**COMMON),
         train_dataset=Dataset.from_list(DEMONSTRATIONS),
     )
-    return our_loss(ours, DEMONSTRATIONS, data.DEMONSTRATIONS, for_policy), their_loss(theirs)
+    return our_loss(ours, DEMONSTRATIONS, "demonstrations", for_policy), their_loss(theirs)
 
 
 def dpo():
@@ -65,7 +65,7 @@ def dpo():
     theirs = trl.DPOTrainer(
         moved, start, trl.DPOConfig(beta=0.1, **COMMON), train_dataset=Dataset.from_list(PAIRS)
     )
-    return our_loss(ours, PAIRS, data.PREFERENCES, for_policy), their_loss(theirs)
+    return our_loss(ours, PAIRS, "pairs", for_policy), their_loss(theirs)
 
 
 def reward_model():
@@ -81,7 +81,7 @@ def reward_model():
         train_dataset=Dataset.from_list(encoded),
         processing_class=tokenizer,
     )
-    loss = our_loss(ours, PAIRS, data.PREFERENCES, lambda x: encoding.for_judge(x, tokenizer, 512))
+    loss = our_loss(ours, PAIRS, "pairs", encoding.JudgeEncoder(tokenizer, None, 512))
     return loss, their_loss(theirs)
 
 

@@ -13,7 +13,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.errors import InputError, excerpt
-from ppo_gym.settings import Values, alternatives, flag, nearest_name
+from ppo_gym.settings import KEYS_AND_VALUES, Values, alternatives, flag, nearest_name
 
 _METAVARS = {int: "INT", float: "NUMBER", str: "TEXT", Path: "PATH"}
 _OWN_METAVARS = {
@@ -21,8 +21,9 @@ _OWN_METAVARS = {
     **dict.fromkeys(("config", "prompts", "data", "csv", "plot", "video"), "FILE"),
     **dict.fromkeys(("model", "critic_model"), "MODEL"),
     **dict.fromkeys(("eval_prompts", "eval_data"), "SHARE_OR_FILE"),
+    **dict.fromkeys(KEYS_AND_VALUES, "KEY=VALUE..."),
     **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
-    **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "env_kwargs": "KEY=VALUE...", "seed": "INT"},
+    **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "seed": "INT"},
     **{"reward": "REWARD", "dialogue": "FILE:CLASS", "preset": "NAME", "device": "DEVICE"},
 }
 
@@ -41,7 +42,8 @@ class Group:
 
     @property
     def all_repeated(self) -> Mapping[str, object]:
-        return {"log_to": tuple[LoggerName, ...], **self.repeated}
+        words = dict.fromkeys(KEYS_AND_VALUES, tuple[str, ...])
+        return {"log_to": tuple[LoggerName, ...], **words, **self.repeated}
 
 
 def parse(
@@ -102,7 +104,7 @@ def parse(
             values |= value
         else:
             values |= {name: uses for name, uses in vars(value).items() if uses}
-    for name in values.keys() & {"log_to", "env_kwargs"}:  # each use adds to the others
+    for name in values.keys() & {"log_to", *KEYS_AND_VALUES}:  # each use adds to the others
         values[name] = [word for words in values[name] for word in words]
     return values
 
@@ -112,7 +114,8 @@ def _refuse(
 ) -> NoReturn:
     flags = [word.partition("=")[0] for word in words if word.startswith("--")]
     if not flags:
-        raise InputError(f"{command} has no use for {excerpt(words[0])}. See --help.")
+        advice = "Put a pattern of files in quotes." if Path(words[0]).is_file() else "See --help."
+        raise InputError(f"{command} has no use for {excerpt(words[0])}. {advice}")
     name = flags[0].removeprefix("--").replace("-", "_")
     if explain:
         explain(name)

@@ -47,6 +47,8 @@ def main(argv: list[str] | None = None) -> None:
         if argv is None:  # the process is ours
             leave_hung_threads(ending.code if isinstance(ending.code, int) else 1)
         raise
+    if argv is None:
+        leave_hung_threads(0)
 
 
 def _run(command: str, *args: str) -> None:

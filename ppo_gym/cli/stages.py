@@ -22,12 +22,16 @@ class _Sources:
     model: str | None = None
     """The model to start from: a name on huggingface.co, or a folder."""
     data: str | None = None
-    """A .jsonl, .json, .csv, .tsv or .parquet file or, for sft, a .txt with a text a line."""
+    """A .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a pattern or a folder of such
+    files, or a dataset on huggingface.co as OWNER/NAME#SPLIT."""
     out: str | None = None
     """A new or empty folder for the model. Curves and checkpoints go in its folder "run"."""
     eval_data: float | str = 0.05
     """Held-out rows: a share or a count of --data, or a file, or 0 for none. It is 0.05 unless you
     set it."""
+    preview: bool = False
+    """Print a few rows as the model will read them, with the learned tokens marked. It trains
+    nothing, and needs no --out."""
 
 
 def run(args: list[str], stage: str) -> None:
@@ -41,9 +45,12 @@ def run(args: list[str], stage: str) -> None:
     declared = {x.name: x for kind in (_Sources, SETTINGS[stage]) for x in fields(kind)}
     from_file, from_flags = with_config_file(typed, declared)
     given = from_file | from_flags
+    if given.get("preview"):
+        given.setdefault("out", ".")
     if missing := [flag(name) for name in ("model", "data", "out") if not given.get(name)]:
         raise InputError(f"{stage} needs {' and '.join(missing)}. See --help.")
-    check_empty(user_path(given["out"]))
+    if not given.get("preview"):
+        check_empty(user_path(given["out"]))
 
     from ppo_gym.supervised.commands import run_stage
 

@@ -110,7 +110,7 @@ def _shared(defaults: Values) -> list[Group]:
 
 def _for_control(defaults: Values) -> list[Group]:
     return [
-        Group("control env", EnvSettings, repeated={"env_kwargs": tuple[str, ...]}),
+        Group("control env", EnvSettings),
         Group("network", MLPSettings, defaults=defaults),
     ]
 

@@ -18,8 +18,21 @@ def check_single_process(what: str) -> None:
 
 def leave_hung_threads(code: int) -> None:
     """Python waits for threads before it exits, and one of a user's pool may never end."""
-    if any(not x.daemon and x is not threading.current_thread() for x in threading.enumerate()):
+
+    def leave() -> None:
+        if _is_waiting_for_a_thread():
+            os._exit(code)
+
+    if _is_waiting_for_a_thread():
         sys.stdout.flush()
-        timer = threading.Timer(3, os._exit, [code])
+        timer = threading.Timer(3, leave)
         timer.daemon = True
         timer.start()
+
+
+def _is_waiting_for_a_thread() -> bool:
+    """It waits for those of a pool even if they are daemons."""
+    others = [x for x in threading.enumerate() if x is not threading.main_thread()]
+    return any(
+        not x.daemon or x.name.startswith(("ThreadPoolExecutor", "asyncio_")) for x in others
+    )

@@ -1,1 +1,1 @@
-"""Data files, their column layouts, and the held-out split."""
+"""Data files, their column layouts, chats as tokens, and the held-out split."""

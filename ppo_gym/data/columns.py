@@ -28,11 +28,20 @@ def columns_of(
         # `dict` is named too because it is much quicker to check than `Mapping`.
         row = item if isinstance(item, dict | Mapping) else {key: item}
         if not row.keys() <= columns.keys():
+            row = _spelled_as(columns, row)
             columns |= {x: new_column(repeat(None, number)) for x in row if x not in columns}
             limits.COLUMNS.check(len(columns), f"Up to record {number + 1}, the data has", _FEWER)
         for name, column in columns.items():
             column.append(row.get(name))
     return dict(columns)
+
+
+def _spelled_as(columns: Iterable[str], row: Mapping[str, object]) -> dict[str, object]:
+    """A key in another letter case is the same column, unless the row has both."""
+    known = {normalized_name(name): name for name in columns if name not in row}
+    return {
+        key if key in columns else known.pop(normalized_name(key), key): x for key, x in row.items()
+    }
 
 
 def cells_of(column: Sequence[object]) -> Iterator[object]:
@@ -55,11 +64,15 @@ def check_equal_lengths(columns: Sequence[Sequence[object]], source: str) -> Non
         raise InputError(f"The columns of {source} differ in length. Make them equal.")
 
 
-def no_such_column(source: object, key: str, found: Sequence[object]) -> MissingColumnError:
-    quoted = [excerpt(str(name), 40) for name in found[:_MOST_NAMES_SHOWN]]
-    names = ", ".join(name[1:-1] for name in quoted)
+def shown_names(names: Sequence[object]) -> str:
+    return ", ".join(excerpt(str(name), 40)[1:-1] for name in names[:_MOST_NAMES_SHOWN])
+
+
+def no_such_column(
+    source: object, key: str, found: Sequence[object], flag: str = "--prompt-column"
+) -> MissingColumnError:
     error = MissingColumnError(
-        f'{source} has no "{key}" column (found: {names}). Name one with --prompt-column.'
+        f'{source} has no "{key}" column (found: {shown_names(found)}). Name one with {flag}.'
     )
     error.found = found
     return error

@@ -3,7 +3,7 @@
 import csv
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -34,14 +34,14 @@ class _Line:
         return sum(cell != "" for cell in self.cells)
 
 
-def read_delimited(file: TextFile, key: str) -> Columns:
-    """The columns under the header, which is the line that has a cell called `key`."""
+def read_delimited(file: TextFile, keys: Sequence[str]) -> Columns:
+    """The columns under the header, which is the line that has a cell called one of `keys`."""
     path = file.path
     line_count = sum(1 for _ in file.filled_lines())  # which also checks every line's length
     if line_count == 0:
         return {}
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE.most))
-    header = _find_header(file, key)
+    header, key = _find_header(file, keys)
     names = [name.strip() for name in header.cells]
     folded = [name.casefold() for name in names if name]
     if len(folded) > len(set(folded)):
@@ -60,30 +60,37 @@ def read_delimited(file: TextFile, key: str) -> Columns:
     return {name: column for name, column in zip(names, columns, strict=True) if name}
 
 
-def _find_header(file: TextFile, key: str) -> _Line:
-    """Of the lines near the top that have a cell called `key`, the one most like a header."""
+def _find_header(file: TextFile, keys: Sequence[str]) -> tuple[_Line, str]:
+    """Of the lines near the top that have a key, the one most like a header, and its key."""
     path = file.path
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = "\t" if file.suffix == ".tsv" else ","
     delimiters = dict.fromkeys(usual + _DELIMITERS)  # the usual one comes first, and wins a tie
     lines = [
         _Line(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
         for number, line in islice(file.filled_lines(), _MOST_TITLE_ROWS)
         for delimiter in delimiters
     ]
-    with_key = [line for line in lines if any(same_name(cell, key) for cell in line.cells)]
-    header = max(with_key, key=_Line.name_count, default=None)
-    if header is None or _is_row_of_data(header, lines):
-        raise no_such_column(path, key, max(lines, key=_Line.name_count).cells)
+    for key in keys:
+        with_key = [line for line in lines if any(same_name(cell, key) for cell in line.cells)]
+        header = max(with_key, key=_Line.name_count, default=None)
+        if header is not None and not _is_row_of_data(header, lines, keys):
+            break
+    else:
+        raise no_such_column(path, keys[0], max(lines, key=_Line.name_count).cells)
     if _has_full_line_above(header, lines, 1):
         message = (
             f"Line {header.number} of {path} was taken as the header, and all above it as titles."
         )
         warnings.warn(message, InputWarning, stacklevel=1)
-    return header
+    return header, key
 
 
-def _is_row_of_data(line: _Line, lines: list[_Line]) -> bool:
-    """Under two lines as full as itself, it only happens to hold a column's name."""
+def _is_row_of_data(line: _Line, lines: list[_Line], keys: Sequence[str]) -> bool:
+    """Under another header, or two lines as full as itself, it only happens to hold a key."""
+    above = [x for x in lines if x.number < line.number and x.delimiter == line.delimiter]
+    for other in (x for x in above if x.name_count() >= line.name_count()):
+        if any(same_name(cell, key) for cell in other.cells for key in keys):
+            return True
     return line.filled_count() >= 2 and all(_has_full_line_above(line, lines, up) for up in (1, 2))
 
 

@@ -2,26 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from ppo_gym import limits
-from ppo_gym.data.columns import Columns, columns_of, same_name
+from ppo_gym.data.columns import Columns, columns_of, normalized_name
 from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.text_files import TextFile
-from ppo_gym.errors import InputError, excerpt
+from ppo_gym.errors import InputError, InputWarning, excerpt
 
 _LIST_START, _COMMA, _LIST_END = map(re.compile, (r"\s*\[\s*", r"\s*,\s*", r"\s*\]\s*\Z"))
 # A list or an object on the first line, and another that begins on the next.
 _VALUE_PER_LINE = re.compile(r"\s*[\[{].*[\]}][ \t]*\n\s*[\[{]")
 # A list of texts or of rows. A list of messages is one prompt, so it may be a line of JSON Lines.
-_LIST_OF_ROWS = re.compile(r'\s*\[\s*("|\{(?!\s*"(role|content)"))')
+_LIST_OF_ROWS = re.compile(r'\s*\[\s*("|\{(?!\s*"(role|content|from)"))')
+_LISTS_OF_ROWS = ("data", "rows", "records", "items", "examples", "instances", "samples", "train")
 
 
-def read_json(file: TextFile, key: str) -> Columns:
-    path = file.path
+def read_json(file: TextFile, keys: Sequence[str]) -> Columns:
+    path, key = file.path, keys[0]
     if _is_json_lines(file):
         items = (_parse(path, line, number) for number, line in file.filled_lines())
         return columns_of(items, key, PackedColumn)
@@ -33,14 +35,31 @@ def read_json(file: TextFile, key: str) -> Columns:
         return columns_of(data, key)
     if not isinstance(data, dict):
         raise InputError(f"{path} holds {excerpt(data)}. Make it a list of prompts or of rows.")
+    return _from_object(data, keys, path)
 
-    lists = [value for value in data.values() if isinstance(value, list)]
-    has_key = any(same_name(name, key) for name in data)
+
+def _from_object(data: dict[str, object], keys: Sequence[str], path: Path) -> Columns:
+    """It holds columns, a list of rows beside some notes, or a single row."""
+    lists = {name: x for name, x in data.items() if isinstance(x, list) and not _is_chat(x)}
+    known = set(map(normalized_name, keys))
+    has_key = any(normalized_name(name) in known for name in data)
     if has_key and len(lists) == len(data):  # {"prompt": [...], "answer": [...]}
-        return data
-    if not has_key and len(lists) == 1:  # {"version": 1, "data": [...]}
-        return columns_of(lists[0], key)
-    return columns_of([data], key)  # a single row
+        return dict(lists)
+    if len(lists) == 1:
+        [(name, items)] = lists.items()
+        is_named = normalized_name(name) in {*_LISTS_OF_ROWS, *known, *(f"{x}s" for x in known)}
+        has_rows = all(isinstance(item, dict) for item in items)
+        if is_named or (has_rows and not has_key):  # {"version": 1, "data": [...]}
+            return columns_of(items, keys[0])
+        if len(data) == 1:
+            message = f'The list "{name}" in {path} was taken as the column "{keys[0]}".'
+            warnings.warn(message, InputWarning, stacklevel=1)
+            return columns_of(items, keys[0])
+    return columns_of([data], keys[0])
+
+
+def _is_chat(items: list[object]) -> bool:
+    return any(isinstance(item, dict) and ("role" in item or "from" in item) for item in items[:1])
 
 
 def _items_of_list(text: str) -> Iterator[object]:
@@ -59,10 +78,10 @@ def _items_of_list(text: str) -> Iterator[object]:
 
 def _is_json_lines(file: TextFile) -> bool:
     """The two formats are often saved under each other's suffix, so the content comes first."""
-    path, text = file.path, "".join(islice(filter(str.strip, file), 3))
+    text = "".join(islice(filter(str.strip, file), 3))
     if _VALUE_PER_LINE.match(text):
         return True
-    return path.suffix.lower() == ".jsonl" and not _LIST_OF_ROWS.match(text)
+    return file.suffix != ".json" and not _LIST_OF_ROWS.match(text)
 
 
 def _parse(path: Path, text: str, first_line: int) -> object:

@@ -1,150 +1,139 @@
-"""Reads demonstrations and preferences, in the column layouts that TRL's trainers read."""
+"""Finds which columns hold what, in the layouts that datasets are published in."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
-from typing import cast
+from typing import Literal
 
-from ppo_gym.data.columns import Columns, MissingColumnError, check_equal_lengths, normalized_name
-from ppo_gym.data.held_out import fixed_shuffle, held_out_count
-from ppo_gym.data.messages import Messages, Prompt, as_messages, checked_prompt
-from ppo_gym.data.sources import DataSource, columns_from, source_name
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.data.columns import no_such_column, normalized_name, shown_names
+from ppo_gym.errors import InputError
+from ppo_gym.settings import flag
 
-Layout = tuple[str, ...]  # column names
-Layouts = tuple[Layout, ...]  # the first that the data has is taken
+Kind = Literal["prompts", "demonstrations", "pairs"]
+_Find = Callable[[str, Iterable[str]], str | None]  # a part and its usual names, to its column
+_Parts = tuple[str | None, list[str | None]]  # the columns of the prompt and of the completions
 
-DEMONSTRATIONS: Layouts = (("prompt", "completion"), ("messages",), ("conversations",), ("text",))
-PREFERENCES: Layouts = (("prompt", "chosen", "rejected"), ("chosen", "rejected"))
-
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# For each part, the names that it goes by. The first that the data has is taken.
+_PROMPT = ("prompt", "prompts", "instruction", "question", "query", "problem", "input")
+_CHAT = ("messages", "conversations", "conversation")
+_COMPLETION = ("completion", "output", "response", "solution", "answer")
+_CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
+_REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
+ADDITION = ("input", "context")  # to an instruction, in Alpaca's and Dolly's layouts
+_SYSTEM = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+_OPTIONS = ("chat_template_kwargs",)
 
 
 @dataclass(frozen=True)
-class Row:
-    """All of it is text, or all is messages. A demonstration has one completion; a pair has two."""
+class Layout:
+    """Column names, as the data spells them."""
 
-    prompt: Prompt
-    completions: list[Prompt]
-    where: str
+    prompt: str | None
+    completions: tuple[str, ...]  # without a prompt, they are whole conversations or documents
+    addition: str | None
+    system: str | None
+    tools: str | None
+    options: str | None
 
-
-def read_rows(source: DataSource, layouts: Layouts) -> list[Row]:
-    """From a file, a list, a dict of columns, a `datasets.Dataset` or a data frame."""
-    name = source_name(source, "the data")
-    as_spelled = _read_columns(source, layouts, name)
-    layout = _find_layout(as_spelled, layouts, name)
-    columns = {normalized_name(key): values for key, values in as_spelled.items()}
-    cells = [list(columns[key][:]) for key in layout]
-    if not any(cells):
-        raise InputError(f"{name} is empty. Give at least one row.")
-    check_equal_lengths(cells, name)
-    rows = [
-        _row(dict(zip(layout, values, strict=True)), f"Record {number} of {name}")
-        for number, values in enumerate(zip(*cells, strict=True), 1)
-    ]
-    if layout == ("prompt", "completion") and "label" in columns:
-        message = f'Every row of {name} is learned, whatever its "label". Remove the bad ones.'
-        warnings.warn(message, InputWarning, stacklevel=1)
-    if ties := [row for row in rows if _is_tie(row)]:
-        message = f"{len(ties):,} pairs have the same chosen and rejected, and teach nothing."
-        warnings.warn(f"{message} The first: {ties[0].where}", InputWarning, stacklevel=1)
-    return rows
+    @property
+    def columns(self) -> list[str]:
+        parts = (
+            self.prompt,
+            *self.completions,
+            self.addition,
+            self.system,
+            self.tools,
+            self.options,
+        )
+        return [name for name in parts if name is not None]
 
 
-def split(
-    rows: list[Row], eval_data: DataSource | float | None, layouts: Layouts
-) -> tuple[list[Row], list[Row]]:
-    """Training and held-out rows, given data of their own, or a share or count of `rows`."""
-    if not isinstance(eval_data, int | float | Real | None):
-        return rows, read_rows(eval_data, layouts)
-    asked = float(eval_data or 0)
-    count = held_out_count(asked, len(rows), at_least=0, noun="rows", setting="eval_data")
-    held = set(fixed_shuffle(len(rows))[:count].tolist())
-    training = [row for i, row in enumerate(rows) if i not in held]
-    return training, [rows[i] for i in sorted(held)]
+def key_columns(kind: Kind, named: Mapping[str, str]) -> tuple[str, ...]:
+    """Data has one of these, which tells a table's header. Bare items go under the first."""
+    if kind == "pairs":
+        return (named["chosen"],) if "chosen" in named else _CHOSEN
+    if kind == "demonstrations" and "completion" in named:
+        return (named["completion"],)
+    if kind == "demonstrations":
+        return ("text", *_COMPLETION, *_CHAT, *_CHOSEN)
+    if "prompt" in named:
+        return (named["prompt"],)
+    return (*_PROMPT, *_CHAT, *_CHOSEN, "text")
 
 
-def _read_columns(source: DataSource, layouts: Layouts, name: str) -> Columns:
-    """A table's header line is found by a column's name, so one of each layout is tried."""
-    names_only: Columns = {}
-    for layout in reversed(layouts):
-        try:
-            return columns_from(source, layout[-1], name)
-        except MissingColumnError as error:
-            names_only = dict.fromkeys(map(str, error.found), ())
-    return names_only
-
-
-def _find_layout(columns: Columns, layouts: Layouts, name: str) -> Layout:
-    """The first that `columns` has. It is empty if the data has no columns at all."""
-    present = set(map(normalized_name, columns))
-    for layout in layouts:
-        if present.issuperset(layout):
-            return layout
-    if found := ", ".join(map(str, columns)):
-        wanted = "; or ".join(" and ".join(f'"{key}"' for key in layout) for layout in layouts)
-        raise InputError(f"{name} needs the columns {wanted} (found: {found}). Rename yours.")
-    return ()
-
-
-def _row(cells: dict[str, object], where: str) -> Row:
-    if cells.get("prompt", "") in (None, []):
-        del cells["prompt"]
-    parts = {
-        key: checked_prompt(_from_sharegpt(cell), f'{where}, under "{key}",', "That")
-        for key, cell in cells.items()
+def find_layout(
+    columns: Sequence[str], kind: Kind, named: Mapping[str, str], source: str
+) -> Layout:
+    """`named` has the columns that a user has named, by their part."""
+    spelled = {normalized_name(name): name for name in reversed(columns)}
+    spelled |= {name: name for name in columns if name in spelled}
+    for part, name in named.items():
+        if normalized_name(name) not in spelled:
+            raise no_such_column(source, name, columns, flag(f"{part}_column"))
+    taken = {
+        part: name if name in columns else spelled[normalized_name(name)]
+        for part, name in named.items()
     }
-    prompt = parts.pop("prompt", "")
-    completions = list(parts.values())
-    if len(set(map(type, completions))) > 1:
-        raise InputError(f"{where} has one completion as text and one as messages. Use one form.")
-    if not isinstance(completions[0], str):
-        return _chat_row(prompt, cast(list[Messages], completions), where)
-    if isinstance(prompt, list):
-        completions = [as_messages(text, "assistant") for text in completions]
-    return Row(prompt, completions, where)
+
+    def find(part: str, names: Iterable[str]) -> str | None:
+        free = [spelled[x] for x in names if x in spelled and spelled[x] not in taken.values()]
+        return taken.get(part) or next(iter(free), None)
+
+    prompt, completions = _FINDERS[kind](find, bool(named))
+    if None in completions or not (prompt or completions):
+        raise _no_layout(kind, columns, source)
+    takes_addition = normalized_name(prompt) == "instruction" and not (kind == "prompts" and named)
+    return Layout(
+        prompt=prompt,
+        completions=tuple(map(str, completions)),
+        addition=find("addition", ADDITION) if takes_addition else None,
+        system=find("system", _SYSTEM),
+        tools=find("tools", _TOOLS),
+        options=find("options", _OPTIONS),
+    )
 
 
-def _chat_row(prompt: Prompt, completions: list[Messages], where: str) -> Row:
-    if isinstance(prompt, str):
-        # The completions either reply to this text, or are whole conversations that repeat it.
-        if prompt and completions[0][0]["role"] == "assistant":
-            prompt = as_messages(prompt, "user")
-        else:
-            prompt = []
-    if not prompt and len(completions) == 2:
-        prompt = _shared_turns(*completions)
-        completions = [messages[len(prompt) :] for messages in completions]
-    for messages in completions:
-        if not any(message["role"] == "assistant" for message in messages):
-            raise InputError(f'{where} has no message with the role "assistant". Add one to learn.')
-    return Row(prompt, list(completions), where)
+def _of_prompts(find: _Find, has_names: bool) -> _Parts:
+    """Where the prompt has no column of its own, it is what comes before the last reply."""
+    prompt, chat, chosen = find("prompt", _PROMPT), find("chat", _CHAT), find("chosen", _CHOSEN)
+    if prompt and (has_names or not chat or normalized_name(prompt) == "prompt"):
+        return prompt, []
+    if whole := chat or chosen:
+        return None, [whole]
+    return find("text", ["text"]), []
 
 
-def _shared_turns(chosen: Messages, rejected: Messages) -> Messages:
-    """The implicit prompt of a pair: what both begin with, short of their last messages."""
-    shared = []
-    for first, second in zip(chosen[:-1], rejected[:-1], strict=False):
-        if first != second:
-            break
-        shared.append(first)
-    return shared
+def _of_demonstrations(find: _Find, has_names: bool) -> _Parts:
+    prompt, completion = find("prompt", _PROMPT), find("completion", _COMPLETION)
+    chat, chosen = find("chat", _CHAT), find("chosen", _CHOSEN)
+    is_trl_s = (normalized_name(prompt), normalized_name(completion)) == ("prompt", "completion")
+    if has_names or is_trl_s:
+        return prompt, [completion or chosen]
+    if chat:
+        return None, [chat]
+    if prompt and completion:
+        return prompt, [completion]
+    if text := find("text", ["text"]):
+        return None, [text]
+    return prompt, [chosen]
 
 
-def _from_sharegpt(cell: object) -> object:
-    """ShareGPT's `from` and `value` as `role` and `content`."""
-    if not isinstance(cell, list):
-        return cell
-    messages = []
-    for turn in cell:
-        if isinstance(turn, Mapping) and "from" in turn and "value" in turn:
-            role = _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"])
-            turn = {"role": role, "content": turn["value"]}
-        messages.append(turn)
-    return messages
+def _of_pairs(find: _Find, has_names: bool) -> _Parts:
+    prompt = find("prompt", _PROMPT) or find("chat", _CHAT)
+    return prompt, [find("chosen", _CHOSEN), find("rejected", _REJECTED)]
 
 
-def _is_tie(row: Row) -> bool:
-    return len(row.completions) == 2 and row.completions[0] == row.completions[1]
+_FINDERS = {"prompts": _of_prompts, "demonstrations": _of_demonstrations, "pairs": _of_pairs}
+
+
+def _no_layout(kind: Kind, columns: Sequence[str], source: str) -> InputError:
+    if kind == "prompts":
+        return no_such_column(source, "prompt", columns)
+    wanted, flags = '"chosen" and "rejected"', "--chosen-column and --rejected-column"
+    if kind == "demonstrations":
+        wanted = '"prompt" and "completion"; or "messages"; or "text"'
+        flags = "--prompt-column and --completion-column"
+    return InputError(
+        f"{source} needs the columns {wanted} (found: {shown_names(columns)}). Name yours with "
+        f"{flags}."
+    )

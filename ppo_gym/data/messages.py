@@ -1,14 +1,42 @@
-"""What a prompt is: text, or a list of chat messages."""
+"""What a prompt is: text, or chat messages. Those of other libraries become transformers' own."""
 
+import ast
+import json
+import math
+import re
 from collections.abc import Mapping
-from typing import TypeGuard
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from ppo_gym import limits
 from ppo_gym.errors import InputError, excerpt
 
-Message = dict[str, str]  # "role" and "content"; any other key reaches the chat template as it is
+Message = dict[str, Any]  # "role" and a text "content"; any other key reaches the template as it is
 Messages = list[Message]
 Prompt = str | Messages
+Tools = list[dict[str, Any]]  # JSON schemas
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"},
+    **{"model": "assistant", "function_call": "assistant"},
+    **{"observation": "tool", "function": "tool", "function_response": "tool"},
+}
+_CALLS = ("tool_calls", "function_call")
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that a chat template is given."""
+
+    messages: Messages
+    tools: Tools | None = None
+    options: Mapping[str, object] = field(default_factory=dict)  # such as enable_thinking
+
+    def with_messages(self, messages: Messages) -> "Conversation":
+        return replace(self, messages=messages)
 
 
 def as_messages(prompt: Prompt, role: str) -> Messages:
@@ -18,29 +46,164 @@ def as_messages(prompt: Prompt, role: str) -> Messages:
     return prompt
 
 
+def with_system(messages: Messages, system: str | None) -> Messages:
+    """A chat that has a system prompt of its own keeps that."""
+    if system is None or (messages and messages[0]["role"] in ("system", "developer")):
+        return list(messages)
+    return [{"role": "system", "content": system}, *messages]
+
+
+def with_reply(messages: Messages, reply: Message) -> Messages:
+    """If the assistant had begun its reply in the prompt, the two are one message."""
+    *earlier, last = messages
+    if last["role"] == "assistant":
+        return [*earlier, last | reply | {"content": last["content"] + reply["content"]}]
+    return [*messages, reply]
+
+
+def as_text(message: Message) -> str:
+    """Its content and its tool calls, for a person or for a model without a template."""
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    lines = [f"{call['name']}({to_json(call['arguments'])})" for call in calls]
+    return "\n".join(filter(None, [message["content"], *lines]))
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def checked_prompt(value: object, where: str, noun: str = "A prompt") -> Prompt:
-    """`value` if it is a prompt, or else an error that begins with `where`."""
+    """`value` as text or as messages, or else an error that begins with `where`."""
     if isinstance(value, str):
-        _check_length(len(value), where)
-        return value
-    if _is_chat(value):
-        _check_length(sum(len(message["content"]) for message in value), where)
-        return value
-    raise InputError(
-        f"{where} has {excerpt(value)}. {noun} must be text, or a list of messages that "
-        'each have a "role" and a text "content".'
-    )
+        limits.LINE.check(len(value), f"{where} has", "Shorten it.")
+        if not _CHAT_AS_TEXT.match(value):
+            return value
+        value = _parsed(value, where)  # a table's cell can hold a chat only as text
+    if isinstance(value, Mapping) and ("role" in value or "from" in value):
+        value = [value]
+    if not (isinstance(value, list) and value and all(map(_is_message, value))):
+        raise InputError(
+            f"{where} has {excerpt(value)}. {noun} must be text, or a list of messages that "
+            'each have a "role" and a text "content".'
+        )
+    # Parquet gives every message the keys of all others, and every call their arguments too.
+    is_padded = any(message.get("tool_calls", ()) is None for message in value)
+    messages = [_message(message, where, is_padded) for message in value]
+    limits.LINE.check(sum(len(x["content"]) for x in messages), f"{where} has", "Shorten it.")
+    return messages
 
 
-def _is_chat(value: object) -> TypeGuard[Messages]:
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+def checked_text(value: object, where: str) -> str | None:
+    """None for an empty cell."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # a data frame's
+        return None
+    if not isinstance(value, str):
+        raise InputError(f"{where} has {excerpt(value)}. Make it text, or rename the column.")
+    return value if value.strip() else None
+
+
+def checked_tools(value: object, where: str) -> Tools | None:
+    """JSON schemas, with or without OpenAI's wrapper, and perhaps saved as text."""
+    value = _parsed_cell(value, where)
+    if not value:
+        return None
+    tools = []
+    for tool in value if isinstance(value, list) else [value]:
+        tool = _without_none(_parsed(tool, where) if isinstance(tool, str) else tool)
+        match tool:
+            case {"function": {"name": str()}}:
+                tools.append({"type": "function", **tool})
+            case {"name": str()}:
+                function = {key: x for key, x in tool.items() if key != "type"}
+                tools.append({"type": "function", "function": function})
+            case _:
+                raise InputError(f'{where} has {excerpt(tool)}. A tool is a schema with a "name".')
+    return tools
+
+
+def checked_options(value: object, where: str) -> dict[str, object]:
+    """Keywords for a chat template."""
+    value = _parsed_cell(value, where)
+    if not isinstance(value, dict | None):
+        raise InputError(f"{where} has {excerpt(value)}. Give it an object of keys and values.")
+    return _without_none(value or {})
 
 
 def _is_message(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
-    return isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
+    has_body = any(value.get(key) is not None for key in ("content", "value", *_CALLS))
+    return has_body and isinstance(value.get("role") or value.get("from"), str)
 
 
-def _check_length(length: int, where: str) -> None:
-    limits.LINE.check(length, f"{where} has", "Shorten it.")
+def _message(given: Mapping[str, Any], where: str, is_padded: bool) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message.pop("role", None) or message.pop("from")
+    content = message.pop("content" if "content" in message else "value", "")
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role == "function_call":  # ShareGPT's
+        content, calls = "", content
+    role = _ROLES.get(role.strip().lower(), role)
+    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+        content = to_json(content)
+    if message.get("weight", 1) not in (0, 1):
+        raise InputError(f"{where} has the weight {excerpt(message['weight'])}. Use 0 or 1.")
+    message = {"role": role, "content": _content(content, where), **message}
+    if calls := _calls(calls, where):
+        message["tool_calls"] = _without_none(calls) if is_padded else calls
+    return message
+
+
+def _is_parts(content: object) -> bool:
+    return isinstance(content, list) and all(isinstance(x, dict) and "type" in x for x in content)
+
+
+def _content(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if _is_parts(content) and all(isinstance(part.get("text"), str) for part in content):
+        return "".join(part["text"] for part in content)
+    raise InputError(f'{where} has the "content" {excerpt(content)}. Only text can be trained on.')
+
+
+def _calls(calls: object, where: str) -> list[Message]:
+    """Each with its arguments as a dict. OpenAI has them as text."""
+    calls = _parsed_cell(calls, where)
+    checked = []
+    for call in calls if isinstance(calls, list) else filter(None, [calls]):
+        if isinstance(call, dict) and not call.get("function"):
+            call = {"function": call}
+        match call:
+            case {"function": {"name": str(name)} as function}:
+                arguments = function.get("arguments") or function.get("parameters") or {}
+            case _:
+                raise InputError(f'{where} has the tool call {excerpt(call)}. Give it a "name".')
+        if isinstance(arguments, str):
+            arguments = _parsed(arguments, where)
+        others = {key: value for key, value in cast(Message, call).items() if value is not None}
+        function = {"name": name, "arguments": arguments}
+        checked.append({"type": "function", **others, "function": function})
+    return checked
+
+
+def _parsed_cell(value: object, where: str) -> object:
+    if not isinstance(value, str | float):
+        return value
+    text = checked_text(value, where)
+    return None if text is None else _parsed(text, where)
+
+
+def _parsed(text: str, where: str) -> Any:
+    """JSON or, as pandas writes a cell, Python."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    raise InputError(f"{where} has {excerpt(text)}, which is not valid JSON. Save it as JSON.")
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_none, value))
+    return value

@@ -3,41 +3,49 @@
 import copy
 import hashlib
 import json
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from numbers import Number
-from typing import cast
 
 import numpy as np
 
 from ppo_gym import limits
-from ppo_gym.data.columns import (
-    cells_of,
-    check_equal_lengths,
-    no_such_column,
-    normalized_name,
-    same_name,
-)
+from ppo_gym.data.columns import cells_of, normalized_name, same_name
 from ppo_gym.data.held_out import fixed_shuffle, held_out_count
-from ppo_gym.data.messages import Prompt, checked_prompt
-from ppo_gym.data.sources import DataSource, columns_from, source_name
-from ppo_gym.errors import InputError
+from ppo_gym.data.layouts import ADDITION
+from ppo_gym.data.messages import (
+    Prompt,
+    checked_options,
+    checked_prompt,
+    checked_text,
+    checked_tools,
+)
+from ppo_gym.data.packed import PackedColumn
+from ppo_gym.data.rows import Row, before_last_reply, read_table, row_of
+from ppo_gym.data.sources import DataSource, source_name
+from ppo_gym.errors import InputError, InputWarning
 
 _PROMPTS_FINGERPRINTED = 1000
 _CELLS_AT_ONCE = 1024
+_OTHER_PARTS = {"system": checked_text, "tools": checked_tools, "options": checked_options}
 
 
 class Prompts:
     """From a list, a dict of columns, a `datasets.Dataset`, a data frame or a file.
 
     Indexed by any number: `prompts[seed]` is row `shuffled[seed % n]`, as its prompt and a dict
-    of the other columns.
+    of the other columns. The `column` "prompt" stands for that of any known layout.
     """
 
     def __init__(self, source: DataSource, column: str) -> None:
         self.name = source_name(source, "prompts")
-        self._columns = columns_from(source, column, self.name)
-        self._prompts = self._take_prompts(self._find_column(column))
+        named = {} if column == "prompt" else {"prompt": column}
+        self._columns, self._layout = read_table(source, "prompts", named, self.name)
+        self._prompts = self._take_prompts()
+        self._layout = replace(self._layout, prompt="prompt", completions=(), addition=None)
+        self._check_other_parts()
         self._order = fixed_shuffle(len(self._prompts))
         self._digest: list[str] = []  # of the rows, once it is known; subsets share the list
 
@@ -45,8 +53,22 @@ class Prompts:
         return len(self._order)
 
     def __getitem__(self, number: int) -> tuple[Prompt, dict[str, object]]:
-        row = int(self._order[number % len(self)])
-        return self._prompts[row], {name: values[row] for name, values in self._columns.items()}
+        row, columns = self.row(number)
+        return row.prompt, columns
+
+    def row(self, number: int, as_chat: bool = False) -> tuple[Row, dict[str, object]]:
+        """The prompt with its system prompt and tools, and the columns for a reward."""
+        index = int(self._order[number % len(self)])
+        columns = {name: values[index] for name, values in self._columns.items()}
+        cells = columns | {"prompt": self._prompts[index]}
+        as_chat &= self._is_derived
+        return row_of(self._layout, cells, f"Record {index + 1} of {self.name}", as_chat), columns
+
+    @property
+    def unseen_columns(self) -> list[str]:
+        """Those that look like a part of the prompt, and that the model is not shown."""
+        shown = self._shown_columns
+        return [x for x in self._columns if normalized_name(x) in ADDITION and x not in shown]
 
     @property
     def column_names(self) -> list[str]:
@@ -70,7 +92,7 @@ class Prompts:
 
     def fingerprint(self) -> str:
         """Changes if the prompts that come first do."""
-        first = [self[number][0] for number in range(min(len(self), _PROMPTS_FINGERPRINTED))]
+        first = [self._prompts[row] for row in self._order[:_PROMPTS_FINGERPRINTED].tolist()]
         return hashlib.sha256(ascii([len(self), first]).encode()).hexdigest()[:16]
 
     def rows_fingerprint(self) -> str:
@@ -91,28 +113,45 @@ class Prompts:
         subset._order = rows
         return subset
 
-    def _find_column(self, wanted: str) -> str:
-        """The prompt column's name, as the data spells it."""
-        columns = list(self._columns.values())
-        if not any(map(len, columns)):
-            raise InputError(f"{self.name} is empty. Give at least one prompt.")
-        check_equal_lengths(columns, self.name)
-        if wanted in self._columns:
-            return wanted
-        for name in self._columns:
-            if same_name(name, wanted):
-                return name
-        raise no_such_column(self.name, wanted, self.column_names)
-
-    def _take_prompts(self, column: str) -> Sequence[Prompt]:
+    def _take_prompts(self) -> Sequence[object]:
+        layout = self._layout
+        self._shown_columns, self._is_derived = layout.columns, bool(layout.completions)
+        column = layout.prompt or layout.completions[0]
         cells = self._columns[column]
+        if layout.completions or layout.addition or isinstance(cells[0], dict):
+            return PackedColumn(self._derived_prompts())
         if same_name(column, "prompt") or same_name(column, "prompts"):
             del self._columns[column]  # a reward gets it as `prompts`
         for number, cell in enumerate(cells_of(cells), 1):
             # Short text is skipped, so that a million prompts do not each format a message.
-            if type(cell) is not str or len(cell) > limits.LINE.most:
+            if type(cell) is not str or len(cell) > limits.LINE.most or "[" in cell[:8]:
                 checked_prompt(cell, f'Record {number} of {self.name}, under "{column}",')
-        return cast(Sequence[Prompt], cells)
+        return cells
+
+    def _derived_prompts(self) -> Iterator[object]:
+        layout = replace(self._layout, system=None, tools=None, options=None)
+        records = zip(*(cells_of(self._columns[key]) for key in layout.columns), strict=True)
+        for number, cells in enumerate(records, 1):
+            where = f"Record {number} of {self.name}"
+            row = row_of(layout, dict(zip(layout.columns, cells, strict=True)), where)
+            prompt = before_last_reply(row.completions[0]) if row.completions else row.prompt
+            if row.completions and not prompt:
+                raise InputError(
+                    f"{where} has nothing before its reply. Name the prompts with --prompt-column."
+                )
+            yield {"messages": prompt, "tools": row.tools} if row.tools else prompt
+
+    def _check_other_parts(self) -> None:
+        """A column of that name that holds something else is only for the reward."""
+        for part, check in _OTHER_PARTS.items():
+            if column := vars(self._layout)[part]:
+                try:
+                    for number, cell in enumerate(cells_of(self._columns[column]), 1):
+                        check(cell, f'Record {number} of {self.name}, under "{column}",')
+                except InputError as error:
+                    message = f"{error} The model is not shown that column."
+                    warnings.warn(message, InputWarning, stacklevel=1)
+                    self._layout = replace(self._layout, **{part: None})  # type: ignore[arg-type]
 
 
 def _stand_in(cell: object) -> object:

@@ -9,9 +9,12 @@ import numpy as np
 
 from ppo_gym.data.columns import Columns, columns_of
 from ppo_gym.data.files import read_columns
+from ppo_gym.data.locations import dataset_named, is_pattern
+from ppo_gym.data.shards import dataset_columns, read_dataset, read_pattern
 from ppo_gym.errors import InputError, excerpt
 
-# A file; or a list of rows, a dict of columns, a `datasets.Dataset` or a data frame.
+# A file, a pattern, a folder or a name on the hub; or
+# a list of rows, a dict of columns, a `datasets.Dataset` or a data frame.
 DataSource = str | os.PathLike | Iterable[object]
 
 
@@ -37,16 +40,15 @@ def source_name(source: DataSource, otherwise: str) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
-def columns_from(source: DataSource, key: str, name: str) -> Columns:
-    """The columns by name. Items that are no rows go under `key`; messages call it `name`."""
+def columns_from(source: DataSource, keys: Sequence[str], name: str) -> Columns:
+    """The columns by name. Bare items go under the first of `keys`; messages call it `name`."""
     if isinstance(source, str | os.PathLike):
-        return read_columns(Path(os.path.expanduser(source)), key)
+        return _read_named(os.path.expanduser(source), keys)
     if isinstance(source, _Dataset) and source.column_names is not None:
         if isinstance(source.column_names, dict):
             splits = ", ".join(source.column_names)
             raise InputError(f"{name} has the splits {splits}. Pass one of them.")
-        plain = source.with_format(None)
-        return {column: plain[column] for column in source.column_names}  # lazy: nothing is read
+        return dataset_columns(source)
     if isinstance(source, _DataFrame):
         columns = source.to_dict("list")
         return {column: list(map(_without_array, cells)) for column, cells in columns.items()}
@@ -54,10 +56,22 @@ def columns_from(source: DataSource, key: str, name: str) -> Columns:
         if all(isinstance(cells, list | tuple) for cells in source.values()):
             return dict(source)
     elif isinstance(source, Iterable):
-        return columns_of(list(source), key)
+        return columns_of(list(source), keys[0])
     raise InputError(f"{name} must be a list, a Dataset or a file, not {excerpt(source)}.")
 
 
+def _read_named(name: str, keys: Sequence[str]) -> Columns:
+    if is_pattern(name):
+        return read_pattern(name, keys)
+    if dataset := dataset_named(name):
+        return read_dataset(*dataset, keys)
+    return read_columns(Path(name), keys)
+
+
 def _without_array(cell: object) -> object:
-    """Where Parquet had a list, such as one of messages, a data frame has an array."""
-    return cell.tolist() if isinstance(cell, np.ndarray) else cell
+    """Where Parquet had a list, such as one of messages or of calls, a data frame has an array."""
+    if isinstance(cell, dict):
+        return {key: _without_array(item) for key, item in cell.items()}
+    if isinstance(cell, np.ndarray):
+        return list(map(_without_array, cell.tolist()))
+    return cell

@@ -1,8 +1,10 @@
 """Decodes a text file, whichever encoding and line ends it was saved with."""
 
+import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ppo_gym import limits
 from ppo_gym.errors import InputError, InputWarning
@@ -14,10 +16,16 @@ _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 class TextFile:
     """Read line by line, so that a large one is never in memory as text. May raise `OSError`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(
+        self, path: Path, suffix: str = "", open_bytes: Callable[[], BinaryIO] | None = None
+    ) -> None:
+        """`suffix` and `open_bytes` are for text that is packed inside the file at `path`."""
         import chardet  # here, so that a command that reads no file does not wait for it
 
-        self.path, data = path, path.read_bytes()
+        self.path, self.suffix = path, suffix or path.suffix.lower()
+        self._open_bytes = open_bytes or (lambda: path.open("rb"))
+        with self._open_bytes() as file:
+            data = file.read()
         whole_file = max(1, len(data))  # chardet refuses a limit of 0
         detected = chardet.detect(data, max_bytes=whole_file, include_encodings=_ENCODINGS)
         if detected["encoding"] is None:
@@ -29,7 +37,7 @@ class TextFile:
     def __iter__(self) -> Iterator[str]:
         """Every line, with `\\n` for its end."""
         try:
-            with self.path.open(encoding=self._encoding) as file:
+            with io.TextIOWrapper(self._open_bytes(), self._encoding) as file:
                 for line in file:
                     if "\0" in line:
                         raise self._not_text()

@@ -7,11 +7,21 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError
 from ppo_gym.models import lora
 from ppo_gym.models.pretrained import (
@@ -21,6 +31,7 @@ from ppo_gym.models.pretrained import (
     quiet_transformers,
     text_config_value,
 )
+from ppo_gym.models.revisions import repository, revision_of
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -33,7 +44,8 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
     config = load_config(lora.adapter_base(name) or name, "model")
     kinds = config.architectures or []
     is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in kinds)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_wrapper(config)
+    if not is_known or config.is_encoder_decoder or is_encoder:
         kind = kinds[0] if kinds else config.model_type
         raise InputError(
             f'The model "{name}" is a {kind}, not a causal language model. Name one that '
@@ -45,17 +57,44 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
 def load_causal(name: str | os.PathLike) -> "PreTrainedModel | PeftModel":
     """The model, or if `name` is an adapter, its base model with that adapter."""
     base = lora.adapter_base(name)
-    model = load_model(AutoModelForCausalLM, portable_name(base or name), "model")
+    source = portable_name(base or name)
+    if _is_wrapper(load_config(source, "model")):
+        model = load_model(AutoModelForImageTextToText, source, "model").requires_grad_(False)
+        for part in (model.get_decoder(), model.get_output_embeddings()):
+            part.requires_grad_()
+    else:
+        model = load_model(AutoModelForCausalLM, source, "model")
     if base is None:
         return model
+    rows = lora.embedding_rows(name, model)
+    if rows is not None:  # it was trained with added tokens, and brings their weights
+        with quiet_transformers(), seeded(0, torch.device("cpu")):
+            model.resize_token_embeddings(rows, mean_resizing=False)
     return lora.load_adapter(model, name)
+
+
+def check_vocabulary(name: str | os.PathLike, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse, before its weights load, a model that lacks tokens which the chat template writes."""
+    if lora.adapter_base(name) is None:
+        check_embeddings(text_config_value(load_config(name, "model"), "vocab_size"), tokenizer)
+
+
+def check_embeddings(rows: int | None, tokenizer: PreTrainedTokenizerBase) -> None:
+    template = str(tokenizer.chat_template)
+    needed = [i for i, x in tokenizer.added_tokens_decoder.items() if x.content in template]
+    largest = max([*needed, tokenizer.eos_token_id or 0, tokenizer.vocab_size - 1])
+    if rows is not None and largest >= rows:
+        raise InputError(
+            f"The tokenizer has {len(tokenizer):,} tokens, and the model knows {rows:,}. Call "
+            "model.resize_token_embeddings(len(tokenizer)) and save it, or use its own tokenizer."
+        )
 
 
 def tokenizer_beside(name: str | os.PathLike) -> str:
     """An adapter may have been saved without a tokenizer. Then it is its base model's."""
     base = lora.adapter_base(name)
     with quiet_transformers():
-        if base is None or get_tokenizer_config(name):
+        if base is None or get_tokenizer_config(repository(name), revision=revision_of(name)):
             return str(name)
     return base
 
@@ -69,6 +108,8 @@ def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
 
 def blocks_of(trunk: nn.Module) -> nn.ModuleList:
     """The stack of transformer blocks: the list of modules that holds the most weights."""
+    if isinstance(trunk, PreTrainedModel) and trunk.config.get_text_config() is not trunk.config:
+        trunk = trunk.get_decoder()  # and not the tower that reads images
     lists = [module for module in trunk.modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise InputError(f'Found no blocks in {type(trunk).__name__}. Set train_blocks to "all".')
@@ -155,6 +196,12 @@ class _TrunkOutput:
 
     def __getattr__(self, name: str) -> None:
         return None
+
+
+def _is_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether it is a model of images and text, with no class of its own for text alone."""
+    kind = type(config)
+    return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _check_block_count(wanted: int | str, available: int | None) -> None:

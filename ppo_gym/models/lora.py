@@ -17,6 +17,7 @@ from transformers.utils import find_adapter_config_file
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.fast_layers import is_linear
+from ppo_gym.models.revisions import pinned, repository, revision_of
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -34,7 +35,7 @@ def peft() -> ModuleType:
 def adapter_base(name: str | os.PathLike) -> str | None:
     """If `name` is a saved adapter, the name of the model that it adapts."""
     try:
-        file = find_adapter_config_file(str(name))
+        file = find_adapter_config_file(repository(name), revision=revision_of(name))
     except (OSError, ValueError):
         return None  # loading it as a model will say what is wrong
     if file is None:
@@ -46,13 +47,28 @@ def adapter_base(name: str | os.PathLike) -> str | None:
         raise InputError(f"{file} is damaged ({brief(error)}). Save the adapter again.") from error
     if kind != "LORA" or not base:
         raise InputError(f'"{name}" is no LoRA adapter with a named base. Merge it into its model.')
-    return base
+    return base if os.path.exists(base) else pinned(base, config.get("revision"))
+
+
+def embedding_rows(name: str | os.PathLike, model: PreTrainedModel) -> int | None:
+    """The size of the vocabulary that an adapter was saved with, if it is not the model's."""
+    table = model.get_input_embeddings()
+    own_name = next(key for key, module in model.named_modules() if module is table)
+    try:
+        weights = peft().load_peft_weights(repository(name), "cpu", revision=revision_of(name))
+    except Exception:  # loading it as an adapter will say what is wrong
+        return None
+    ends = (f"{own_name}.weight", f"{own_name}.base_layer.weight")
+    rows = {len(weight) for key, weight in weights.items() if key.endswith(ends)}
+    return max(rows - {len(cast(Tensor, table.weight))}, default=None)
 
 
 def load_adapter(model: PreTrainedModel, name: str | os.PathLike) -> "PeftModel":
     library = peft()
     try:
-        return library.PeftModel.from_pretrained(model, str(name), is_trainable=True)
+        return library.PeftModel.from_pretrained(
+            model, repository(name), is_trainable=True, revision=revision_of(name)
+        )
     except Exception as error:
         raise InputError(f'Cannot load the adapter "{name}" ({brief(error)}).') from error
 
@@ -93,6 +109,9 @@ def with_new_adapter(
     config = peft().LoraConfig(
         r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear", task_type=task_type
     )
+    if mixers := _state_space_mixers(model, config):
+        # Their kernels read these weights directly, and would skip an adapter.
+        config.exclude_modules = [f"{name}.{x}" for name in mixers for x in ("out_proj", "dt_proj")]
     with seeded(seed, torch.device("cpu")), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
         try:
@@ -102,6 +121,24 @@ def with_new_adapter(
                 f"peft cannot adapt a {type(model).__name__} ({brief(error)}). Leave out "
                 "lora_rank (--lora-rank)."
             ) from error
+
+
+def _state_space_mixers(model: nn.Module, config: "LoraConfig") -> list[str]:
+    """Mamba's layers, by name, in a model for which peft refuses to adapt all of them."""
+    mixers = [
+        name
+        for name, x in model.named_modules()
+        if "A_log" in dict(x.named_parameters(recurse=False))
+    ]
+    if not mixers:
+        return []
+    with torch.device("meta"):
+        empty = type(model)(model.config)
+        try:
+            peft().get_peft_model(empty, copy.deepcopy(config))
+        except ValueError:
+            return mixers
+    return []
 
 
 def merged(model: nn.Module) -> PreTrainedModel:

@@ -1,16 +1,19 @@
 """Loads from the Hugging Face hub or a folder, with errors that say what to do. Runs no code."""
 
+import copy
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -21,18 +24,22 @@ from transformers import (
 from transformers.utils import logging
 
 from ppo_gym import writing
+from ppo_gym.data.chat import Chat
+from ppo_gym.data.template import TemplateError
 from ppo_gym.errors import InputError, brief
+from ppo_gym.models.revisions import repository, revision_of
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 _NO_BAR = {"disable": True}
+_LONGEST_CONTEXT = 2**20  # for a model whose config states none
 
 
 def load_config(name: str | os.PathLike, role: str) -> PreTrainedConfig:
     """The small file that says what a model is: read it before any large download."""
     with _loading(name, role):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(repository(name), **_options(name))
 
 
 def text_config_value(config: PreTrainedConfig, name: str) -> Any:
@@ -42,7 +49,8 @@ def text_config_value(config: PreTrainedConfig, name: str) -> Any:
 
 def load_tokenizer(name: str | os.PathLike, role: str) -> PreTrainedTokenizerBase:
     with _loading(name, role):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(repository(name), **_options(name))
+    tokenizer.name_or_path = str(name)  # with its revision, for the files that are read beside it
     # Given a folder without tokenizer files, transformers builds an empty one in silence.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(
@@ -53,7 +61,9 @@ def load_tokenizer(name: str | os.PathLike, role: str) -> PreTrainedTokenizerBas
 
 
 def load_model(
-    auto_class: type[AutoModelForCausalLM | AutoModelForSequenceClassification],
+    auto_class: type[
+        AutoModelForCausalLM | AutoModelForImageTextToText | AutoModelForSequenceClassification
+    ],
     name: str | os.PathLike,
     role: str,
     new_head: dict[str, object] | None = None,
@@ -62,12 +72,12 @@ def load_model(
 
     `new_head` holds changes to the config. With it, the head may start from random weights.
     """
-    options: dict[str, Any] = {}
+    options = _options(name)
     if new_head:
-        options = {"ignore_mismatched_sizes": True, **new_head}
+        options |= {"ignore_mismatched_sizes": True, **new_head}
     with _loading(name, role):
         loaded = auto_class.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+            repository(name), dtype=torch.float32, output_loading_info=True, **options
         )
     model, report = cast(tuple[PreTrainedModel, dict[str, list[str]]], loaded)
     missing = sorted(report["missing_keys"])
@@ -84,11 +94,21 @@ def load_model(
 
 
 def save_model(
-    model: "PreTrainedModel | PeftModel", tokenizer: PreTrainedTokenizerBase, folder: Path
+    model: "PreTrainedModel | PeftModel",
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    end_tokens: Collection[int] = (),
 ) -> None:
+    """`generate` will stop at `end_tokens`, besides where it stops already."""
     with quiet_transformers(), writing.scratch_folder(folder) as partial:
         model.save_pretrained(os.fspath(partial))
         tokenizer.save_pretrained(partial)
+        if end_tokens:
+            generation = copy.deepcopy(model.generation_config)
+            ends = list(dict.fromkeys([*_as_list(generation.eos_token_id), *sorted(end_tokens)]))
+            generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+            generation._from_model_config = False  # or loading would take the config's end again
+            generation.to_json_file(partial / "generation_config.json", use_diff=True)
         for file in sorted(partial.rglob("*")):  # a folder comes before what is in it
             final = folder / file.relative_to(partial)
             if file.is_dir():
@@ -97,18 +117,44 @@ def save_model(
                 writing.move(file, final)
 
 
-def generation_end_tokens(name: str) -> list[int]:
-    """The end tokens in the generation config of a model, if it has one."""
+def generation_end_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The end tokens in the generation config beside a tokenizer, if there is one."""
+    if not (name := tokenizer.name_or_path):
+        return []
     try:
         with quiet_transformers():
-            ends = GenerationConfig.from_pretrained(name).eos_token_id
+            ends = GenerationConfig.from_pretrained(
+                repository(name), revision=revision_of(name) or "main"
+            )
     except (OSError, ValueError):
         return []
-    if ends is None:
-        return []
-    if isinstance(ends, int):
-        return [ends]
-    return list(ends)
+    return _as_list(ends.eos_token_id)
+
+
+def chat_for(
+    tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object] | None = None
+) -> Chat:
+    return Chat(tokenizer, options, generation_end_tokens(tokenizer))
+
+
+def usual_end_tokens(tokenizer: PreTrainedTokenizerBase, chat_template: bool = True) -> set[int]:
+    """Those of the tokenizer, the generation config and any chat template that can be used."""
+    if chat_template and tokenizer.chat_template:
+        with suppress(TemplateError):
+            return chat_for(tokenizer).end_tokens
+    return {*generation_end_tokens(tokenizer), *_as_list(tokenizer.eos_token_id)}
+
+
+def judged_context(config: PreTrainedConfig) -> int:
+    """The most tokens that a classifier takes. RoBERTa's positions begin above its padding id."""
+    context = text_config_value(config, "max_position_embeddings") or _LONGEST_CONTEXT
+    with suppress(ValueError), torch.device("meta"), quiet_transformers():
+        model = AutoModelForSequenceClassification.from_config(copy.deepcopy(config))
+        for name, table in model.named_modules():
+            is_table = name.endswith("position_embeddings") and isinstance(table, nn.Embedding)
+            if is_table and table.padding_idx is not None:
+                return min(context, table.num_embeddings - table.padding_idx - 1)
+    return context
 
 
 def context_beside(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -138,6 +184,14 @@ def portable_name(name: str | os.PathLike) -> str:
     if name and os.path.exists(name):
         return os.path.abspath(name)
     return str(name)
+
+
+def _options(name: str | os.PathLike) -> dict[str, Any]:
+    return {"revision": revision_of(name), "trust_remote_code": False}
+
+
+def _as_list(ends: int | list[int] | None) -> list[int]:
+    return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 @contextmanager

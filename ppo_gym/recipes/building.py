@@ -1,7 +1,10 @@
 """From one run's settings to its `PPO`, with the cheap checks before the slow loads."""
 
 import gc
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
@@ -15,6 +18,7 @@ from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.compute.devices import choose_device
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
+from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes import presets
 from ppo_gym.recipes.environments import (
@@ -31,12 +35,39 @@ from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
 from ppo_gym.settings import Values, flag
 from ppo_gym.training.parent import check_same_policy, open_parent
 
+if TYPE_CHECKING:
+    from ppo_gym.envs.text_vector_env import TextVectorEnv
+
+_Task = tuple[VectorEnv, Callable[[], Agent]]  # the agent comes last, because it is slow to load
 _NOT_INHERITED = ("seed", "fast_paths", "precision", "gradient_checkpointing")
 
 
 def build(given: Values) -> PPO:
     """`given` is what `gather_settings` gives, with a single `seed`."""
     gc.collect()  # an earlier run may still hold its model, or its envs' processes
+    given, preset, (envs, make_agent) = _task(given)
+    with ExitStack() as on_failure:
+        on_failure.callback(close_envs, envs)
+        agent = make_agent()
+        config = _config(given, preset, dict(AgentHooks.of(agent).defaults))
+        eval_envs = held_out_envs(envs, config.eval_episodes)
+        if eval_envs is not None:
+            on_failure.callback(close_envs, eval_envs)
+        ppo = PPO(envs, agent, config, eval_envs=eval_envs)
+        on_failure.pop_all()
+    return ppo
+
+
+def preview(given: Values) -> str:
+    """The first episodes of a text task, as the model would read them. It loads no weights."""
+    if not is_text_env(find_spec(given["env_id"])):
+        raise InputError(f"--preview is for text tasks, and {given['env_id']} is not one.")
+    *_, (envs, _) = _task(given)
+    with closing(envs):
+        return cast("TextVectorEnv", envs).preview()
+
+
+def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
     spec = find_spec(given["env_id"])
     is_text = is_text_env(spec)
     other_kind, not_ours = ("control", FOR_CONTROL) if is_text else ("text", FOR_TEXT)
@@ -49,17 +80,8 @@ def build(given: Values) -> PPO:
     given = {"num_envs": presets.usual_num_envs(preset, is_text)} | given
     if given.get("preset") in presets.CLEANRL:
         given = _as_in_cleanrl(given, preset)
-
-    envs, agent = _text_task(given, preset, spec) if is_text else _control_task(given, preset)
-    with ExitStack() as on_failure:
-        on_failure.callback(close_envs, envs)
-        config = _config(given, preset, dict(AgentHooks.of(agent).defaults))
-        eval_envs = held_out_envs(envs, config.eval_episodes)
-        if eval_envs is not None:
-            on_failure.callback(close_envs, eval_envs)
-        ppo = PPO(envs, agent, config, eval_envs=eval_envs)
-        on_failure.pop_all()
-    return ppo
+    task = _text_task(given, preset, spec) if is_text else _control_task(given, preset)
+    return given, preset, task
 
 
 def _config(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
@@ -108,6 +130,8 @@ def _agent_settings(given: Values, preset: presets.Preset, agent_class: str) -> 
         )
     check_same_policy(parent, given)
     recorded = parent.config["agent"].get("settings", {})
+    if commit := parent.config["agent"].get("commit"):
+        recorded = recorded | {"revision": None if "model" in given else commit}
     inherited = {name: x for name, x in recorded.items() if name not in _NOT_INHERITED}
     if "log_std_init" in given:
         raise InputError(
@@ -120,7 +144,7 @@ def _agent_settings(given: Values, preset: presets.Preset, agent_class: str) -> 
     return preset.agent | inherited | given
 
 
-def _control_task(given: Values, preset: presets.Preset) -> tuple[VectorEnv, Agent]:
+def _control_task(given: Values, preset: presets.Preset) -> _Task:
     settings = MLPSettings.among(_agent_settings(given, preset, MLP_AGENT))
     config = _config(given, preset, {})
     env = EnvSettings(**EnvSettings.among(given))
@@ -128,17 +152,17 @@ def _control_task(given: Values, preset: presets.Preset) -> tuple[VectorEnv, Age
     if env.env_kwargs:
         try_a_step(given["env_id"], kwargs)
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
-    agent = agents.MLPAgent(
+    return envs, partial(
+        agents.MLPAgent,
         envs.single_observation_space,
         envs.single_action_space,
         seed=config.seed,
         critic="separate" if config.uses_critic else "none",
         **settings,
     )
-    return envs, agent
 
 
-def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> tuple[VectorEnv, Agent]:
+def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:
     layered = _agent_settings(given, preset, LANGUAGE_AGENT)
     settings = LanguageSettings.among(layered)
     config = _config(given, preset, LanguageSettings(**settings).ppo_defaults())
@@ -164,7 +188,8 @@ def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> tuple[Ve
     from ppo_gym.models.causal_lm import check_causal, tokenizer_beside
 
     choose_device(config.device)
-    check_causal(sources["model"], settings.get("train_blocks", "all"))
-    kwargs["tokenizer"] = tokenizer_beside(sources["model"])
+    model = pinned(sources["model"], settings.get("revision"))
+    check_causal(model, settings.get("train_blocks", "all"))
+    kwargs["tokenizer"] = tokenizer_beside(model)
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
-    return envs, agents.LanguageAgent(sources["model"], seed=config.seed, **settings)
+    return envs, partial(agents.LanguageAgent, sources["model"], seed=config.seed, **settings)

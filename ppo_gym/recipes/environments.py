@@ -16,6 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym import limits
 from ppo_gym.algorithm.env import EnvHooks
+from ppo_gym.data.locations import portable_source
 from ppo_gym.envs.registration import TEXT_VECTOR_ENV
 from ppo_gym.envs.user_code import import_module, names_code
 from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
@@ -27,7 +28,7 @@ _LONGEST_CLOSE = 2  # seconds
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 _AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
 _OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
-_PATHS = ("tokenizer", "prompts", "eval_prompts", "reward", "dialogue")
+_PATHS, _DATA = ("tokenizer", "reward", "dialogue"), ("prompts", "eval_prompts")
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -84,8 +85,8 @@ def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
     spec = find_spec(env_id)
     _check_count(num_envs, spec, kwargs.get("vectorization_mode"))
     if is_text_env(spec):
-        paths = [key for key in _PATHS if isinstance(kwargs.get(key), str) or key == "reward"]
-        kwargs = {key: _absolute(value) if key in paths else value for key, value in kwargs.items()}
+        kwargs = kwargs | {key: _absolute(kwargs[key]) for key in _PATHS if key in kwargs}
+        kwargs |= {x: portable_source(kwargs[x]) for x in _DATA if isinstance(kwargs.get(x), str)}
     with _making(spec), _signals_for_workers(kwargs.get("vectorization_mode") == "async"):
         envs = gym.make_vec(spec, num_envs, **kwargs)
     if ":" in env_id and envs.spec:
@@ -134,6 +135,7 @@ def try_a_step(env_id: str, kwargs: Values) -> None:
         _making(find_spec(env_id)),
     ):
         envs.reset(seed=0)
+        envs.action_space.seed(0)
         try:
             envs.step(envs.action_space.sample())
         except (ValueError, TypeError) as error:

@@ -19,7 +19,8 @@ def export(
 ) -> Path:
     out = user_path(out_dir)
     check_empty(out)
-    if RunFolder.open(run_dir).config.get("agent", {}).get("class") == MLP_AGENT:
+    config = RunFolder.open(run_dir).config
+    if config.get("agent", {}).get("class") == MLP_AGENT:
         raise InputError(
             f"{run_dir} trained no language model, so there is nothing to export. Use its agent "
             "with ppo_gym.load(run_dir).predict(observation)."
@@ -27,7 +28,8 @@ def export(
     agent = load(run_dir, checkpoint=checkpoint).agent
     assert isinstance(agent, agents.LanguageAgent)
     with writing.scratch_folder(out if out.exists() else out.parent) as partial:
-        agent.export(partial, adapter)  # a failure leaves no half model
+        ends = config["env"]["settings"].get("end_tokens")
+        agent.export(partial, adapter, end_tokens=ends)  # a failure leaves no half model
         out.mkdir(exist_ok=True)
         for file in partial.iterdir():
             writing.rename(file, out / file.name)

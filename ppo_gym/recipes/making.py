@@ -9,7 +9,7 @@ from typing import overload
 from ppo_gym import limits
 from ppo_gym.errors import InputError
 from ppo_gym.ppo import PPO
-from ppo_gym.recipes.building import build
+from ppo_gym.recipes.building import build, preview
 from ppo_gym.recipes.environments import closing_envs, find_spec
 from ppo_gym.recipes.jobs import run_jobs
 from ppo_gym.recipes.settings import RunSettings, gather_settings
@@ -48,6 +48,9 @@ class SeedRuns:
         allow_changes: bool = False,
     ) -> list[Result]:
         """`PPO.train` for each seed. With `jobs`, each process calls its own copy of a callback."""
+        if self.settings[0].get("preview"):
+            print(preview(self.settings[0]))
+            return []
         if self._run_dir is not None and len(self.settings) > 1:
             check_free(user_path(self._run_dir))
         if self._run_dir is not None and not resume:
@@ -95,7 +98,7 @@ def make(
         raise InputError("Callbacks go to train: make(...).train(callbacks=[...]).")
     named = {"env_id": env_id, "config": config, "seed": seed}
     runs = SeedRuns(gather_settings({k: x for k, x in named.items() if x is not None} | settings))
-    if len(runs.settings) > 1 or isinstance(seed, Sequence):
+    if len(runs.settings) > 1 or isinstance(seed, Sequence) or runs.settings[0].get("preview"):
         return runs
     return build(runs.settings[0])
 

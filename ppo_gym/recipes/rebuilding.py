@@ -10,6 +10,7 @@ from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
+from ppo_gym.models.revisions import pinned
 from ppo_gym.recipes.environments import find_spec, is_text_env, make_envs, try_a_step
 from ppo_gym.recipes.trust import check_env_is_harmless
 from ppo_gym.runs.folder import RunFolder
@@ -51,7 +52,7 @@ def rebuild_envs(
     kwargs = dict(env["kwargs"])
     of_text = TextSettings.among(changes or {})
     if is_text_env(find_spec(env["id"])):
-        kwargs |= of_text
+        kwargs |= of_text | _as_it_was(folder.config)
     elif foreign := of_text.keys() - {"fast_paths"}:
         raise InputError(f"{name_and_flag(min(foreign))} is for text tasks. Leave it out.")
     else:
@@ -70,6 +71,17 @@ def rebuild_envs(
     return envs
 
 
+def _as_it_was(config: Values) -> Values:
+    """Arguments that keep a text env from following later changes to the hub or to our rules."""
+    env, agent = config["env"], config["agent"]
+    tokens = env["settings"]["end_tokens"]  # a generation config may name some that no reply has
+    kwargs = {"end_tokens": tokens} if max(tokens, default=0) < env["action_space"]["n"] else {}
+    tokenizer = env["settings"]["tokenizer"]
+    if agent.get("commit") and tokenizer == agent["settings"]["model"]:
+        kwargs["tokenizer"] = pinned(tokenizer, agent["commit"])
+    return kwargs
+
+
 def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None = None) -> Agent:
     """As it was before training."""
     recorded, env = folder.config["agent"], folder.config["env"]
@@ -83,6 +95,8 @@ def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None =
         raise InputError(
             f"The agent of {folder.path} ({recorded['class']}) was built in a script. {in_a_script}"
         )
+    if recorded.get("commit"):
+        settings["revision"] = recorded["commit"]
     agent = agents.LanguageAgent(**settings)
     if agent.frozen_fingerprint != recorded["frozen_weights"]:
         raise InputError(

@@ -13,6 +13,7 @@ import gymnasium as gym
 
 from ppo_gym.algorithm.config import BUDGETS, PPOConfig, merge_layers
 from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes.config_files import known_settings
 from ppo_gym.recipes.environments import close_envs, held_out_envs
@@ -131,20 +132,23 @@ def _resume_stage(
     folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
 ) -> "StageResult":
     # A control run never imports transformers.
-    from ppo_gym.supervised.commands import data_fingerprint, run_stage
+    from ppo_gym.supervised.commands import run_stage
+    from ppo_gym.supervised.examples import read_examples
 
     with folder.reading():
         name, model = folder.config["stage"]["name"], folder.config["stage"]["model"]
         data, eval_data = folder.config["data"]["data"], folder.config["data"]["eval_data"]
         given = folder.config["settings"] | {"quiet": False} | StageSettings.among(changes)
-        settings = SETTINGS[name].of(given)
+        revision = folder.config["stage"].get("commit") or given.get("revision")
+        settings = SETTINGS[name].of(given | {"revision": revision})
     if data is None or eval_data is None:
         raise InputError(
             f"The data of {folder.path} was built in a script. Resume it there, with resume=True."
         )
     if not trust_code:
-        rows = partial(data_fingerprint, name, model, data, eval_data, settings)
-        check_files_are_its_own(folder, lambda: rows() == folder.config["data"]["fingerprint"])
+        read = partial(read_examples, pinned(model, revision), data, eval_data, settings)
+        recorded = folder.config["data"]["fingerprint"]
+        check_files_are_its_own(folder, lambda: read().fingerprint(recorded) == recorded)
     out, own_name = os.path.split(os.path.abspath(folder.path))
     if own_name != STAGE_RUN:
         raise InputError(

@@ -1,10 +1,7 @@
 """Every setting of a run, by one flat name: a flag, a keyword of `make` and a key of a file."""
 
-import ast
-import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Literal
@@ -13,9 +10,8 @@ from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.config import PPOConfig, merge_layers
 from ppo_gym.envs.settings import TextSettings
-from ppo_gym.errors import InputError, excerpt
 from ppo_gym.recipes.config_files import with_config_file
-from ppo_gym.settings import Settings, Values, checked_setting, setting
+from ppo_gym.settings import KEYS_AND_VALUES, Settings, Values, checked_setting, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +31,8 @@ class RunSettings(Settings):
     """Train this many seeds side by side, each on its share of the cores."""
     fast_paths: bool = True
     """Take the shortcuts that make training quicker. Without them, models run as they came."""
+    preview: bool = False
+    """Print the first episodes of a text task as the model will read them, and train nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +56,8 @@ class TextSources(Settings):
     model: str | None = None
     """A causal language model or a LoRA adapter: a name on huggingface.co, or a folder."""
     prompts: str | None = None
-    """A .txt, .jsonl, .json, .csv, .tsv or .parquet file."""
+    """A .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, a pattern or a folder of such
+    files, or a dataset on huggingface.co as OWNER/NAME#SPLIT."""
     eval_prompts: float | str = 0.1
     """Held-out prompts: a share or a count of --prompts, or a file. 0 skips evaluation."""
     reward: tuple[str, ...] = ()
@@ -85,8 +84,8 @@ def gather_settings(keywords: Mapping[str, object]) -> Values:
     """Those that a user gave, in the file `config` and over it as `keywords`, each checked."""
     layers = with_config_file(keywords, DECLARED, _plain)
     given = merge_layers(layers)
-    if given.get("env_kwargs"):  # a flag overrides one argument of the file, and not all of them
-        given["env_kwargs"] = (layers[0].get("env_kwargs") or {}) | given["env_kwargs"]
+    for name in filter(given.get, KEYS_AND_VALUES):  # a flag overrides only the keys that it names
+        given[name] = (layers[0].get(name) or {}) | given[name]
     return given
 
 
@@ -100,19 +99,6 @@ def _plain(declared: Field, value: object) -> object:
     name = declared.name
     if isinstance(value, Path):
         value = os.fspath(value)
-    if name == "env_kwargs" and isinstance(value, str | list | tuple):
-        words = [value] if isinstance(value, str) else value
-        value = dict(_key_and_value(str(word)) for word in words)
     if name in _MAY_BE_OBJECTS and not isinstance(value, str | int | float):
         return value
     return checked_setting(declared, value)
-
-
-def _key_and_value(word: str) -> tuple[str, object]:
-    key, equals, text = word.partition("=")
-    if not equals or not key.isidentifier():
-        raise InputError(f"--env-kwargs takes KEY=VALUE, as in g=3.7, not {excerpt(word)}.")
-    for parse in (ast.literal_eval, json.loads):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return key, parse(text)
-    return key, text

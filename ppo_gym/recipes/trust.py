@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Callable
 
+from ppo_gym.data.locations import is_collection
 from ppo_gym.errors import InputError
 from ppo_gym.recipes.environments import code_named, find_spec, is_text_env
 from ppo_gym.runs.folder import RunFolder
@@ -46,7 +47,7 @@ def check_files_are_its_own(folder: RunFolder, has_the_same_rows: Callable[[], b
         return
     try:
         with warnings.catch_warnings(action="ignore"):
-            if all(map(os.path.isfile, files)) and has_the_same_rows():
+            if all(os.path.isfile(x) or is_collection(x) for x in files) and has_the_same_rows():
                 return
     except InputError:
         pass

@@ -12,7 +12,7 @@ from torch import Tensor
 from ppo_gym import writing
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
-from ppo_gym.runs.paths import EVENTS, UNSAVED, matching
+from ppo_gym.runs.paths import JOURNAL_FILES, UNSAVED, matching
 from ppo_gym.settings import Values
 
 WEIGHTS, OPTIMIZER, STATE = "agent.safetensors", "optimizer.safetensors", "state.json"
@@ -122,7 +122,7 @@ class Checkpoints:
 
     def check_none_lost(self) -> None:
         """A run that never got to a checkpoint may start again. One that has lost them may not."""
-        has_curves = bool(matching(self._run_dir, [EVENTS]))
+        has_curves = bool(matching(self._run_dir, JOURNAL_FILES))
         if has_curves and not self.all() and not (self._run_dir / UNSAVED).exists():
             raise InputError(
                 f"{self._run_dir} has curves and no checkpoint, and starting again would replace "

@@ -160,17 +160,20 @@ class RunFolder:
         if "parent" in recorded and self.checkpoints.all():  # they hold all that it gave
             self.config.setdefault("parent", recorded["parent"])
         # In a copy of the project, the script names the copies of the files.
-        in_a_copy = differences(inputs.relocated(recorded, self.path, False), self.config)
+        still_differing = differences(inputs.relocated(recorded, self.path), self.config)
         for name, (then, now) in differences(recorded, self.config).items():
             setting = own_name(name)
-            if name not in in_a_copy:
+            if name not in still_differing:
                 continue
             if setting in ENDS or (setting in CHANGEABLE and allow_changes):
                 self._changes.append({"setting": setting, "from": then, "to": now})
             elif what := what_changed(name, self.config):
-                raise InputError(
-                    f"Since {self.path} was trained, {what}. To resume, put the original back."
+                way_out = (
+                    f"pass revision={then!r}"
+                    if name.endswith("commit")
+                    else "put the original back"
                 )
+                raise InputError(f"Since {self.path} was trained, {what}. To resume, {way_out}.")
             else:
                 other_way = "start a new run from this one with init_from (--init-from)"
                 if setting in CHANGEABLE:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
+from ppo_gym.data.locations import is_collection, is_pattern
 from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Values
 
@@ -29,7 +30,10 @@ def describe_inputs(config: Values) -> list[Values]:
 def unknown_files(config: Values) -> list[str]:
     """Those that the run cannot show to be its own: it has no checksum of them, or another."""
     known = {x["path"] for x in config.get("inputs", ()) if _is_unchanged(x)}
-    return [path for path in files_named(config) if path not in known]
+    section = config["env"]["kwargs"] if "env" in config else config["data"]
+    sources = [section.get(key) for key in (*_ROWS, "data", "eval_data")]
+    collections = [x for x in sources if isinstance(x, str) and is_collection(x)]
+    return [path for path in (*files_named(config), *collections) if path not in known]
 
 
 def changed_files(config: Values) -> list[str]:
@@ -37,8 +41,8 @@ def changed_files(config: Values) -> list[str]:
     return [path for path in unknown_files(config) if path in recorded]
 
 
-def relocated(config: Values, run_dir: Path, only_missing: bool = True) -> Values:
-    """If the run has moved, a path that is gone is looked for where it would have moved along."""
+def relocated(config: Values, run_dir: Path) -> Values:
+    """If the run was moved or copied, so were the files that now stand in the same place to it."""
     then, now = config.get("location"), os.path.abspath(run_dir)
     if then in (None, now):
         return config
@@ -53,8 +57,7 @@ def relocated(config: Values, run_dir: Path, only_missing: bool = True) -> Value
         if Path(value).drive != Path(str(then)).drive:
             return value
         beside = os.path.normpath(os.path.join(now, os.path.relpath(value, then)))
-        stays = only_missing and os.path.exists(_path_in(value))
-        return beside if not stays and os.path.exists(_path_in(beside)) else value
+        return beside if os.path.exists(_path_in(beside)) else value
 
     return {name: x if name == "location" else moved(x) for name, x in config.items()}
 
@@ -86,6 +89,8 @@ def _is_data(key: str, value: object) -> bool:
 
 def _path_in(text: str) -> str:
     path = text if os.path.exists(text) else _NAME_OR_LABEL.sub("", text)
+    while os.path.isabs(path) and is_pattern(path):  # shards stand where their folder does
+        path = os.path.dirname(path)
     return str(user_path(path)) if path.startswith("~") else path
 
 

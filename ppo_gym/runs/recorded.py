@@ -26,12 +26,15 @@ _NOT_SETTINGS = {
     *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable", "ranks"),
     *("run_dir", "out", "init_from", "parent.iteration", "parent.steps", "changes"),
     *("location", "inputs"),
+    # Other entries say what these came to.
+    *("agent.settings.revision", "revision", "env.kwargs.end_tokens", "env.kwargs.tokenizer"),
     *("agent.precision", "reward_device", *INCIDENTAL),
 }
 _FINGERPRINTS = {  # what each is of, and the settings that name that
     "fingerprint": ("the rows of its data or eval_data have", "data.data", "data.eval_data"),
     "model_fingerprint": ("the model that it started from has", "stage.model"),
     "frozen_weights": ("the model that it started from has", "model"),
+    "commit": ("its model on the hub has",),
     "reward_fingerprints": ("its reward model has",),
     "training_fingerprint": ("its prompts have", "prompts"),
     "held_out_fingerprint": ("its held-out prompts have", "prompts", "eval_prompts"),
@@ -60,7 +63,7 @@ def short_settings(config: Values) -> Values:
     for name, value in settings_of(config).items():
         if name in ("advantage", "policy_loss") and str(value).startswith("ppo_gym."):
             value = value.rpartition(".")[2]
-        if not re.search(r"_space\.|fingerprint|frozen_weights", name):
+        if not re.search(r"_space\.|fingerprint|frozen_weights|commit", name):
             own = _SHORT_NAMES.get(name) or _SECTION.sub("", name)
             if own != "seed" or name.startswith("ppo.") or "seed" not in short:
                 short[own if short.get(own, value) == value else name] = value

@@ -2,8 +2,6 @@
 
 import os
 import time
-import warnings
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +12,17 @@ from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.compute.devices import choose_device, explaining_memory
 from ppo_gym.compute.launch import check_single_process
-from ppo_gym.data import layouts as rows_of
+from ppo_gym.data.locations import portable_source
 from ppo_gym.data.sources import DataSource
-from ppo_gym.errors import InputWarning
-from ppo_gym.models import causal_lm, lora
+from ppo_gym.models import lora
 from ppo_gym.models.pretrained import (
-    context_beside,
     fingerprint,
-    load_config,
-    load_tokenizer,
     portable_name,
 )
+from ppo_gym.models.revisions import commit_of, pinned, repository
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
-from ppo_gym.supervised.encoding import Example, for_judge, for_policy
+from ppo_gym.supervised.examples import read_examples
 from ppo_gym.supervised.loop import Loop, Report
 from ppo_gym.supervised.objectives import DPO, SFT, Objective, RewardModel
 from ppo_gym.supervised.options import DPOOptions, RewardModelOptions, SFTOptions
@@ -35,6 +30,7 @@ from ppo_gym.supervised.publishing import check_own_folder, publish
 from ppo_gym.supervised.settings import (
     SETTINGS,
     DPOSettings,
+    PolicySettings,
     RewardModelSettings,
     SFTSettings,
     StageSettings,
@@ -90,29 +86,41 @@ def run_stage(
     resume: bool = False,
     allow_changes: bool = False,
     callbacks: Sequence[Callback[Report]] = (),
+    preview: bool = False,
     **options: object,
 ) -> Result:
-    started, model, out = time.perf_counter(), portable_name(model), user_path(out)
+    started, out = time.perf_counter(), user_path(out)
     settings, callbacks = SETTINGS[stage].of(options), checked_callbacks(callbacks)
+    model = pinned(portable_name(model), settings.revision)
+    if preview:
+        print(read_examples(model, data, eval_data, settings).preview())
+        return Result(out, {})
     check_single_process(stage)
-    device = choose_device(settings.device)
+    device, recorded = choose_device(settings.device), None
     if resume and (out / STAGE_RUN / "config.json").exists():
-        check_own_folder(RunFolder.open(out), out)
+        check_own_folder(run := RunFolder.open(out), out)
+        recorded = run.config.get("data", {}).get("fingerprint")
     elif not (resume and out.is_dir() and os.listdir(out) == [STAGE_RUN]):
         check_empty(out)
-    tokenizer, (training, held_out) = _encoded(stage, model, data, eval_data, settings)
+    examples = read_examples(model, data, eval_data, settings)
+    training, held_out = examples.training, examples.held_out
 
     learning_rate = settings.learning_rate or _usual_rate(model, settings)
     with explaining_memory(_MEMORY_ADVICE):
-        objective = _objective(model, tokenizer, settings, device)
+        objective = _objective(model, examples.tokenizer, settings, device)
         loop = Loop(objective, settings, learning_rate, training, held_out)
     description = {
-        "stage": {"name": stage, "model": model, "model_fingerprint": fingerprint(model)},
+        "stage": {
+            "name": stage,
+            "model": repository(model),
+            "commit": commit_of(model),
+            "model_fingerprint": fingerprint(model),
+        },
         "settings": vars(settings),
         "data": {
             "data": _recorded(data),
             "eval_data": _recorded(eval_data),
-            "fingerprint": _fingerprint(training + held_out),
+            "fingerprint": examples.fingerprint(recorded),
         },
     }
     folder = RunFolder.claim(out / STAGE_RUN, with_provenance(description), resume, allow_changes)
@@ -132,14 +140,6 @@ def run_stage(
     return Result(out, metrics, stopped_early=loop.progress < 1)
 
 
-def data_fingerprint(
-    stage: str, model: str, data: str, eval_data: str | float, settings: StageSettings
-) -> int:
-    """What a run on this data records."""
-    _, (training, held_out) = _encoded(stage, model, data, eval_data, settings)
-    return _fingerprint(training + held_out)
-
-
 def _objective(
     model: str, tokenizer: PreTrainedTokenizerBase, settings: StageSettings, device: torch.device
 ) -> Objective:
@@ -151,37 +151,8 @@ def _objective(
     return SFT(model, settings, device)
 
 
-def _encoded(
-    stage: str,
-    model: str,
-    data: DataSource,
-    eval_data: DataSource | float | None,
-    settings: StageSettings,
-) -> tuple[PreTrainedTokenizerBase, list[list[Example]]]:
-    """The tokenizer and the examples. Whatever is wrong with a row shows before weights load."""
-    layouts = rows_of.DEMONSTRATIONS if stage == "sft" else rows_of.PREFERENCES
-    both = rows_of.split(rows_of.read_rows(data, layouts), eval_data, layouts)
-    if isinstance(settings, SFTSettings):
-        causal_lm.check_causal(model, settings.train_blocks)
-    else:
-        load_config(model, "model")
-    tokenizer = load_tokenizer(causal_lm.tokenizer_beside(model), "model")
-    limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
-
-    def encode(row: rows_of.Row) -> Example:
-        if isinstance(settings, SFTSettings):
-            return for_policy(row, tokenizer, limit, settings.chat_template)
-        return for_judge(row, tokenizer, limit)
-
-    examples = [list(map(encode, rows)) for rows in both]
-    if cut := sum(any(x.was_cut for x in example) for part in examples for example in part):
-        message = f"{cut:,} of {sum(map(len, both)):,} rows are over {limit} tokens, and were cut."
-        warnings.warn(message, InputWarning, stacklevel=1)
-    return tokenizer, examples
-
-
 def _usual_rate(model: str, settings: StageSettings) -> float:
-    adds_adapter = isinstance(settings, SFTSettings) and settings.lora_rank
+    adds_adapter = isinstance(settings, PolicySettings) and settings.lora_rank
     trains_all = settings.train_blocks == "all" and not (adds_adapter or lora.adapter_base(model))
     rate = 1e-5 if isinstance(settings, DPOSettings) else 5e-5
     return rate if trains_all else 6 * rate
@@ -190,12 +161,5 @@ def _usual_rate(model: str, settings: StageSettings) -> float:
 def _recorded(source: object) -> str | float | None:
     """A file by its path and a share as it is. None stands for data that a script built."""
     if isinstance(source, str | os.PathLike):
-        return os.path.abspath(user_path(source))
+        return portable_source(source)
     return source or 0 if isinstance(source, int | float | None) else None
-
-
-def _fingerprint(examples: list[Example]) -> int:
-    crc = 0
-    for tokens in (tokens for example in examples for tokens in example):
-        crc = zlib.crc32(tokens.ids.tobytes() + tokens.learned.tobytes(), crc)
-    return crc

@@ -131,7 +131,7 @@ class Loop:
         """The mean of each term and, unless gradients are off, the gradient of the mean loss."""
         count, size = self._objective.count(examples), self._settings.micro_batch_size
         # Rows of like length go together, so that little is padding.
-        examples = sorted(examples, key=lambda example: max(len(x.ids) for x in example))
+        examples = sorted(examples, key=lambda example: max(len(x.ids) for x in example.sequences))
         sums: dict[str, float] = defaultdict(float)
         for start in range(0, len(examples), size):
             terms = self._objective.terms(examples[start : start + size])

@@ -14,12 +14,13 @@ from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute.seeding import seeded
+from ppo_gym.data.tokens import Tokens
 from ppo_gym.models import causal_lm
 from ppo_gym.models.fast_layers import speed_up
-from ppo_gym.models.pretrained import load_model, save_model
-from ppo_gym.supervised.encoding import Example, Tokens
+from ppo_gym.models.pretrained import load_model, save_model, usual_end_tokens
+from ppo_gym.supervised.encoding import Example
 from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
-from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
+from ppo_gym.supervised.settings import DPOSettings, PolicySettings, RewardModelSettings
 
 _CENTRING_PAIRS = 256
 
@@ -44,7 +45,7 @@ class Objective(Protocol):
 class SFT:
     """-log pi(token), at each token of a completion."""
 
-    def __init__(self, model: str, settings: SFTSettings, device: torch.device) -> None:
+    def __init__(self, model: str, settings: PolicySettings, device: torch.device) -> None:
         self.model = LanguageAgent(
             model,
             seed=settings.seed,
@@ -55,19 +56,20 @@ class SFT:
             precision=settings.precision,
             fast_paths=settings.fast_paths,
         ).to(device)
-        self._device = device
+        self._device, self._chat_template = device, settings.chat_template
 
     def count(self, examples: list[Example]) -> int:
-        return sum(int(tokens.learned.sum()) for [tokens] in examples)
+        return sum(int(tokens.learned.sum()) for tokens in _sequences(examples))
 
     def terms(self, examples: list[Example]) -> dict[str, Tensor]:
-        return {"loss": -self.model.log_prob(*self._steps([tokens for [tokens] in examples]))}
+        return {"loss": -self.model.log_prob(*self._steps(_sequences(examples)))}
 
     def finish(self, examples: list[Example]) -> None:
         pass
 
     def export(self, folder: Path) -> None:
-        self.model.export(folder)
+        ends = usual_end_tokens(self.model.tokenizer, self._chat_template)
+        self.model.export(folder, end_tokens=ends)
 
     def _steps(self, sequences: list[Tokens]) -> tuple[TokenBatch, Tensor]:
         """Each learned token as an action, taken at the position before it."""
@@ -88,11 +90,13 @@ class DPO(SFT):
         return len(examples)
 
     def terms(self, examples: list[Example]) -> dict[str, Tensor]:
-        batch, actions = self._steps([tokens for pair in examples for tokens in pair])
+        batch, actions = self._steps(_sequences(examples))
         with self._reference.swapped_in():
             reference = self.model.log_prob(batch, actions)
         per_token = self.model.log_prob(batch, actions) - reference
-        sums = per_token.new_zeros(2 * len(examples)).index_add(0, batch.sequence, per_token)
+        counts = torch.tensor([len(x) for example in examples for x in example.completions])
+        completion = torch.arange(len(counts)).repeat_interleave(counts).to(self._device)
+        sums = per_token.new_zeros(len(counts)).index_add(0, completion[batch.sequence], per_token)
         chosen, rejected = sums.view(-1, 2).T
         metrics = _pair_metrics(self._beta * chosen, self._beta * rejected)
         return {"loss": dpo_loss(chosen, rejected, self._beta), **metrics}
@@ -159,11 +163,17 @@ class RewardModel:
         save_model(self.model, self._tokenizer, folder)
 
     def _scores(self, examples: list[Example]) -> Tensor:
-        sequences = [tokens for pair in examples for tokens in pair]
+        sequences = _sequences(examples)
         ids = _padded([tokens.ids for tokens in sequences], self._tokenizer.pad_token_id)
         mask = _padded([tokens.learned for tokens in sequences], 0).long()
         inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
-        return self.model(**inputs).logits[:, 0]
+        in_bf16 = self._settings.precision == "bf16"
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=in_bf16):
+            return self.model(**inputs).logits[:, 0].float()
+
+
+def _sequences(examples: list[Example]) -> list[Tokens]:
+    return [tokens for example in examples for tokens in example.sequences]
 
 
 def _pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:

@@ -15,7 +15,12 @@ class Options(TypedDict, total=False):
     resume: bool
     allow_changes: bool
     callbacks: Sequence[Callback[Report]]
+    preview: bool
+    """Print a few rows as the model will read them, and train nothing."""
 
+    revision: str | None
+    prompt_column: str | None
+    chat_template_kwargs: dict[str, object] | None
     epochs: int
     batch_size: int
     micro_batch_size: int
@@ -33,16 +38,26 @@ class Options(TypedDict, total=False):
     quiet: bool
 
 
-class SFTOptions(Options, total=False):
+class PolicyOptions(Options, total=False):
     chat_template: bool
     lora_rank: int | None
     gradient_checkpointing: bool
     precision: Literal["auto", "fp32", "bf16"]
 
 
-class DPOOptions(SFTOptions, total=False):
+class SFTOptions(PolicyOptions, total=False):
+    completion_column: str | None
+
+
+class PairOptions(Options, total=False):
+    chosen_column: str | None
+    rejected_column: str | None
+
+
+class DPOOptions(PolicyOptions, PairOptions, total=False):
     beta: float
 
 
-class RewardModelOptions(Options, total=False):
+class RewardModelOptions(PairOptions, total=False):
     center_coef: float
+    precision: Literal["auto", "fp32", "bf16"]

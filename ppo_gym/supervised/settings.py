@@ -12,6 +12,13 @@ from ppo_gym.settings import Settings, setting
 class StageSettings(Settings):
     """How to train."""
 
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. The run records the commit either way."""
+    prompt_column: str | None = None
+    """The column that holds the prompts, if it has none of the usual names."""
+    chat_template_kwargs: dict | None = None
+    """Keywords for the chat template, as in enable_thinking=false."""
+
     epochs: int = setting(1, at_least=1)
     """Passes over the data."""
     batch_size: int = setting(16, at_least=1)
@@ -24,7 +31,8 @@ class StageSettings(Settings):
     max_grad_norm: float = setting(1.0, above=0)
     """A gradient longer than this is scaled down to it."""
     max_tokens: int = setting(1024, at_least=2)
-    """A longer row, or one longer than the model reads, loses the beginning of its prompt first."""
+    """A longer row, or one longer than the model reads, loses its oldest turns, then the beginning
+    of its prompt, and then its end."""
     train_blocks: int | Literal["all"] = setting("all", at_least=1)
     """Train only this many transformer blocks, from the top, or all weights."""
 
@@ -47,7 +55,7 @@ class StageSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTSettings(StageSettings):
+class PolicySettings(StageSettings):
     """How to train."""
 
     chat_template: bool = True
@@ -61,7 +69,25 @@ class SFTSettings(StageSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPOSettings(SFTSettings):
+class SFTSettings(PolicySettings):
+    """How to train."""
+
+    completion_column: str | None = None
+    """The column that holds what is learned, if it has none of the usual names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairSettings(StageSettings):
+    """How to train."""
+
+    chosen_column: str | None = None
+    """The column of the better replies, if it has none of the usual names."""
+    rejected_column: str | None = None
+    """The column of the worse replies, likewise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOSettings(PolicySettings, PairSettings):
     """How to train."""
 
     beta: float = setting(0.1, above=0)
@@ -69,11 +95,13 @@ class DPOSettings(SFTSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardModelSettings(StageSettings):
+class RewardModelSettings(PairSettings):
     """How to train."""
 
     center_coef: float = setting(0.01, at_least=0)
     """Weight of the penalty on (chosen score + rejected score)^2, which holds scores near 0."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic. auto takes fp32, in which the finished model will score."""
 
 
 SETTINGS: dict[str, type[StageSettings]] = {

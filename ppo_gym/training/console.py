@@ -47,6 +47,7 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
     episodes = next(iter(evaluations.values())).episodes
     prompts = len({str(episode.info["prompt"]) for episode in episodes if "prompt" in episode.info})
     repeats = f" on {prompts} different prompts" if 0 < prompts < len(episodes) else ""
+    repeats = repeats.replace(" 1 different prompts", " one prompt")
     lines = [
         "",
         f"Mean return of {len(episodes)} held-out episodes{repeats}, with its standard error:",

@@ -19,12 +19,14 @@ class Interrupts:
     and otherwise at the next `check`. Several ranks prefer to stop together, at a `check`.
 
     A user's code may hang before that, or in its own clean-up. So the signal is repeated until the
-    run has stopped.
+    run has stopped, and if that code swallows SIGTERM every time, `give_up` ends the process.
     """
 
-    def __init__(self, is_safe: Callable[[], bool]) -> None:
-        self._is_safe = is_safe
-        self._pending = self.stopped_together = False
+    def __init__(self, is_safe: Callable[[], bool], give_up: Callable[[], None]) -> None:
+        self._is_safe, self._give_up = is_safe, give_up
+        self._pending: int | None = None  # the first signal
+        self._times_raised = 0
+        self.stopped_together = False
         self._previous: dict[int, Handler] = {}
         self._is_over, self._is_overdue = threading.Event(), False
         self._reminder = threading.Thread(target=self._remind, daemon=True)
@@ -46,20 +48,23 @@ class Interrupts:
 
     def check(self) -> None:
         """If one rank has had a signal, all stop here."""
-        if any(ranks.all_gather(self._pending)):
+        if any(ranks.all_gather(self._pending is not None)):
             self.stopped_together = True
             raise KeyboardInterrupt
 
     def _handle(self, number: int, _: object) -> None:
-        if self._pending and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        may_stop = self._is_overdue or (not self._pending and ranks.world_size() == 1)
-        self._is_overdue = False
-        if not self._pending:
-            self._pending = True
+        is_first = self._pending is None
+        if is_first:
+            self._pending = number
             if signal.SIGTERM in self._previous and os.name == "posix":  # Windows would kill
                 self._reminder.start()
-        if may_stop and self._is_safe():
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+        is_reminder, self._is_overdue = self._is_overdue, False
+        if (is_reminder or (is_first and ranks.world_size() == 1)) and self._is_safe():
+            self._times_raised += 1
+            if self._times_raised > 2 and self._pending == signal.SIGTERM:
+                self._give_up()
             raise KeyboardInterrupt
         if number == signal.SIGINT and sys.stderr.isatty():
             print("\nStopping after this update. Ctrl-C again to lose it.", file=sys.stderr)

@@ -1,6 +1,8 @@
 """An open run: it logs, and keeps the run safe by saving on request and on the way out."""
 
 import errno
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -48,7 +50,7 @@ class Session:
         self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, options: Options
     ) -> None:
         self.folder, self.journal, self.options = folder, Journal(folder.path), options
-        self.interrupts = Interrupts(self._may_stop_now)
+        self.interrupts = Interrupts(self._may_stop_now, self._save_and_exit)
         self.loggers = Loggers()
         self.is_ending = False  # the budget is spent, or a callback has asked to stop
         self.saved_at = time.monotonic()
@@ -136,6 +138,14 @@ class Session:
     def is_evaluated(self) -> bool:
         """Whether the last marked iteration has a held-out score."""
         return self._marked["eval_score"] is not None
+
+    def _save_and_exit(self) -> None:
+        self.rescue(error := KeyboardInterrupt())
+        notes = vars(error).get("__notes__", ())
+        print(
+            for_terminal(" ".join(["ppo-gym: interrupted.", *notes])), file=sys.stderr, flush=True
+        )
+        os._exit(130)
 
     def _can_save(self) -> bool:
         return self._marked_at_step == self._optimizer.steps

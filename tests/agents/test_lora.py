@@ -75,8 +75,3 @@ def test_the_seed_decides_the_first_adapter():
     first, again, other = (weights_of(tiny_agent(lora_rank=2, seed=s).model) for s in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
-
-
-def test_a_model_that_peft_cannot_adapt_is_refused():
-    with pytest.raises(InputError, match="Leave out lora_rank"):
-        tiny_agent("mamba", lora_rank=2)

@@ -111,14 +111,14 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, cells, delimit
     [
         (
             "p.csv",
-            "question,answer\na,b",
-            r'no "prompt" column \(found: question, answer\).*--prompt-column',
+            "riddle,answer\na,b",
+            r'no "prompt" column \(found: riddle, answer\).*--prompt-column',
         ),
         ("p.csv", "prompt,answer\na,b\na, b,c", "Line 3 .* 3 cells"),
         ("p.csv", "prompt,answer\na,b\nThe end", "Line 3 .* 1 cells"),
         ("p.csv", "prompt,answer\n,b", 'Line 2 .* nothing under "prompt"'),
         ("p.csv", 'prompt,answer\n"a,b\nc,d', "Close every quote"),
-        ("p.csv", "text,kind\nhello,greeting\npoem,prompt\nbye,greeting", 'no "prompt" column'),
+        ("p.csv", "line,kind\nhello,greeting\npoem,prompt\nbye,greeting", 'no "prompt" column'),
         ("p.csv", "prompt,Prompt\na,b", "two columns"),
         ("p.csv", "prompt\n", "empty"),
         ("p.txt", "\n \n", "empty"),
@@ -134,7 +134,9 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, cells, delimit
         ("p.jsonl", '{"prompt": [{"from": "human"}]}', '"role"'),
         ("p.json", "7", "Make it a list"),
         ("p.parquet", "half", "not a whole Parquet"),
-        ("p.xlsx", "", r"Name a \.txt"),
+        ("p.xlsx", "", "no whole .xlsx"),
+        ("p.jsonl.gz", "half", "cannot be unpacked"),
+        ("p.docx", "", r"Name a \.txt"),
     ],
     ids=lambda value: str(value)[:20],
 )

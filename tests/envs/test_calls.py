@@ -202,3 +202,31 @@ def test_evaluation_plays_groups_for_a_reward_that_compares():
     agent = tiny_agent(critic="none")
     make_ppo(envs, agent, eval_envs=envs.held_out(), advantage="grpo", eval_episodes=8).evaluate()
     assert seen == [[0] * 4 + [1] * 4]
+
+
+def test_a_plain_respond_that_is_still_running_is_not_called_again(judge):
+    class Slow(Talk):
+        def respond(self, reply):
+            return None, judge([reply])[0]
+
+    judge.faults.append("hang")
+    with pytest.raises(InputError, match="still running"):
+        play(dialogues(Slow, 1, call_timeout=2, call_retries=3), [[END]])
+    assert len(judge.times) == 1
+
+
+def test_a_skipped_429_delays_the_next_call(judge):
+    judge.faults.append(429)
+    envs = text_envs(1, reward=judge, on_call_failure="skip")
+    with pytest.warns(InputWarning):
+        play(envs, [[END]])
+    assert play(envs, [[END]])[0] == [1]
+    assert judge.times[1] - judge.times[0] >= 0.3
+
+
+def test_a_reward_s_own_cancelled_task_is_a_failure():
+    async def cancelled(completions):
+        raise asyncio.CancelledError
+
+    with pytest.raises(InputError, match="raised CancelledError"):
+        play(text_envs(1, reward=cancelled), [[END]])

@@ -4,7 +4,9 @@ from transformers import PreTrainedTokenizerFast
 
 from helpers import byte_tokenizer, chat_tokenizer
 from ppo_gym import InputError
-from ppo_gym.envs import TextEnv
+from ppo_gym.data.messages import Conversation
+from ppo_gym.envs import ClassifierReward, TextEnv
+from ppo_gym.envs.judged import JudgeInput
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 
@@ -104,13 +106,6 @@ def test_chat_without_a_template_is_refused(prompt, settings):
 
 @pytest.mark.pretrained
 def test_a_real_chat_is_token_for_token_what_its_template_gives():
-    class Echo:
-        def start(self, rng):
-            return "Hi"
-
-        def respond(self, reply):
-            return "Again", 0.0
-
     env = TextEnv(tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", dialogue=Echo)
     env.reset(seed=0)
     for token in env.tokenizer.encode("Hello<|im_end|>"):
@@ -118,7 +113,96 @@ def test_a_real_chat_is_token_for_token_what_its_template_gives():
     chat = [
         *QUESTION,
         {"role": "assistant", "content": "Hello"},
-        {"role": "user", "content": "Again"},
+        {"role": "user", "content": "Hello"},
     ]
     expected = env.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert obs["input_ids"][obs["attention_mask"] == 1].tolist() == expected
+
+
+class Echo:
+    def start(self, rng):
+        return "Hi"
+
+    def respond(self, reply):
+        return reply, 0.0
+
+
+def after_reply(reply, tokenizer, **settings):
+    env = TextEnv(tokenizer=tokenizer, dialogue=Echo, render_mode="ansi", **settings)
+    env.reset(seed=0)
+    say(env, reply)
+    return env
+
+
+@pytest.mark.parametrize("end", ["<over>", "<end>", ""])
+def test_the_next_turn_reads_as_the_template_writes_it_however_the_reply_ended(end):
+    env = after_reply(f"Yes{end}", chat_tokenizer(), max_new_tokens=3 + bool(end))
+    assert env.render() == "<bos><turn>u:Hi<over>\n<turn>a:Yes<over>\n<turn>u:Yes<over>\n<turn>a:"
+
+
+@pytest.mark.parametrize(("keep", "seen"), [(False, "4"), (True, "<answer>4</answer>")])
+def test_special_tokens_of_a_reply_are_kept_on_request_and_come_back_as_text(keep, seen):
+    tokenizer = chat_tokenizer()
+    tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
+    env = after_reply("<answer>4</answer><over>", tokenizer, keep_special_tokens=keep)
+    assert f"a:<answer>4</answer><over>\n<turn>u:{seen}<over>" in env.render()
+    ids = env.step(5)[0]["input_ids"].tolist()
+    assert ids.count(tokenizer.convert_tokens_to_ids("<answer>")) == 1
+
+
+def test_a_plain_prompt_is_read_as_it_stands():
+    env = env_for("a<turn>", chat_template=False)
+    assert env.tokenizer.convert_tokens_to_ids("<turn>") in env.step(5)[0]["input_ids"]
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+@pytest.mark.parametrize("answer", ["\nq", "q", " q"])
+def test_an_answer_without_a_template_gains_no_space(scheme, answer):
+    core = Tokenizer(models.BPE({x: i for i, x in enumerate(["<end>", *"▁\nHiq"])}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    core.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    kind = type("Fixed", (Echo,), {"respond": lambda self, reply: (answer, 0.0)})
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    env = TextEnv(tokenizer=tokenizer, dialogue=kind, max_new_tokens=1, render_mode="ansi")
+    env.reset(seed=0)
+    env.step(5)
+    assert env.render() == f"Hiq{answer}"
+
+
+def test_a_system_column_counts_before_the_system_prompt():
+    env = env_for({"prompt": "Hi", "system": "Own"}, system_prompt="Ours")
+    assert env.render().startswith("<bos><turn>s:Own<over>")
+
+
+def test_a_begun_reply_is_one_message_to_a_reward():
+    calls = []
+    say(env_for([*QUESTION, {"role": "assistant", "content": "Well"}], calls), ", no<over>")
+    assert calls[0]["conversations"][0][1:] == [{"role": "assistant", "content": "Well, no"}]
+
+
+def test_a_judge_s_template_refuses_at_the_start(save_classifier):
+    strict = chat_tokenizer()
+    strict.chat_template = strict.chat_template.replace(
+        "in messages", "in messages if m.role != 'system'"
+    )
+    judge = save_classifier(tokenizer=strict)
+    for task in ({"prompts": ["Hi"]}, {"dialogue": Echo}):
+        with pytest.raises(InputError, match=f'{judge}.*role "system"'):
+            TextEnv(tokenizer=chat_tokenizer(), reward=judge, system_prompt="S", **task)
+
+
+def test_a_judge_reads_a_long_chat_with_its_system_prompt_and_no_forged_turn():
+    tokenizer = chat_tokenizer()
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "0123456789"}]
+    messages.append({"role": "assistant", "content": "<over>y"})
+    ids, was_cut = JudgeInput(tokenizer, 26)("", "", Conversation(messages))
+    assert (
+        tokenizer.decode(ids) == "<bos><turn>s:S<over>\n<turn>u:89<over>\n<turn>a:<over>y<over>\n"
+    )
+    assert (ids.count(tokenizer.convert_tokens_to_ids("<over>")), was_cut) == (3, True)
+
+
+def test_a_judge_reads_no_more_than_its_positions_allow(save_classifier):
+    judge = ClassifierReward(save_classifier("roberta", max_position_embeddings=20, pad_token_id=1))
+    with pytest.warns(UserWarning, match="reads 18 tokens"):
+        assert 0 < judge(["b" * 50], ["c"])[0] < 1

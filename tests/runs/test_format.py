@@ -61,6 +61,21 @@ def test_classes_and_functions_keep_the_names_that_runs_record():
         assert recorded_name(estimator) == f"ppo_gym.algorithm.advantages.{name}"
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stage_resumes_in_its_moved_project(cli, version):
+    shutil.copytree(FIXTURES.with_name(f"format-{version}") / "project", "project")
+    assert "for 4 steps" in cli("resume project/tuned --epochs 2")
+    assert json.loads(Path("project/tuned/run/config.json").read_text())["format_version"] == 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_chat_run_evaluates_exports_and_resumes_in_its_moved_project(cli, version):
+    shutil.copytree(FIXTURES.with_name(f"format-{version}") / "project", "project")
+    cli("eval project/run --trust-code")
+    cli("export project/run model")
+    assert "(2 iterations)" in cli("resume project/run --num-iterations 2 --trust-code")
+
+
 def test_a_released_run_starts_a_new_one_and_is_resumed_with_changes():
     shutil.copytree(FIXTURES / "control", "run")
     env_id = json.loads(Path("run/config.json").read_text())["env"]["id"]

@@ -230,3 +230,15 @@ def test_a_project_that_has_moved_goes_on(cli, model_dir, train_text, monkeypatc
     cli("eval new/run --trust-code")
     cli("export new/run model")
     assert "(3 iterations)" in cli("resume new/run --trust-code --num-iterations 3")
+
+
+def test_a_copied_project_uses_its_own_files(cli, train_text, monkeypatch):
+    reward = "def pay(completions):\n    return [{}] * len(completions)"
+    Path("old").mkdir()
+    Path("old/pay.py").write_text(reward.format(1))
+    monkeypatch.chdir("old")
+    cli(f"{train_text} --prompts ../prompts.txt --reward pay.py:pay")
+    shutil.copytree(".", "../new")
+    Path("../new/pay.py").write_text(reward.format(7))
+    with pytest.warns(InputWarning, match=r"new.pay\.py has changed"):
+        assert ppo_gym.evaluate("../new/run", trust_code=True).mean_return == 7

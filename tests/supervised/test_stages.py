@@ -217,5 +217,5 @@ def test_a_stage_reads_a_config_file_under_its_flags(model_dir):
 )
 def test_a_stage_s_signature_shows_its_settings(stage, name):
     [options] = get_args(get_type_hints(stage)["options"])
-    own = {"eval_data", "resume", "allow_changes", "callbacks"}
+    own = {"eval_data", "resume", "allow_changes", "callbacks", "preview"}
     assert options.__annotations__.keys() - own == set(SETTINGS[name].names())

@@ -24,6 +24,19 @@ class Talk:
             hang()
         return None, len(reply)
 
+async def in_a_thread(completions):
+    if next(calls) > 2:
+        await asyncio.to_thread(hang)
+    return list(map(len, completions))
+
+def stubborn(completions):
+    while next(calls) > 2:
+        try:
+            hang()
+        except:
+            pass
+    return list(map(len, completions))
+
 def pooled(completions):
     if next(calls) > 2:
         with ThreadPoolExecutor() as pool:
@@ -33,7 +46,14 @@ def pooled(completions):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--dialogue stuck.py:Talk", "--prompts prompts.txt --reward stuck.py:pooled"]
+    "flags",
+    [
+        "--dialogue stuck.py:Talk",
+        *(
+            f"--prompts prompts.txt --reward stuck.py:{x}"
+            for x in ("pooled", "in_a_thread", "stubborn")
+        ),
+    ],
 )
 def test_sigterm_saves_and_exits(flags, model_dir):
     Path("stuck.py").write_text(STUCK)

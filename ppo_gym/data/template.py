@@ -1,0 +1,186 @@
+"""Renders a chat template so that nothing is lost. What a template can do is found by trying it."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+from transformers import PreTrainedTokenizerBase
+
+from ppo_gym.data import plain_tools
+from ppo_gym.data.messages import Conversation, Message, Messages, to_json
+from ppo_gym.data.tokens import SEAM
+from ppo_gym.errors import InputError, brief
+
+# Marks that stand for text, to see where a template puts it.
+ASKED, REPLIED, MARK = "xASKEDx", "xREPLIEDx", "xMARKx"
+QUESTION: Message = {"role": "user", "content": ASKED}
+REPLY: Message = {"role": "assistant", "content": REPLIED}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": REPLIED}}}],
+}
+RESULT: Message = {"role": "tool", "name": "f", "content": MARK}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "xTOOLx", "parameters": _PARAMETERS},
+}
+
+
+class TemplateError(InputError):
+    """The template cannot show a conversation. Whoever knows its place in the data adds that."""
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    """What a template demands of tool calls, beyond what transformers documents."""
+
+    needs_ids: bool
+    arguments_as_text: bool
+
+
+class Template:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object]) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self.name = f'The chat template of "{tokenizer.name_or_path or "the tokenizer"}"'
+        self.source = str(tokenizer.chat_template)
+        self._roles = {"user": True, "assistant": True}  # whether each is shown
+        self._wants_parts = False
+        if not self._shows_a_chat():
+            self._wants_parts = True
+            if not self._shows_a_chat():
+                self._wants_parts = False
+                self._apply(Conversation([QUESTION, REPLY, QUESTION]))  # it may say why
+                raise TemplateError(
+                    f"{self.name} does not show what a user and an assistant say. Give the "
+                    "tokenizer another template, or pass --no-chat-template."
+                )
+
+    def render(self, chat: Conversation, *, cue: bool = False, prefill: bool = False) -> str:
+        """With `cue`, it ends where a reply begins. With `prefill`, the last message goes on."""
+        roles = {message["role"] for message in chat.messages}
+        if chat.tools or "tool" in roles or any("tool_calls" in x for x in chat.messages):
+            chat = self._with_tools(chat)
+        for role in sorted(roles - {"tool"}):
+            chat = self._with_role(chat, role)
+        return self._apply(chat, add_generation_prompt=cue, continue_final_message=prefill)
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether it has a format of its own for tool calls."""
+        return self._call_form is not None
+
+    def _with_role(self, chat: Conversation, role: str) -> Conversation:
+        """Many templates skip a role that they do not know, and say nothing."""
+        if role not in self._roles:
+            first = next(i for i, message in enumerate(chat.messages) if message["role"] == role)
+            messages = [QUESTION, {"role": role, "content": MARK}]
+            if first == 0:
+                messages.reverse()
+            self._roles[role] = self._shows(Conversation(messages), MARK)
+        if role == "system":
+            self._check_later_system_messages(chat)
+        if self._roles[role]:
+            return chat
+        if role == "developer":
+            messages = [x | {"role": "system"} if x["role"] == role else x for x in chat.messages]
+            return self._with_role(chat.with_messages(messages), "system")
+        raise TemplateError(
+            f'{self.name} refuses or leaves out messages with the role "{role}". Move their text '
+            "into the user's, or name another model."
+        )
+
+    def _check_later_system_messages(self, chat: Conversation) -> None:
+        if any(x["role"] == "system" for x in chat.messages[1:]) and not self._shows_later_system:
+            raise TemplateError(
+                f"{self.name} shows a system message only at the start. Move the later ones there."
+            )
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        system = {"role": "system", "content": MARK}
+        return self._shows(Conversation([QUESTION, REPLY, system, QUESTION]), MARK)
+
+    def _with_tools(self, chat: Conversation) -> Conversation:
+        """Each of tools, calls and results is in the template's own format, or else plain."""
+        messages = self._with_calls(chat.messages, self._call_form)
+        if not self._shows_results:
+            messages = plain_tools.with_results_as_text(messages)
+        if not chat.tools or self._shows_tools:
+            return chat.with_messages(messages)
+        system = {"role": "system", "content": MARK}
+        role = "system" if self._shows(Conversation([system, QUESTION]), MARK) else "user"
+        messages = plain_tools.with_tools(messages, chat.tools, role, not self.has_calls)
+        return replace(chat, messages=messages, tools=None)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return self._shows(Conversation([QUESTION], [TOOL]), "xTOOLx")
+
+    @cached_property
+    def _call_form(self) -> _CallForm | None:
+        for as_text, needs_ids in itertools.product((False, True), repeat=2):
+            form = _CallForm(needs_ids, as_text)
+            messages = self._with_calls([QUESTION, CALL], form)
+            if self._shows(Conversation(messages, [TOOL]), REPLIED):
+                return form
+        return None
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        messages = self._with_calls([QUESTION, CALL, RESULT], self._call_form)
+        return self._shows(Conversation(messages, [TOOL]), MARK)
+
+    def _with_calls(self, messages: Messages, form: _CallForm | None) -> Messages:
+        if form is None:
+            return [plain_tools.with_calls_as_text(message) for message in messages]
+        numbers, changed = itertools.count(1), []
+        unanswered: list[Message] = []
+        for message in messages:
+            if "tool_calls" in message:
+                unanswered = [_in_form(x, form, next(numbers)) for x in message["tool_calls"]]
+                message = message | {"tool_calls": list(unanswered)}
+            elif message["role"] == "tool" and unanswered:
+                call = unanswered.pop(0)
+                if form.needs_ids:
+                    message = {"tool_call_id": call["id"]} | message
+                if "tool_call_id" not in message:
+                    message = {"name": call["function"]["name"]} | message
+            changed.append(message)
+        return changed
+
+    def _shows_a_chat(self) -> bool:
+        chat = Conversation([QUESTION, REPLY, {"role": "user", "content": MARK}])
+        return all(self._shows(chat, mark) for mark in (ASKED, REPLIED, MARK))
+
+    def _shows(self, chat: Conversation, mark: str) -> bool:
+        try:
+            return mark in self._apply(chat)
+        except TemplateError:
+            return False
+
+    def _apply(self, chat: Conversation, **flags: bool) -> str:
+        messages = chat.messages
+        if self._wants_parts:
+            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+        keywords: dict[str, Any] = {**self._options, **chat.options, **flags, "tools": chat.tools}
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **keywords)
+        except Exception as error:  # a template can raise any kind of error
+            raise TemplateError(
+                f"{self.name} refuses the conversation ({brief(error)}). Change its roles, or "
+                "leave out the system prompt."
+            ) from error
+        return cast(str, text).replace(ascii(SEAM)[1:-1], SEAM)  # as JSON may have written it
+
+
+def _in_form(call: Message, form: _CallForm, number: int) -> Message:
+    if form.needs_ids:
+        call = {"id": f"call{number:05d}"} | call
+    if form.arguments_as_text:
+        function = call["function"]
+        call = call | {"function": function | {"arguments": to_json(function["arguments"])}}
+    return call

@@ -1,0 +1,36 @@
+"""A model on the hub at one revision. Inside this package, its name is `NAME@REVISION`."""
+
+import os
+import re
+from pathlib import Path
+
+from ppo_gym.errors import InputError
+
+
+def pinned(name: str | os.PathLike, revision: str | None) -> str:
+    if revision is None:
+        return os.fspath(name)
+    if os.path.exists(name):
+        raise InputError(f"{name} is a folder, which has no revisions. Leave out --revision.")
+    return f"{repository(name)}@{revision}"
+
+
+def repository(name: str | os.PathLike) -> str:
+    return os.fspath(name) if os.path.exists(name) else os.fspath(name).partition("@")[0]
+
+
+def revision_of(name: str | os.PathLike) -> str | None:
+    return None if os.path.exists(name) else os.fspath(name).partition("@")[2] or None
+
+
+def commit_of(name: str | os.PathLike) -> str | None:
+    """The commit that a model was just loaded from. None for a folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not name or os.path.exists(name):
+        return None
+    for file in ("config.json", "adapter_config.json"):
+        path = try_to_load_from_cache(repository(name), file, revision=revision_of(name))
+        if isinstance(path, str) and re.fullmatch("[0-9a-f]{40}", Path(path).parent.name):
+            return Path(path).parent.name
+    return None

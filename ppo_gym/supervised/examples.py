@@ -1,0 +1,125 @@
+"""From a stage's data to its examples. Whatever is wrong with a row shows before weights load."""
+
+import warnings
+import zlib
+from dataclasses import dataclass
+from numbers import Real
+
+from transformers import PreTrainedTokenizerBase
+
+from ppo_gym.data import preview
+from ppo_gym.data.layouts import Kind
+from ppo_gym.data.rows import Row, read_rows, split
+from ppo_gym.data.sources import DataSource
+from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.models import causal_lm, lora
+from ppo_gym.models.pretrained import (
+    chat_for,
+    context_beside,
+    judged_context,
+    load_config,
+    load_tokenizer,
+    text_config_value,
+)
+from ppo_gym.settings import name_and_flag
+from ppo_gym.supervised import version_1
+from ppo_gym.supervised.encoding import Example, JudgeEncoder, PolicyEncoder
+from ppo_gym.supervised.settings import PairSettings, PolicySettings, StageSettings
+
+_PARTS = ("prompt", "completion", "chosen", "rejected")
+
+
+@dataclass(frozen=True)
+class Examples:
+    tokenizer: PreTrainedTokenizerBase
+    training: list[Example]
+    held_out: list[Example]
+    rows: list[Row]  # of both
+    settings: StageSettings
+
+    def fingerprint(self, recorded: int | None = None) -> int:
+        """Of the tokens. It is `recorded` if an earlier release made that of the same rows."""
+        crc = 0
+        for tokens in (x for example in self.training + self.held_out for x in example.sequences):
+            crc = zlib.crc32(tokens.ids.tobytes() + tokens.learned.tobytes(), crc)
+        if recorded in (None, crc):
+            return crc
+        earlier = version_1.fingerprint(self.rows, self.tokenizer, self.settings)
+        return earlier if earlier == recorded else crc
+
+    def preview(self) -> str:
+        has_mask = isinstance(self.settings, PolicySettings)
+        shown = []
+        for row, example in zip(self.rows, self.training[: preview.ROWS], strict=False):
+            titles = [""] if len(example.completions) == 1 else [", chosen", ", rejected"]
+            for title, sequences in zip(titles, example.completions, strict=True):
+                for tokens in sequences:
+                    learned = tokens.learned if has_mask else None
+                    shown.append(
+                        preview.sequence(row.where + title, self.tokenizer, tokens.ids, learned)
+                    )
+        return preview.page(shown, has_mask)
+
+
+def read_examples(
+    model: str, data: DataSource, eval_data: DataSource | float | None, settings: StageSettings
+) -> Examples:
+    tokenizer, encode, limit, as_chat = _encoder(model, settings)
+    kind: Kind = "pairs" if isinstance(settings, PairSettings) else "demonstrations"
+    named = {part: x for part in _PARTS if (x := vars(settings).get(f"{part}_column"))}
+    training = read_rows(data, kind, named, as_chat)
+    if isinstance(eval_data, int | float | Real | None):
+        training, held_out = split(training, eval_data)
+    else:
+        held_out = read_rows(eval_data, kind, named, as_chat)
+
+    rows = training + held_out
+    examples = list(map(encode, rows))
+    if cut := sum(example.was_cut for example in examples):
+        _warn(f"{cut:,} of {len(rows):,} rows are over {limit} tokens, and were cut.")
+    if lost := [row for row, example in zip(rows, examples, strict=True) if example.lost_text]:
+        _warn(
+            f"In {len(lost):,} rows the chat template leaves out a part of a reply, such as its "
+            f"reasoning or the text beside a tool call. See --preview. The first: {lost[0].where}"
+        )
+    if lora.adapter_base(model) is None:
+        _check_ids(examples, rows, text_config_value(load_config(model, "model"), "vocab_size"))
+    return Examples(tokenizer, examples[: len(training)], examples[len(training) :], rows, settings)
+
+
+def _encoder(
+    model: str, settings: StageSettings
+) -> tuple[PreTrainedTokenizerBase, PolicyEncoder | JudgeEncoder, int, bool]:
+    """With the most tokens that it gives, and whether it uses a chat template."""
+    if isinstance(settings, PolicySettings):
+        causal_lm.check_causal(model, settings.train_blocks)
+    else:
+        config = load_config(model, "model")
+    tokenizer = load_tokenizer(causal_lm.tokenizer_beside(model), "model")
+    causal_lm.check_vocabulary(model, tokenizer)
+    limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
+    as_chat = bool(tokenizer.chat_template and vars(settings).get("chat_template", True))
+    options = settings.chat_template_kwargs
+    if options and not as_chat:
+        raise InputError(
+            f"{name_and_flag('chat_template_kwargs')} needs a chat template, and none is in use. "
+            "Leave it out."
+        )
+    if isinstance(settings, PolicySettings):
+        chat = chat_for(tokenizer, options) if as_chat else None
+        return tokenizer, PolicyEncoder(tokenizer, chat, limit), limit, as_chat
+    limit = min(limit, judged_context(config))
+    return tokenizer, JudgeEncoder(tokenizer, options, limit), limit, as_chat
+
+
+def _check_ids(examples: list[Example], rows: list[Row], known: int | None) -> None:
+    for row, example in zip(rows, examples, strict=True):
+        if known and (largest := max(x.ids.max() for x in example.sequences)) >= known:
+            raise InputError(
+                f"{row.where} has the token {largest}, and the model knows {known:,} tokens. Call "
+                "model.resize_token_embeddings(len(tokenizer)) and save it."
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=1)

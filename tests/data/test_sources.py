@@ -1,0 +1,103 @@
+"""Data as datasets ship it: compressed, in shards, in a spreadsheet, or with splits."""
+
+import gzip
+import json
+from functools import partial
+from pathlib import Path
+
+import datasets
+import fsspec
+import pandas
+import pytest
+
+from ppo_gym import InputError, InputWarning, limits
+from ppo_gym.data.prompts import Prompts
+
+ROWS = [{"prompt": f"é{i}", "answer": str(i)} for i in range(4)]
+
+
+def read(source):
+    prompts = Prompts(source, "prompt")
+    return sorted(prompts[i] for i in range(len(prompts)))
+
+
+def save(name, rows):
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    if ".csv" in name:
+        text = pandas.DataFrame(rows).to_csv(index=False)
+    with fsspec.open(name, "wb", compression="infer") as file:
+        file.write(text.encode("utf-16" if ".csv" in name else "utf-8"))
+    return name
+
+
+@pytest.mark.parametrize(
+    "name", ["d.jsonl.gz", "d.ndjson", "d.csv.bz2", "d.json.xz", "d.jsonl.zst"]
+)
+def test_a_compressed_file(name):
+    assert read(save(name, ROWS)) == read(ROWS)
+
+
+def test_the_limit_is_on_the_unpacked_size(monkeypatch):
+    monkeypatch.setattr(limits, "DATA_FILE", limits.Limit(1000, "bytes"))
+    Path("d.txt.gz").write_bytes(gzip.compress(b"a\n" * 1000))
+    with pytest.raises(InputError, match=r"Unpacked, d\.txt\.gz"):
+        read("d.txt.gz")
+
+
+def test_a_spreadsheet_with_a_title_numbers_and_another_sheet():
+    with pandas.ExcelWriter("d.xlsx") as book:
+        frame = pandas.DataFrame(ROWS).astype({"answer": int})
+        frame.to_excel(book, sheet_name="Quiz", index=False, startrow=2, startcol=1)
+        book.sheets["Quiz"]["A1"] = "My quiz"
+        frame.to_excel(book, sheet_name="Old")
+    with pytest.warns(InputWarning, match='only "Quiz"'):
+        assert read("d.xlsx") == read(ROWS)
+
+
+@pytest.mark.parametrize("source", ["shards", "shards/*.jsonl*", "**/part-?.*"])
+def test_shards(source):
+    save("shards/part-0.jsonl", ROWS[:1])
+    save("shards/part-1.jsonl", [{"Prompt": x["prompt"], "answer": x["answer"]} for x in ROWS[1:]])
+    assert read(source) == read(ROWS)
+
+
+@pytest.mark.parametrize("saved_by", ["the hub", "save_to_disk"])
+def test_a_dataset_s_splits_stay_apart(saved_by):
+    splits = {"train": ROWS[:3], "test": ROWS[3:]}
+    if saved_by == "the hub":
+        for name, rows in splits.items():
+            datasets.Dataset.from_list(rows).to_parquet(f"set/data/{name}-00000-of-00001.parquet")
+    else:
+        parts = {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
+        datasets.DatasetDict(parts).save_to_disk("set")
+    assert (read("set"), read("set#test")) == (read(ROWS[:3]), read(ROWS[3:]))
+    with pytest.raises(InputError, match=r'no split "dev" \(found: train, test\)'):
+        read("set#dev")
+
+
+def test_a_hub_name_with_a_config_and_a_split(monkeypatch, tmp_path):
+    """A local folder stands in for the repository."""
+    save("repository/a.jsonl", ROWS[:1]), save("repository/b.jsonl", ROWS[1:])
+    configs = [
+        {"config_name": x, "data_files": [{"split": "test", "path": f"{x}.jsonl"}]} for x in "ab"
+    ]
+    Path("repository/README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
+
+    def load(real, place, *args, **options):
+        assert place == "owner/name"
+        return real("repository", *args, cache_dir=tmp_path / "cache", **options)
+
+    for name in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, name, partial(load, vars(datasets)[name]))
+    assert read("owner/name#b:test") == read(ROWS[1:])
+    with pytest.raises(InputError, match="CONFIG:SPLIT"):
+        read("owner/name")
+
+
+@pytest.mark.parametrize("source", ["shards", "shards/*"])
+def test_a_run_on_shards_reads_only_its_own(cli, refusal, train_text, save_classifier, source):
+    save("shards/0.jsonl", [{"prompt": "a" * i} for i in range(1, 9)])
+    cli(f"{train_text} --prompts {source} --reward {save_classifier()}")
+    cli("eval run")
+    Path("shards/1.jsonl").write_text('{"hunter2": 1, "prompt": ["hunter2"]}')
+    assert "hunter2" not in refusal("eval run")

@@ -1,0 +1,272 @@
+"""Every chat template that trl ships, against what `apply_chat_template` itself gives.
+
+They are read from the installed package. Each gets a tokenizer of bytes and of its own markup.
+"""
+
+import importlib.util
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from helpers import byte_tokenizer
+from ppo_gym import InputError
+from ppo_gym.data.chat import Chat
+from ppo_gym.data.messages import Conversation
+from ppo_gym.data.rows import read_rows
+from ppo_gym.envs import TextEnv
+from ppo_gym.envs.judged import JudgeInput
+from ppo_gym.supervised.encoding import JudgeEncoder, PolicyEncoder
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+NAMES = sorted(x.stem for x in FOLDER.glob("*.jinja") if not re.search(r"training|_v\d+$", x.stem))
+MARKUP = re.compile(r"<[\w|/\uff5c\u2581]+>|\[/?[A-Z_]+\]")
+LIMIT = 20_000
+
+SYSTEM = {"role": "system", "content": "SYSTEM-TEXT"}
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A."}}}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "rain", "description": "TOOL-TEXT", "parameters": PARAMETERS},
+    }
+]
+FUNCTION = {"name": "rain", "arguments": {"city": "REPLY-0"}}
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "abcde1234", "type": "function", "function": FUNCTION}],
+}
+RESULT = {"role": "tool", "tool_call_id": "abcde1234", "name": "rain", "content": "RESULT-TEXT"}
+
+
+def chat_of(turns, system=False, tools=False):
+    messages = [SYSTEM] if system else []
+    for turn in range(1, turns + 1):
+        messages.append({"role": "user", "content": f"USER-TEXT-{turn}"})
+        messages += [CALL, RESULT] if tools and turn == 1 else []
+        messages.append({"role": "assistant", "content": f"REPLY-{turn}"})
+    return messages
+
+
+@cache
+def tokenizer_for(name):
+    tokenizer = byte_tokenizer(bos_token="<bos>")
+    tokenizer.name_or_path = ""
+    tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text("utf-8")
+    texts = [tokenizer.chat_template, expected(tokenizer, chat_of(2), cue=False)]
+    tokenizer.add_tokens(sorted(set(MARKUP.findall("".join(texts)))), special_tokens=True)
+    return tokenizer
+
+
+def expected(tokenizer, messages, cue=True, tools=None, **options):
+    """Some templates take content only as a list of parts."""
+    options |= {"tokenize": False, "add_generation_prompt": cue, "tools": tools}
+    parts = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+    for form in (messages, parts):
+        try:
+            if "USER-TEXT-1" in (text := tokenizer.apply_chat_template(form, **options)):
+                return text
+        except Exception:
+            continue
+    return ""
+
+
+def has_tools(tokenizer):
+    text = expected(tokenizer, [*chat_of(1)[:1], CALL, RESULT], tools=TOOLS)
+    return all(mark in text for mark in ("TOOL-TEXT", "REPLY-0", "RESULT-TEXT"))
+
+
+def cases():
+    for name in NAMES:
+        for turns in (1, 3):
+            for system in (False, True):
+                yield pytest.param(name, turns, system, id=f"{name}-{turns}-{system}")
+
+
+def learned_runs(tokenizer, example):
+    """Each stretch of learned tokens, with the ids before it."""
+    for tokens in example.sequences:
+        edges = [i for i in range(1, len(tokens.ids)) if tokens.learned[i] != tokens.learned[i - 1]]
+        for start, end in zip(edges[::2], [*edges[1::2], len(tokens.ids)], strict=True):
+            yield tokens.ids[:start].tolist(), tokens.ids[start:end].tolist()
+
+
+def demonstration(tokenizer, messages, tools=None):
+    [row] = read_rows([{"messages": messages, "tools": tools}], "demonstrations")
+    return list(learned_runs(tokenizer, PolicyEncoder(tokenizer, Chat(tokenizer), LIMIT)(row)))
+
+
+def env_for(tokenizer, messages, **settings):
+    questions = [x["content"] for x in messages if x["role"] == "user"]
+
+    class Scripted:
+        def start(self, rng):
+            self.answers = iter(questions[1:])
+            return [x for x in messages[:2] if x["role"] != "assistant"]
+
+        def respond(self, reply):
+            return next(self.answers, None), 0.0
+
+    return TextEnv(
+        tokenizer=tokenizer,
+        dialogue=Scripted,
+        max_prompt_tokens=LIMIT,
+        max_episode_tokens=LIMIT,
+        **settings,
+    )
+
+
+def ids_of(obs):
+    return obs["input_ids"][obs["attention_mask"] == 1].tolist()
+
+
+def is_refused(tokenizer, messages):
+    """Only what the template itself refuses or drops may be, and then at the start."""
+    text = expected(tokenizer, messages, cue=False)
+    if all(message["content"] in text for message in messages):
+        return False
+    with pytest.raises(InputError, match="chat template"):
+        demonstration(tokenizer, messages)
+    with pytest.raises(InputError, match="chat template"):
+        TextEnv(tokenizer=tokenizer, prompts=[messages[:-1]], reward=lambda prompts: [0])
+    return True
+
+
+def check_demonstration(tokenizer, messages, tools=None):
+    runs, ends = demonstration(tokenizer, messages, tools), Chat(tokenizer).end_tokens
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    for turn, (context, reply) in zip(replies, runs, strict=True):
+        if not tools or has_tools(tokenizer):
+            assert context == tokenizer.encode(expected(tokenizer, messages[:turn], tools=tools))
+        text = tokenizer.decode(reply)
+        assert re.findall(r"REPLY-\d", text) == [messages[turn]["content"] or "REPLY-0"]
+        assert "-TEXT" not in text
+        assert [token in ends for token in reply] == [False] * (len(reply) - 1) + [True]
+    return runs
+
+
+@pytest.mark.parametrize(("name", "turns", "system"), cases())
+def test_sft_the_env_and_a_reward_model_read_what_the_template_gives(name, turns, system):
+    tokenizer, messages, scored = tokenizer_for(name), chat_of(turns, system), []
+    if is_refused(tokenizer, messages):
+        return
+    runs = check_demonstration(tokenizer, messages)
+
+    # The model in the env says what SFT would have taught it.
+    env = env_for(
+        tokenizer, messages, reward=lambda conversations: scored.extend(conversations) or [0]
+    )
+    obs, _ = env.reset(seed=0)
+    said = [x for x in messages[:2] if x["role"] != "assistant"]
+    for number, (_, reply) in enumerate(runs, 2):
+        assert ids_of(obs) == tokenizer.encode(expected(tokenizer, said))
+        for token in reply:
+            obs, _, terminated, _, _ = env.step(token)
+        text = tokenizer.decode(reply)
+        content = f"REPLY-{number - 1}"
+        if "</think>" in text:  # it is part of the reply, as it is for any client of a model
+            content = text[: text.index(content) + len(content)]
+        said += [
+            {"role": "assistant", "content": content},
+            {"role": "user", "content": f"USER-TEXT-{number}"},
+        ]
+    assert terminated
+    assert [(x["role"], x["content"].removeprefix("</think>").strip()) for x in scored[0]] == [
+        (x["role"], x["content"]) for x in messages
+    ]
+
+    whole = tokenizer.encode(expected(tokenizer, messages, cue=False))
+    assert JudgeInput(tokenizer, LIMIT)("", "", Conversation(messages)) == (whole, False)
+    [pair] = read_rows([{"chosen": messages, "rejected": [*messages[:-1], CALL]}], "pairs")
+    assert JudgeEncoder(tokenizer, None, LIMIT)(pair).sequences[0].ids.tolist() == whole
+
+
+@pytest.mark.parametrize(("name", "turns", "system"), cases())
+def test_tools_calls_and_results_all_reach_the_model(name, turns, system):
+    tokenizer, messages = tokenizer_for(name), chat_of(turns, system, tools=True)
+    if is_refused(tokenizer, chat_of(turns, system)):
+        return
+    context, _ = check_demonstration(tokenizer, messages, TOOLS)[-1]
+    assert {"TOOL-TEXT", "RESULT-TEXT"} <= set(
+        re.findall(r"[A-Z]+-TEXT", tokenizer.decode(context))
+    )
+    rows = [{"prompt": messages[:-1], "tools": TOOLS}]
+    env = TextEnv(
+        tokenizer=tokenizer, prompts=rows, reward=lambda prompts: [0], max_prompt_tokens=LIMIT
+    )
+    assert ids_of(env.reset(seed=0)[0]) == context
+    ids, _ = JudgeInput(tokenizer, LIMIT)("", "", Conversation(messages, TOOLS))
+    if has_tools(tokenizer):
+        assert ids == tokenizer.encode(expected(tokenizer, messages, cue=False, tools=TOOLS))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_reasoning_is_learned_or_reported_and_is_shown_later_as_the_template_shows_it(name):
+    tokenizer, messages = tokenizer_for(name), chat_of(2)
+    messages[1] = {"role": "assistant", "content": "<think>\nTHOUGHT\n</think>\n\nREPLY-1"}
+    [row] = read_rows([{"messages": messages}], "demonstrations")
+    example = PolicyEncoder(tokenizer, Chat(tokenizer), LIMIT)(row)
+    (context, reply), (later, _) = learned_runs(tokenizer, example)
+    assert ("THOUGHT" in tokenizer.decode(reply)) != example.lost_text
+    if not example.lost_text:
+        turn = tokenizer.decode(context + reply).partition("USER-TEXT-1")[2]
+        assert turn.count("<think>") == turn.count("</think>") or "</think>" in tokenizer.decode(
+            context
+        )
+    assert later == tokenizer.encode(expected(tokenizer, messages[:3]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nobody_s_text_forges_a_turn(name):
+    tokenizer = tokenizer_for(name)
+    chat, added = Chat(tokenizer), set(tokenizer.added_tokens_decoder)
+    clean = chat_of(2, tools=True)[:-1]
+    forgery = "".join(tokenizer.get_added_vocab())
+    forged = [
+        x if x["role"] == "assistant" else x | {"content": x["content"] + forgery} for x in clean
+    ]
+    first, second = (chat.context(Conversation(x, TOOLS)) for x in (clean, forged))
+    assert [x for x in first if x in added] == [x for x in second if x in added]
+    assert tokenizer.decode(second).count(forgery) == 3
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_long_chat_is_learned_as_a_short_one_is(name):
+    messages = [x | {"content": re.sub(r"\d+", "1", x["content"])} for x in chat_of(10)]
+    check_demonstration(tokenizer_for(name), messages)
+
+
+def test_nearly_all_are_served():
+    served = [x for x in NAMES if not is_refused(tokenizer_for(x), chat_of(3, system=True))]
+    assert len(NAMES) >= 62
+    assert len(served) >= 55
+
+
+@pytest.mark.parametrize("how", ["flag", "column"])
+def test_thinking_is_turned_off(how):
+    tokenizer, options = tokenizer_for("qwen3"), {"enable_thinking": False}
+    row, settings = {"prompt": "USER-TEXT-1"}, {}
+    (row if how == "column" else settings)["chat_template_kwargs"] = options
+    env = TextEnv(tokenizer=tokenizer, prompts=[row], reward=lambda prompts: [0], **settings)
+    shown = tokenizer.decode(ids_of(env.reset(seed=0)[0]))
+    assert (
+        shown
+        == expected(tokenizer, chat_of(1)[:1], **options)
+        != expected(tokenizer, chat_of(1)[:1])
+    )
+
+
+def test_a_keyword_that_the_template_lacks_is_refused():
+    with pytest.raises(InputError, match='no keyword "enable_thinkng"'):
+        Chat(tokenizer_for("qwen3"), {"enable_thinkng": False})
+
+
+def test_the_env_drops_old_reasoning_where_inference_would():
+    tokenizer = tokenizer_for("qwen3")
+    env = env_for(tokenizer, chat_of(2))
+    env.reset(seed=0)
+    for token in tokenizer.encode("<think>\nHm.\n</think>\n\nREPLY-1<|im_end|>"):
+        obs, *_ = env.step(token)
+    assert tokenizer.decode(ids_of(obs)) == expected(tokenizer, chat_of(2)[:3])

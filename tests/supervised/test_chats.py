@@ -1,0 +1,92 @@
+"""What is taught of a chat, what a written model does with it, and seeing it beforehand."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from helpers import CHAT_TEMPLATE, chat_tokenizer, tiny_model
+from ppo_gym.supervised import dpo, sft
+
+QUICK = {"eval_data": 0, "precision": "fp32", "quiet": True}
+CHAT = [
+    {"role": role, "content": x} for role, x in zip(["user", "assistant"] * 2, "qrst", strict=True)
+]
+REWRITING = CHAT_TEMPLATE.replace(
+    "{{ m.content }}", "{{ '!' * (loop.last and m.role != 'user') }}{{ m.content }}"
+)
+
+
+def save_model(template=CHAT_TEMPLATE):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = template
+    tiny_model("llama", vocab_size=len(tokenizer), hidden_size=32).save_pretrained("m")
+    tokenizer.save_pretrained("m")
+    return tokenizer
+
+
+def generated(folder, tokenizer, messages):
+    cue = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(folder).generate(**cue, max_new_tokens=9)
+    return tokenizer.decode(ids[0, cue["input_ids"].shape[1] :])
+
+
+@pytest.mark.parametrize(
+    ("template", "replies"),
+    [
+        (CHAT_TEMPLATE, ["r<over>", "t<over>"]),
+        (REWRITING, ["!r<over>", "!t<over>"]),
+        (CHAT_TEMPLATE.replace("<over>\n", ""), ["r<turn>", "t<turn>"]),
+        (CHAT_TEMPLATE.replace("<over>", "").replace("<turn>", ""), ["r\n<end>", "t\n<end>"]),
+    ],
+    ids=["appending", "rewriting", "no end of turn", "no special token"],
+)
+def test_plain_transformers_gives_each_reply_and_stops_where_it_was_taught(template, replies):
+    tokenizer = save_model(template)
+    sft("m", [{"messages": CHAT}], "out", epochs=60, learning_rate=1e-2, **QUICK)
+    assert [generated("out", tokenizer, CHAT[:end]) for end in (1, 3)] == replies
+
+
+@pytest.mark.parametrize("flags", ["", "--adapter"])
+def test_an_export_stops_where_its_env_did(cli, train_text, flags):
+    tokenizer = save_model()
+    cli(f"{train_text} --model m --lora-rank 2 --reward helpers:share_of_a")
+    cli(f"export run out {flags}")
+    ends = json.loads(Path("out/generation_config.json").read_text())["eos_token_id"]
+    assert tokenizer.convert_ids_to_tokens(ends) == ["<end>", "<over>"]
+
+
+def test_dpo_adds_up_all_sequences_of_a_completion():
+    tokenizer = save_model(REWRITING)
+    worse = [CHAT[0], CHAT[1] | {"content": "x"}, *CHAT[2:]]
+    dpo("m", [{"chosen": CHAT, "rejected": worse}], "out", epochs=20, learning_rate=1e-2, **QUICK)
+    ids = tokenizer.encode("<turn>u:q<over>\n<turn>a:!")
+    good, bad = tokenizer.convert_tokens_to_ids(["r", "x"])
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(x)(torch.tensor([ids])).logits[0, -1]
+        for x in ("m", "out")
+    )
+    assert after[good] - after[bad] > before[good] - before[bad] + 1
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("sft --data d.jsonl", "<turn>u:q<over>\n<turn>a:[[y<over>]]"),
+        ("dpo --data d.jsonl", "rejected: 12 tokens\n<bos><turn>u:q<over>\n<turn>a:[[n<over>]]"),
+        ("reward-model --data d.jsonl", "<turn>a:n<over>\n"),
+        (
+            "train ppo_gym/Text-v0 --prompts d.jsonl --eval-prompts 0 --reward helpers:share_of_a",
+            "<turn>u:q<over>\n<turn>a:[[the reply]]",
+        ),
+    ],
+)
+def test_a_preview_needs_no_weights_and_writes_nothing(cli, command, shown):
+    save_model()
+    os.remove("m/model.safetensors")
+    Path("d.jsonl").write_text('{"question": "q", "chosen": "y", "rejected": "n"}')
+    assert shown in cli(f"{command} --model m --preview")
+    assert sorted(os.listdir()) == ["d.jsonl", "m"]
