@@ -3,6 +3,13 @@
 import torch
 from torch import Tensor
 
+_NEVER = -1e9  # a logit. Minus infinity would make the entropy and its gradient NaN
+
+
+def masked(logits: Tensor, is_legal: Tensor) -> Tensor:
+    """Logits under which only the legal choices have any probability."""
+    return logits.masked_fill(~is_legal, _NEVER)
+
 
 def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
     """An index for each row, by inverting the cumulative distribution."""
@@ -10,7 +17,9 @@ def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
         return log_probs.argmax(-1)
     cumulative = log_probs.exp().cumsum(-1)
     total = cumulative[..., -1:]  # 1, up to rounding
-    index = torch.searchsorted(cumulative, torch.rand_like(total) * total, right=True)
+    # Rounded up to the total, a draw would fall on the last choice, which may be masked.
+    draw = (torch.rand_like(total) * total).minimum(total * (1 - 2**-23))
+    index = torch.searchsorted(cumulative, draw, right=True)
     return index.squeeze(-1).clamp(max=log_probs.shape[-1] - 1)
 
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, InputWarning, brief
@@ -44,14 +45,18 @@ class Failure:
 class Caller:
     """Follows the settings `call_timeout`, `call_retries` and `on_call_failure`."""
 
-    def __init__(self, settings: TextSettings) -> None:
+    def __init__(self, settings: TextSettings, expects_failures: bool = False) -> None:
+        """With `expects_failures`, each is only handed back: not retried, raised or warned of."""
         self._timeout, self._retries = settings.call_timeout, settings.call_retries
         self._skips = settings.on_call_failure == "skip"
+        self._expects_failures = expects_failures
         self._warned: set[tuple[str, str]] = set()
         self._not_before = 0.0  # when a server that refused a call wants the next
 
     def run(self, calls: Sequence[Call], workers: int) -> list[object]:
         """The result of each call, in order. It is a `Failure` only if those are to be skipped."""
+        if not calls:
+            return []
         results: dict[int, object] = {}
         pending = dict(enumerate(calls))
         for attempt in range(self._retries + 1):
@@ -73,6 +78,8 @@ class Caller:
 
     def _retry(self, call: Call, failure: Failure, attempt: int) -> bool:
         """Whether to try it again. If not, the failure is reported."""
+        if self._expects_failures and not isinstance(failure.error, KeyboardInterrupt):
+            return False
         if isinstance(failure.error, InputError | KeyboardInterrupt):
             raise failure.error
         self._not_before = max(self._not_before, time.monotonic() + _retry_after(failure.error))
@@ -188,6 +195,17 @@ class _Round:
             for index, started in self._started.copy().items():
                 if time.monotonic() - started >= STALL_SECONDS:
                     self._report_stall(self._calls[index])
+
+
+def then(result: Any, function: Callable[[Any], object]) -> object:
+    """`function(result)`, or an awaitable of that if the result is still to be awaited."""
+    if not inspect.isawaitable(result):
+        return function(result)
+
+    async def later() -> object:
+        return function(await result)
+
+    return later()
 
 
 async def _awaited(awaitable: Awaitable[object]) -> object:

@@ -1,18 +1,24 @@
 """Between an episode's text and its token ids, by the rules in a text env's settings."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym import limits
 from ppo_gym.data.fitting import fit_chat, fit_text
 from ppo_gym.data.messages import Conversation, Messages, with_reply
 from ppo_gym.data.rows import Row
 from ppo_gym.data.template import TemplateError
 from ppo_gym.data.tokens import TokenCoder
+from ppo_gym.envs.choices import Choices
+from ppo_gym.envs.episode import Response
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, excerpt
 from ppo_gym.models.pretrained import chat_for, usual_end_tokens
 from ppo_gym.settings import name_and_flag
+
+_CHOICES_KEPT = 256
 
 
 class Codec:
@@ -32,6 +38,7 @@ class Codec:
                 "use. Leave it out."
             )
         self.end_tokens = self._find_end_tokens(tokenizer)
+        self._choices: dict[tuple[int, tuple[str, ...]], Choices] = {}
 
     def encode_prompt(self, row: Row) -> tuple[list[int], Conversation | None, bool]:
         """At most `max_prompt_tokens` ids, the chat that they show if there is a template, and
@@ -69,16 +76,29 @@ class Codec:
         )
 
     def encode_answer(
-        self, shown: Conversation | None, context: list[int], reply: list[int], answer: Messages
+        self, shown: Conversation | None, context: list[int], reply: list[int], response: Response
     ) -> tuple[list[int], Conversation | None]:
         """All that the model reads before its next reply, as ids and as a chat."""
         if self.chat is None or shown is None:
-            text = "".join(message["content"] for message in answer)
+            text = "".join(message["content"] for message in response.messages)
             return [*context, *reply, *self._coder.encode_after(reply, text)], None
         content = self.chat.content(context, self._body(context, reply))
-        messages = with_reply(shown.messages, {"role": "assistant", "content": content})
-        after = shown.with_messages(messages + answer)
+        said = response.reply or {"role": "assistant", "content": content}
+        after = shown.with_messages(with_reply(shown.messages, said) + response.messages)
         return self.chat.next_context(shown, context, reply, after), after
+
+    def encode_choices(self, context: list[int], texts: Sequence[str]) -> Choices:
+        limits.CHOICES.check(len(texts), "There are", "Allow fewer, or any reply.")
+        key = context[-1], tuple(texts)
+        choices = self._choices.get(key) or self._spell(*key)
+        if len(self._choices) < _CHOICES_KEPT:
+            self._choices[key] = choices
+        if choices.longest > self._settings.max_new_tokens:
+            raise InputError(
+                f"A legal reply has {choices.longest} tokens. Raise "
+                f"{name_and_flag('max_new_tokens')} to that."
+            )
+        return choices
 
     def has_ended(self, reply: list[int]) -> bool:
         """Whether the newest token is an end token, or completes a stop string."""
@@ -107,6 +127,16 @@ class Codec:
         for stop in self._settings.stop_strings:
             text = text.partition(stop)[0]
         return text
+
+    def _spell(self, last: int, texts: tuple[str, ...]) -> Choices:
+        if self.chat is not None:
+            lead, end = self.chat.opening, self._coder.added.get(self.chat.end)
+        else:  # a word that follows a word has a space before it
+            lead, end = " " * (not self._coder.decode([last])[-1:].isspace()), None
+        if end not in self.end_tokens:
+            end = min(self.end_tokens, default=None)
+        spellings = {text: self._coder.encode_after([last], lead + text) for text in texts}
+        return Choices(spellings, end)
 
     def _body(self, context: list[int], reply: list[int]) -> list[int]:
         if reply[-1] in self.end_tokens:

@@ -1,28 +1,42 @@
-"""The state of one text episode, and how it reads to a reward and to a person."""
+"""One text episode: its state, and the protocol of whatever answers its replies."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from ppo_gym.data.messages import Conversation, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.messages import Conversation, Message, Messages, Prompt, as_messages, as_text
 from ppo_gym.data.rows import Row
-from ppo_gym.envs.dialogue import Dialogue
+from ppo_gym.envs.choices import Choices
 from ppo_gym.envs.info import ReplyInfo
 
 
-@dataclass
+@dataclass(eq=False)
 class TextEpisode:
-    row: Row
-    columns: dict[str, object]  # the rest of the prompt's row
-    dialogue: Dialogue | None
-    tokens: list[int]  # all so far: the prompt, replies and answers
-    shown: Conversation | None  # what the tokens before the newest reply render, in a template
-    limit: int  # of len(tokens)
+    row: Row  # the prompt, with its system prompt and tools
+    columns: dict[str, object]  # the rest of the prompt's record
     seed: int  # episodes of one group have the same
+    own_seed: int  # of its dialogue's generator
     start_id: str
+    legal_replies: Sequence[str] | None = None  # for the next reply; None allows any
+
+    tokens: list[int] = field(default_factory=list)  # what the model reads, with the newest reply
+    shown: Conversation | None = None  # what the tokens before that reply render, in a template
+    limit: int = 0  # of len(tokens)
     reply: list[int] = field(default_factory=list)  # the newest, which may be under way
-    turns: Messages = field(default_factory=list)  # replies and answers, as text
+    choices: Choices | None = None  # `legal_replies`, as tokens
+    turns: Messages = field(default_factory=list)  # replies and answers
+    steps: int = 0
+    answers: list[tuple[int, str]] = field(
+        default_factory=list
+    )  # each before the step of its number
+    metrics: Counter[str] = field(default_factory=Counter)
+    partners: dict[str, object] = field(default_factory=dict)  # what each keeps for this episode
+
     waiting: bool = False  # the reply is complete, and has not had its answer or score
     ended: bool = False  # the newest reply stopped by itself, not for lack of tokens
     earned: float = 0.0  # by the newest reply, before the rewards have scored the episode
+    is_success: bool | None = None
     is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
     has_failed: bool = False  # a call of its dialogue failed, so it is left out
     done: bool = False
@@ -40,10 +54,6 @@ class TextEpisode:
     def last_reply(self) -> str:
         return self.turns[-1]["content"]
 
-    @property
-    def reply_count(self) -> int:
-        return sum(turn["role"] == "assistant" for turn in self.turns)
-
     def completion(self) -> str | Messages:
         """In the form of the prompt: the last reply as text, or all that followed as messages."""
         if isinstance(self.prompt, str):
@@ -51,15 +61,42 @@ class TextEpisode:
         return [dict(turn) for turn in self.turns]
 
     def info(self) -> ReplyInfo:
-        return ReplyInfo(
-            prompt=_as_text(as_messages(self.prompt, "user")),
-            completion=_as_text(self.turns),
+        prompt = as_messages(self.prompt, "user")
+        info = ReplyInfo(
+            prompt=transcript(prompt),
+            completion=transcript(self.turns),
             ended=self.ended,
             start_id=self.start_id,
         )
+        if self.partners:
+            info.update({"messages": prompt + self.turns, "answers": self.answers})
+        if self.metrics:
+            info["metrics"] = dict(self.metrics)
+        if self.is_success is not None:
+            info["is_success"] = self.is_success
+        return info
 
 
-def _as_text(messages: Messages) -> str:
+@dataclass(frozen=True)
+class Response:
+    messages: Messages  # none end the episode
+    reward: float = 0.0
+    reply: Message | None = None  # as the template must be given it, if that is more than its text
+
+
+class Partner(Protocol):
+    """The other side of an episode: dialogues, or tools. Games are dialogues."""
+
+    def start(self, episode: TextEpisode) -> None:
+        """It may replace the episode's `row`, and set `legal_replies` or `has_failed`."""
+
+    def answer(self, episodes: list[TextEpisode]) -> list[Response | None]:
+        """For each one's last reply, side by side. None leaves a reply to the next partner."""
+
+    def finish(self, episode: TextEpisode) -> None: ...
+
+
+def transcript(messages: Messages) -> str:
     if len(messages) == 1:
         return as_text(messages[0])
     return "\n".join(f"[{message['role']}] {as_text(message)}" for message in messages)

@@ -22,7 +22,7 @@ class JudgeInput:
         options: Mapping[str, object] | None = None,
     ) -> None:
         self._tokenizer, self._limit = tokenizer, limit
-        self._chat = Chat(tokenizer, options) if tokenizer.chat_template else None
+        self.chat = Chat(tokenizer, options) if tokenizer.chat_template else None
 
     def __call__(
         self, prompt: Prompt, completion: Prompt, whole: Conversation | None
@@ -31,8 +31,8 @@ class JudgeInput:
         is_text = whole is None and isinstance(prompt, str) and isinstance(completion, str)
         if whole is None:
             whole = Conversation(as_messages(prompt, "user") + as_messages(completion, "assistant"))
-        if self._chat is not None:
-            return self._in_template(self._chat, whole)
+        if self.chat is not None:
+            return self._in_template(self.chat, whole)
         if is_text:
             return self._plain(cast(str, prompt) + cast(str, completion))
         return self._plain("\n\n".join(map(as_text, whole.messages)))

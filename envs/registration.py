@@ -5,6 +5,14 @@ from pathlib import Path
 import gymnasium as gym
 
 TEXT_VECTOR_ENV = "ppo_gym.envs.text_vector_env:TextVectorEnv"
+GYMNASIUM = "ppo_gym/Gymnasium-v0"  # what `ppo-gym train ENV_ID --model M` trains on
+GAMES = "ppo_gym.envs.games"
+
+
+def _game(adapter: str) -> dict[str, str | int]:
+    return {"dialogue": f"{GAMES}.{adapter}", "dialogue_workers": 1}
+
+
 TEXT_ENVS: dict[str, dict[str, str | int]] = {
     "ppo_gym/Text-v0": {},
     "ppo_gym/Sentiment-v0": {
@@ -31,6 +39,10 @@ TEXT_ENVS: dict[str, dict[str, str | int]] = {
         "max_new_tokens": 6,
         "max_turns": 2,
     },
+    GYMNASIUM: _game("gymnasium_game:GymnasiumGame"),
+    "ppo_gym/ReasoningGym-v0": _game("reasoning:ReasoningGym"),
+    "ppo_gym/GEM-v0": _game("gem:GEM"),
+    "ppo_gym/TextArena-v0": _game("text_arena:TextArena"),
 }
 
 # By name, so that a run's config.json holds no path into the installed package.

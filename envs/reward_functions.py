@@ -46,7 +46,10 @@ def load_function(source: RewardSource, settings: TextSettings) -> RewardFunctio
 def accepted_keywords(
     name: str, function: RewardFunction, offered: Mapping[str, object]
 ) -> dict[str, object]:
-    """What `function` takes of `offered`. A column answers to its name in any letter case."""
+    """What `function` takes of `offered`. A column answers to its name in any letter case.
+
+    `name` begins a message about the function.
+    """
     exact = {str(key): value for key, value in offered.items()}
     folded = {normalized_name(key): value for key, value in exact.items()}
     keywords: dict[str, object] = {}
@@ -59,7 +62,7 @@ def accepted_keywords(
             keywords[key] = folded[key.casefold()]
         elif parameter.default is parameter.empty and parameter.kind != parameter.VAR_POSITIONAL:
             raise InputError(
-                f'The reward "{name}" takes "{key}", which is not on offer (found: '
+                f'{name} takes "{key}", which is not on offer (found: '
                 f"{', '.join(exact)}). Take one of those, or add a column to the prompts."
             )
     return keywords

@@ -60,7 +60,14 @@ class _Job:
 class Rewards:
     """One reward, a list of them, or a dict of them by name."""
 
-    def __init__(self, sources: RewardSources, settings: TextSettings, caller: Caller) -> None:
+    def __init__(
+        self,
+        sources: RewardSources,
+        own: Mapping[str, RewardFunction],
+        settings: TextSettings,
+        caller: Caller,
+    ) -> None:
+        """`own` are the rewards of the environments. Each has the weight 1."""
         self.functions = _load_functions(sources, settings)
         weights = settings.reward_weights or (1.0,) * len(self.functions)
         if len(weights) != len(self.functions):
@@ -70,6 +77,8 @@ class Rewards:
             )
         self.state = TrainerState()
         self._weights = dict(zip(self.functions, weights, strict=True))
+        self._weights |= dict.fromkeys(own, 1.0)
+        self.functions |= own
         self._settings, self._caller = settings, caller
         self._warned = False
 
@@ -96,7 +105,10 @@ class Rewards:
             )
             warnings.warn(message, InputWarning, stacklevel=1)
         offered = dict.fromkeys([*names, *_PER_REPLY, GROUP_IDS, *_STAND_INS])
-        taken = [accepted_keywords(name, x, offered) for name, x in self.functions.items()]
+        taken = [
+            accepted_keywords(f'The reward "{name}"', x, offered)
+            for name, x in self.functions.items()
+        ]
         return {name for name in names for keys in taken if any(same_name(name, x) for x in keys)}
 
     def check_conversation(self, conversation: Conversation) -> None:

@@ -1,6 +1,6 @@
 """The text envs' settings, free of transformers so that the command line can read them quickly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
@@ -52,16 +52,33 @@ class TextSettings(Settings):
     """Give reward models faster layers that compute the same. Without, they stay as transformers
     loads them."""
 
+    choices: tuple[str, ...] = ()
+    """The only replies that the model may give. For a Gymnasium env, the names of its actions."""
+
+    task: str | None = None
+    """Which env of a suite to play, such as leg_counting."""
+    env_kwargs: dict | None = None
+    """Arguments for that env or for a dialogue's class, as in max_animals=3."""
+    wording: str | Callable | None = None
+    """For a Gymnasium env: file.py:function, which turns an observation into text."""
+    trust_code: bool = False
+    """Allow a task whose scorer runs the model's answer as Python."""
+
+    history: bool = True
+    """In a dialogue: show the earlier turns. Without, the model reads only the newest answer."""
+    turn_gamma: float = setting(1.0, at_least=0, at_most=1)
+    """The discount from one turn to the next. gamma discounts from token to token."""
     max_turns: int = setting(4, at_least=1)
-    """In a dialogue: the most replies in an episode."""
+    """With a dialogue or tools: the most replies in an episode. A game has its own default."""
     max_episode_tokens: int | None = setting(None, at_least=1)
-    """In a dialogue: the most tokens after the prompt, replies and answers together. None
+    """With those: the most tokens after the prompt, replies and answers together. None
     allows 128 for each answer."""
     dialogue_workers: int = setting(32, at_least=1)
-    """In a dialogue: how many envs answer side by side. 1 uses no threads."""
+    """In a dialogue: how many envs answer side by side. 1 uses no threads. Plain tools run one
+    at a time unless you set it."""
 
     call_timeout: float | None = setting(None, above=0)
-    """Seconds that one call of a reward function or a dialogue may take. None waits for ever."""
+    """Seconds that one call of a reward, a dialogue or a tool may take. None waits for ever."""
     call_retries: int = setting(0, at_least=0)
     """How often such a call is tried again after it raised or ran out of time."""
     on_call_failure: Literal["stop", "skip"] = "stop"
@@ -92,6 +109,13 @@ class TextKeywords(TypedDict, total=False):
     reward_workers: int
     reward_device: str | None
     fast_paths: bool
+    choices: Sequence[str]
+    task: str | None
+    env_kwargs: dict | None
+    wording: str | Callable | None
+    trust_code: bool
+    history: bool
+    turn_gamma: float
     max_turns: int
     max_episode_tokens: int | None
     dialogue_workers: int

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from dataclasses import dataclass, replace
 from typing import Unpack, cast
 
@@ -13,30 +12,29 @@ from transformers import PreTrainedTokenizerBase
 from ppo_gym import limits
 from ppo_gym.data import preview
 from ppo_gym.data.columns import Columns
-from ppo_gym.data.messages import Conversation, Messages, as_messages, with_reply
+from ppo_gym.data.messages import Conversation, Messages, with_reply
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
-from ppo_gym.data.sources import DataSource
-from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource, check_arguments, load_prompts
+from ppo_gym.envs.arguments import Sources, check_arguments, load_prompts
 from ppo_gym.envs.calls import Caller
+from ppo_gym.envs.choices import Choices
 from ppo_gym.envs.codec import Codec
-from ppo_gym.envs.dialogue import Dialogues, DialogueSource, Response
-from ppo_gym.envs.episode import TextEpisode
+from ppo_gym.envs.dialogue import Dialogues
+from ppo_gym.envs.episode import Partner, Response, TextEpisode, transcript
 from ppo_gym.envs.info import ReplyInfo
-from ppo_gym.envs.rewards import Rewards, RewardSources
+from ppo_gym.envs.observations import (
+    SHORTER_EPISODES,
+    Observer,
+    fit_prompts_to,
+    tokens_after_prompt,
+)
+from ppo_gym.envs.prompt_checks import PromptChecker, Warner
+from ppo_gym.envs.rewards import Rewards
 from ppo_gym.envs.settings import TextKeywords, TextSettings
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.envs.tools import ToolUse
+from ppo_gym.errors import InputError
 from ppo_gym.models.pretrained import context_beside, load_tokenizer, portable_name
 from ppo_gym.models.revisions import repository
-
-Observation = dict[str, np.ndarray]
-
-SHORTER_EPISODES = (
-    "Lower max_new_tokens (--max-new-tokens) or max_prompt_tokens (--max-prompt-tokens) or, in a "
-    "dialogue, max_turns (--max-turns) or max_episode_tokens (--max-episode-tokens)."
-)
-_ANSWER_TOKENS = 128
-_PROMPTS_MEASURED = 1000  # at the start; the others are tokenised when their turn comes
 
 
 @dataclass
@@ -48,57 +46,50 @@ class Outcome:
 
 
 class TextTask:
-    """Starts, extends and scores episodes, which the env keeps. The arguments are `TextEnv`'s."""
+    """Starts, extends and scores episodes, which the env keeps."""
 
-    def __init__(
-        self,
-        *,
-        tokenizer: TokenizerSource | None,
-        prompts: DataSource | None,
-        reward: RewardSources | None,
-        eval_prompts: HeldOutSource | None,
-        dialogue: DialogueSource | None,
-        **given: Unpack[TextKeywords],
-    ) -> None:
+    def __init__(self, sources: Sources, **given: Unpack[TextKeywords]) -> None:
         settings = TextSettings.of(dict(given))
-        if tokenizer is None:
-            raise InputError("A text env needs tokenizer=, which can be the model's name.")
-        if reward in ([], (), {}):
-            reward = None
-        check_arguments(
-            {**given, "eval_prompts": eval_prompts},
-            has_prompts=prompts is not None,
-            has_reward=reward is not None,
-            has_dialogue=dialogue is not None,
-        )
-
-        self._budget = _tokens_after_prompt(settings, is_dialogue=dialogue is not None)
+        check_arguments(sources, given)
+        caller, self._dialogues, self._tools = Caller(settings), None, None
+        if sources.dialogue is not None:
+            self._dialogues = Dialogues(sources.dialogue, settings, caller)
+            settings = TextSettings.of({**self._dialogues.hooks.env_defaults, **given})
+        self._budget = tokens_after_prompt(settings, sources.has_turns)
         length = settings.max_prompt_tokens + self._budget
         limits.EPISODE_TOKENS.check(length, "An episode could have", SHORTER_EPISODES)
 
-        caller, workers = Caller(settings), settings.dialogue_workers
-        self._dialogues = None if dialogue is None else Dialogues(dialogue, caller, workers)
-        self._prompts, self._held_out = load_prompts(prompts, eval_prompts, settings.prompt_column)
-        self.rewards = None if reward is None else Rewards(reward, settings, caller)
-        self.tokenizer = _as_tokenizer(tokenizer)
-
+        self._prompts, self._held_out = load_prompts(
+            sources.prompts, sources.eval_prompts, settings.prompt_column, sources.makes_prompts
+        )
+        self.tokenizer = _as_tokenizer(sources.tokenizer)
+        self._context = context_beside(self.tokenizer)
+        if settings.task:  # a game's own number of turns may be more than any model reads
+            self._budget = min(
+                self._budget, max(self._context // 2, self._context - settings.max_prompt_tokens)
+            )
         if "max_prompt_tokens" not in given:
-            settings = _fit_prompts_to_context(settings, self.tokenizer, self._budget)
-        self.settings = settings
-        self._codec = Codec(self.tokenizer, settings)
-        self.length = settings.max_prompt_tokens + self._budget
-        self.action_space = spaces.Discrete(len(self.tokenizer))
-        self.observation_space = _observation_space(len(self.tokenizer), self.length)
+            settings = fit_prompts_to(self._context, settings, self._budget)
+        self.settings, self._codec = settings, Codec(self.tokenizer, settings)
 
-        self._warned: set[str] = set()
-        self._check_prompts(self._prompts, "prompts")
-        self._check_prompts(self._held_out, "held-out prompts")
-        if self._dialogues is not None:
-            self._check_judges(Row("Hello.", [], "A dialogue"))
+        if sources.has_tools:
+            # Tools that were written for TRL need not be safe in threads.
+            own = replace(settings, dialogue_workers=given.get("dialogue_workers", 1))
+            factory = sources.environment_factory
+            self._tools = ToolUse(sources.tools, factory, self._codec.chat, own, caller)
+        self._partners: list[Partner] = [x for x in (self._tools, self._dialogues) if x]
+        self.rewards = self._load_rewards(sources, caller)
+
+        has_choices = settings.choices or (self._dialogues and self._dialogues.hooks.legal_replies)
+        length = settings.max_prompt_tokens + self._budget
+        self.observe = Observer(len(self.tokenizer), length, bool(has_choices))
+        self.action_space = spaces.Discrete(len(self.tokenizer))
+        self._warner = Warner()
+        self._check_prompts(sources)
 
     def held_out(self) -> "TextTask":
-        """A dialogue needs no prompts of its own for that: evaluation gives it other seeds."""
-        if self._held_out is None and self._dialogues is None:
+        """Episodes that a seed makes need no prompts for that: evaluation has other seeds."""
+        if self._held_out is None and self._prompts is not None:
             raise InputError("No prompts are held out. Pass eval_prompts: a share, count or file.")
         task = copy.copy(self)
         task._prompts = self._held_out
@@ -107,33 +98,37 @@ class TextTask:
 
     def start(self, seed: int | None, rng: np.random.Generator) -> TextEpisode:
         """A seed is an episode number: consecutive ones go through the prompts without repeats."""
-        dialogue = None
-        columns: dict[str, object] = {}
-        if self._dialogues is not None:
-            seed = int(rng.integers(2**63))
-            dialogue, prompt = self._dialogues.start(seed) or (None, "")
-            row, start_id = Row(prompt, [], f"What {self._dialogues.name} asked"), f"seed {seed}"
+        own_seed = int(rng.integers(2**63)) if seed is None or self._partners else seed
+        seed = own_seed if seed is None else seed
+        if self._prompts is None:
+            episode = TextEpisode(
+                Row("", [], f"Episode {seed}"), {}, seed, own_seed, f"seed {seed}"
+            )
         else:
-            assert self._prompts is not None
-            if seed is None:
-                seed = int(rng.integers(2**63))
             row, columns = self._prompts.row(seed, as_chat=self._codec.chat is not None)
-            start_id = str(row.prompt)
-        tokens, shown, was_cut = self._codec.encode_prompt(row)
-        if was_cut:
-            self._warn_of_cut("A prompt is")
-        limit = len(tokens) + self._budget
-        episode = TextEpisode(row, columns, dialogue, tokens, shown, limit, seed, start_id)
-        episode.has_failed = self._dialogues is not None and dialogue is None
+            episode = TextEpisode(row, columns, seed, own_seed, str(row.prompt or row.where))
+        for partner in reversed(self._partners):  # a dialogue's prompt gets the tools
+            if not episode.has_failed:
+                partner.start(episode)
+        self._show(episode, episode.row)
         return episode
 
     def add_token(self, episode: TextEpisode, token: int) -> None:
         """If the token completes the reply, the episode is `waiting` for `answer`."""
         if not 0 <= token < self.action_space.n:
             raise InputError(f"The action {token} is no token: ids are in {self.action_space}.")
+        choices = episode.choices
+        if choices and token not in choices.allowed(episode.reply):
+            episode.has_failed = True
+            message = 'An action was not in the observation\'s "allowed_ids".'
+            self._warner.once("illegal", f"{message} Such an episode ends, and is left out.")
         episode.tokens.append(token)
         episode.reply.append(token)
-        episode.ended = self._codec.has_ended(episode.reply)
+        episode.steps += 1
+        if choices:
+            episode.ended = choices.spelled_by(episode.reply) is not None
+        else:
+            episode.ended = self._codec.has_ended(episode.reply)
         reply_is_full = len(episode.reply) == self.settings.max_new_tokens
         episode_is_full = len(episode.tokens) == episode.limit
         episode.waiting = episode.ended or reply_is_full or episode_is_full or episode.has_failed
@@ -142,34 +137,39 @@ class TextTask:
         """Answer the complete replies of `episodes`, all together. Each then has `earned`
         something, and either goes on or `is_complete`."""
         for episode in episodes:
-            text = self._codec.decode_reply(episode.context, episode.reply)
+            text = episode.choices and episode.choices.spelled_by(episode.reply)
+            if text is None:
+                text = self._codec.decode_reply(episode.context, episode.reply)
             episode.turns.append({"role": "assistant", "content": text})
-        for episode, response in zip(episodes, self._respond(episodes), strict=True):
-            answer, reward = response or (None, 0.0)
-            reward -= self.settings.length_penalty * len(episode.reply)
+        responses: dict[TextEpisode, Response] = {}
+        for partner in self._partners:
+            unanswered = [x for x in episodes if x not in responses and not x.has_failed]
+            answers = zip(unanswered, partner.answer(unanswered), strict=True)
+            responses |= {episode: response for episode, response in answers if response}
+        for episode in episodes:
+            response = responses.get(episode, Response([]))
+            episode.earned = response.reward - self.settings.length_penalty * len(episode.reply)
             if not episode.ended:
-                reward -= self.settings.no_end_penalty
-            episode.earned, episode.has_failed = reward, response is None
-            episode.is_complete = episode.waiting = not self._next_turn(episode, answer)
+                episode.earned -= self.settings.no_end_penalty
+            episode.is_complete = episode.waiting = not self._next_turn(episode, response)
 
     def finish(self, episodes: list[TextEpisode]) -> list[Outcome]:
         """Score complete episodes, all together."""
-        outcomes = [Outcome(episode.earned, episode.info()) for episode in episodes]
-        for episode, outcome in zip(episodes, outcomes, strict=True):
+        outcomes = []
+        for episode in episodes:
+            for partner in self._partners:
+                partner.finish(episode)
             episode.waiting, episode.done = False, True
+            outcomes.append(Outcome(episode.earned, episode.info()))
             if episode.has_failed:
-                outcome.info["exclude_episode"] = True
+                outcomes[-1].info["exclude_episode"] = True
         self._add_scores(episodes, outcomes)
         return outcomes
 
-    def observe(self, episodes: list[TextEpisode]) -> Observation:
-        """The tokens so far, padded on the right: `[episodes, length]`."""
-        ids = np.zeros((len(episodes), self.length), np.int64)
-        mask = np.zeros(ids.shape, np.int8)
-        for i, episode in enumerate(episodes):
-            ids[i, : len(episode.tokens)] = episode.tokens
-            mask[i, : len(episode.tokens)] = 1
-        return {"attention_mask": mask, "input_ids": ids}
+    def turn_info(self) -> dict[str, float]:
+        """Of a step after which another turn begins."""
+        gamma = self.settings.turn_gamma
+        return {"step_discount": gamma} if gamma < 1 else {}
 
     def render(self, episode: TextEpisode) -> str:
         return cast(str, self.tokenizer.decode(episode.tokens))
@@ -181,12 +181,13 @@ class TextTask:
             text = preview.sequence(
                 episode.row.where, self.tokenizer, np.array(episode.tokens), None
             )
-            shown.append(f"{text}{preview.START}the reply{preview.END}")
+            reply = " | ".join(episode.legal_replies or self.settings.choices or ["the reply"])
+            shown.append(f"{text}{preview.START}{reply}{preview.END}")
         return preview.page(shown, has_marks=True)
 
     def describe(self) -> dict[str, object]:
         settings = dict(vars(self.settings))
-        del settings["fast_paths"]  # it changes the speed, and not the task
+        del settings["fast_paths"], settings["trust_code"]  # they do not change the task
         return {
             **settings,
             "end_tokens": sorted(self._codec.end_tokens),
@@ -195,6 +196,7 @@ class TextTask:
             "rewards": list(self.rewards.functions) if self.rewards else [],
             "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues.name if self._dialogues else None,
+            "tools": self._tools.names if self._tools else [],
             **_describe_prompts(self._prompts, "training"),
             **_describe_prompts(self._held_out, "held_out"),
             "rows_fingerprint": [
@@ -202,32 +204,48 @@ class TextTask:
             ],
         }
 
-    def _respond(self, episodes: list[TextEpisode]) -> list[Response | None]:
-        if self._dialogues is None:
-            return [(None, 0.0)] * len(episodes)
-        dialogues = [episode.dialogue for episode in episodes if episode.dialogue is not None]
-        replies = [episode.last_reply for episode in episodes if episode.dialogue is not None]
-        responses = iter(self._dialogues.respond(dialogues, replies))
-        return [None if episode.dialogue is None else next(responses) for episode in episodes]
+    def _show(self, episode: TextEpisode, row: Row) -> None:
+        """Begin a reply to a prompt that stands alone."""
+        episode.tokens, episode.shown, was_cut = self._codec.encode_prompt(row)
+        if was_cut:
+            self._warner.of_cut("A prompt is", self.settings.max_prompt_tokens)
+        episode.limit = len(episode.tokens) + self._budget
+        if self._partners and len(episode.tokens) < self._context:
+            episode.limit = min(episode.limit, self._context)
+        episode.reply, episode.choices = [], self._choices(episode, episode.tokens)
 
-    def _next_turn(self, episode: TextEpisode, answer: str | None) -> bool:
-        """Show the answer, if there is one and both a turn and a token are left to reply to it."""
-        if answer is None or episode.reply_count == self.settings.max_turns:
-            return False
-        messages = as_messages(answer, "user")
-        ids, shown = self._codec.encode_answer(
-            episode.shown, episode.context, episode.reply, messages
+    def _choices(self, episode: TextEpisode, context: list[int]) -> Choices | None:
+        texts = episode.legal_replies or self.settings.choices
+        return (
+            self._codec.encode_choices(context, texts) if texts and not episode.has_failed else None
         )
-        if len(ids) >= episode.limit:
-            self._warn_once(
+
+    def _next_turn(self, episode: TextEpisode, response: Response) -> bool:
+        """Show the answer, if there is one and both a turn and room are left to reply to it."""
+        if not response.messages or len(episode.answers) + 1 == self.settings.max_turns:
+            return False
+        if not self.settings.history:
+            self._show(episode, replace(episode.row, prompt=transcript(response.messages)))
+        elif not self._append(episode, response):
+            return False
+        episode.turns += response.messages
+        episode.answers.append((episode.steps, transcript(response.messages)))
+        return True
+
+    def _append(self, episode: TextEpisode, response: Response) -> bool:
+        ids, shown = self._codec.encode_answer(
+            episode.shown, episode.context, episode.reply, response
+        )
+        choices = self._choices(episode, ids)
+        if len(ids) + (choices.longest if choices else 1) > episode.limit:
+            self._warner.once(
                 "overflow",
                 f"An answer of {len(ids) - len(episode.tokens)} tokens left no room in "
-                f"max_episode_tokens ({self._budget}). Such an episode ends there, and keeps its "
-                "rewards so far.",
+                f"max_episode_tokens ({self._budget}) or in the model's context. Such an episode "
+                "ends there, and keeps its rewards so far.",
             )
             return False
-        episode.tokens, episode.shown, episode.reply = ids, shown, []
-        episode.turns += messages
+        episode.tokens, episode.shown, episode.reply, episode.choices = ids, shown, [], choices
         return True
 
     def _add_scores(self, episodes: list[TextEpisode], outcomes: list[Outcome]) -> None:
@@ -236,119 +254,59 @@ class TextTask:
             return
         groups = [episode.seed for episode in whole.values()]
         chats = [self._conversation(episode.row, episode.turns) for episode in whole.values()]
-        scores = self.rewards(self._reward_arguments(list(whole.values())), chats, groups)
+        scores = self.rewards(_reward_arguments(list(whole.values())), chats, groups)
         for i, score in zip(whole, scores, strict=True):
             outcome = outcomes[i]
             outcome.reward += score.total or 0.0
-            outcome.info["metrics"] = score.metrics
+            outcome.info["metrics"] = outcome.info.get("metrics", {}) | score.metrics
             outcome.info["extra"] = score.extra
             if score.total is None:
                 outcome.info["exclude_episode"] = True
 
-    def _reward_arguments(self, episodes: list[TextEpisode]) -> Columns:
-        names = episodes[0].columns
-        return {
-            **{name: [episode.columns[name] for episode in episodes] for name in names},
-            "prompts": [episode.prompt for episode in episodes],
-            "completions": [episode.completion() for episode in episodes],
-            "completion_ids": [episode.reply for episode in episodes],
-        }
-
     def _conversation(self, row: Row, turns: Messages) -> Conversation | None:
-        if self._codec.chat is None and self._dialogues is None and not row.system:
+        if self._codec.chat is None and not self._partners and not row.system:
             return None
         prompt = row.conversation(self.settings.system_prompt)
-        messages = with_reply(prompt.messages, turns[0]) + turns[1:]
-        return Conversation(
-            messages, row.tools, {**(self.settings.chat_template_kwargs or {}), **row.options}
-        )
+        options = {**(self.settings.chat_template_kwargs or {}), **row.options}
+        return Conversation(with_reply(prompt.messages, turns[0]) + turns[1:], row.tools, options)
 
-    def _check_prompts(self, prompts: Prompts | None, name: str) -> None:
-        """Say at the start what would otherwise show in mid-run."""
-        if prompts is None:
-            return
-        self._count_long_prompts(prompts, name)
-        taken = self.rewards.check_columns(prompts.column_names) if self.rewards else set()
-        if unseen := [column for column in prompts.unseen_columns if column not in taken]:
-            message = f'The model is not shown the column "{unseen[0]}" of {prompts.name}.'
-            self._warn_once("unseen", f"{message} If it is part of the prompt, join the two.")
-
-    def _check_row(self, row: Row) -> bool:
-        """Whether it must be cut. Raises if the policy's or a judge's template refuses it."""
-        chat = self._codec.chat
-        if chat is None and (row.tools or row.options):
-            self._warn_once(
-                "template",
-                f"No chat template is in use, so the tools and the chat_template_kwargs of "
-                f"{row.where} are left out.",
+    def _load_rewards(self, sources: Sources, caller: Caller) -> Rewards | None:
+        own = self._tools.rewards if self._tools else {}
+        if sources.has_reward or own:
+            given = [] if sources.reward is None else sources.reward
+            return Rewards(given, own, self.settings, caller)
+        if self._dialogues is None:
+            raise InputError(
+                "Nothing scores an episode. Pass reward=, or add get_reward to your class."
             )
-        if chat is not None and row.options:
-            try:
-                chat.check_options(row.options)
-            except InputError as error:
-                self._warn_once("options", f"{row.where}: {error}")
-        *_, was_cut = self._codec.encode_prompt(row)
-        self._check_judges(row)
-        return was_cut
+        return None
 
-    def _check_judges(self, row: Row) -> None:
-        whole = self._conversation(row, as_messages("Yes.", "assistant"))
-        if self.rewards is not None and whole is not None:
-            self.rewards.check_conversation(whole)
-
-    def _count_long_prompts(self, prompts: Prompts, name: str) -> None:
-        measured, as_chat = min(len(prompts), _PROMPTS_MEASURED), self._codec.chat is not None
-        too_long = sum(self._check_row(prompts.row(i, as_chat)[0]) for i in range(measured))
-        if too_long == 0:
-            return
-        count = str(too_long)
-        if measured < len(prompts):
-            count = f"About {too_long * len(prompts) // measured:,}"
-        self._warned.discard("cut")  # the held-out prompts get a warning of their own
-        self._warn_of_cut(f"{count} of {len(prompts):,} {name} are")
-
-    def _warn_of_cut(self, subject: str) -> None:
-        limit = self.settings.max_prompt_tokens
-        message = f"{subject} over max_prompt_tokens ({limit}): the beginning is cut off."
-        self._warn_once("cut", message)
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, InputWarning, stacklevel=1)
+    def _check_prompts(self, sources: Sources) -> None:
+        checker = PromptChecker(self._codec, self.rewards, self._conversation, self._warner)
+        others = ["environments"] if sources.environment_factory else []
+        checker.check_columns(self._prompts, others, all_are_used=sources.makes_prompts)
+        if self._held_out is not None:
+            checker.check_columns(self._held_out, others, all_are_used=sources.makes_prompts)
+        if self._prompts is None:
+            checker.check_judges(Row("Hello.", [], "A dialogue"))
+        for name, prompts in (("prompts", self._prompts), ("held-out prompts", self._held_out)):
+            if prompts is not None:
+                checker.check_rows(prompts, name, self.settings.max_prompt_tokens)
 
 
-def _as_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerBase:
+def _as_tokenizer(source: object) -> PreTrainedTokenizerBase:
     if isinstance(source, str | os.PathLike):
         return load_tokenizer(source, "tokenizer")
-    return source
+    return cast(PreTrainedTokenizerBase, source)
 
 
-def _tokens_after_prompt(settings: TextSettings, is_dialogue: bool) -> int:
-    """The most that an episode may have."""
-    if not is_dialogue:
-        return settings.max_new_tokens
-    if settings.max_episode_tokens is not None:
-        return settings.max_episode_tokens
-    answers = settings.max_turns - 1
-    return settings.max_turns * settings.max_new_tokens + answers * _ANSWER_TOKENS
-
-
-def _fit_prompts_to_context(
-    settings: TextSettings, tokenizer: PreTrainedTokenizerBase, budget: int
-) -> TextSettings:
-    """Lower `max_prompt_tokens` to what the model's context leaves beside `budget` tokens."""
-    room = context_beside(tokenizer) - budget
-    if 0 < room < settings.max_prompt_tokens:
-        return replace(settings, max_prompt_tokens=room)
-    return settings
-
-
-def _observation_space(vocabulary_size: int, length: int) -> spaces.Dict:
-    return spaces.Dict(
-        input_ids=spaces.Box(0, vocabulary_size - 1, (length,), np.int64),
-        attention_mask=spaces.Box(0, 1, (length,), np.int8),
-    )
+def _reward_arguments(episodes: list[TextEpisode]) -> Columns:
+    return {
+        **{name: [episode.columns[name] for episode in episodes] for name in episodes[0].columns},
+        "prompts": [episode.prompt for episode in episodes],
+        "completions": [episode.completion() for episode in episodes],
+        "completion_ids": [episode.reply for episode in episodes],
+    }
 
 
 def _describe_prompts(prompts: Prompts | None, split: str) -> dict[str, object]:

@@ -6,12 +6,14 @@ from typing import Any, SupportsInt, Unpack
 import gymnasium as gym
 
 from ppo_gym.data.sources import DataSource
-from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource
+from ppo_gym.envs.arguments import HeldOutSource, Sources, TokenizerSource
 from ppo_gym.envs.dialogue import DialogueSource
 from ppo_gym.envs.episode import TextEpisode
+from ppo_gym.envs.observations import Observation
 from ppo_gym.envs.rewards import RewardSources
 from ppo_gym.envs.settings import TextKeywords
-from ppo_gym.envs.task import Observation, TextTask
+from ppo_gym.envs.task import TextTask
+from ppo_gym.envs.tools import FactorySource, ToolSources
 
 
 class TextEnv(gym.Env):
@@ -27,7 +29,9 @@ class TextEnv(gym.Env):
     - `reward`: a function, `file.py:function`, or a classifier as `NAME` or `NAME#LABEL`; or a
       list or dict of those.
     - `eval_prompts`: for `held_out()`; a share or count of `prompts`, or prompts of their own.
-    - `dialogue`: in place of `prompts`, a `Dialogue` class or `file.py:Class`.
+    - `dialogue`: a `Dialogue` class or `file.py:Class`. With `prompts`, each one gets a row.
+    - `tools`: functions that the model may call, or their names as `file.py:function`.
+    - `environment_factory`: a class whose methods are tools, as in TRL.
     - `render_mode`: with "ansi", `render()` gives the episode so far as text.
     - any of `TextSettings`.
 
@@ -44,21 +48,25 @@ class TextEnv(gym.Env):
         reward: RewardSources | None = None,
         eval_prompts: HeldOutSource | None = None,
         dialogue: DialogueSource | None = None,
+        tools: ToolSources | None = None,
+        environment_factory: FactorySource | None = None,
         render_mode: str | None = None,
         **settings: Unpack[TextKeywords],
     ) -> None:
         self.render_mode = render_mode
-        self._task = TextTask(
+        sources = Sources(
             tokenizer=tokenizer,
             prompts=prompts,
             reward=reward,
             eval_prompts=eval_prompts,
             dialogue=dialogue,
-            **settings,
+            tools=tools,
+            environment_factory=environment_factory,
         )
+        self._task = TextTask(sources, **settings)
         self._episode: TextEpisode | None = None
         self.tokenizer = self._task.tokenizer
-        self.observation_space = self._task.observation_space
+        self.observation_space = self._task.observe.space
         self.action_space = copy.deepcopy(self._task.action_space)
 
     def held_out(self) -> "TextEnv":
@@ -86,7 +94,7 @@ class TextEnv(gym.Env):
             return self._observe(episode), 0.0, False, False, {}
         self._task.answer([episode])
         if not episode.is_complete:
-            return self._observe(episode), episode.earned, False, False, {}
+            return self._observe(episode), episode.earned, False, False, self._task.turn_info()
         [outcome] = self._task.finish([episode])
         return self._observe(episode), outcome.reward, True, False, dict(outcome.info)
 

@@ -13,12 +13,14 @@ from gymnasium.vector.utils import batch_space
 from ppo_gym import limits
 from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.data.sources import DataSource
-from ppo_gym.envs.arguments import HeldOutSource, TokenizerSource
+from ppo_gym.envs.arguments import HeldOutSource, Sources, TokenizerSource
 from ppo_gym.envs.dialogue import DialogueSource
 from ppo_gym.envs.episode import TextEpisode
+from ppo_gym.envs.observations import SHORTER_EPISODES, Observation
 from ppo_gym.envs.rewards import RewardSources
 from ppo_gym.envs.settings import TextKeywords
-from ppo_gym.envs.task import SHORTER_EPISODES, Observation, TextTask
+from ppo_gym.envs.task import TextTask
+from ppo_gym.envs.tools import FactorySource, ToolSources
 from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
 
@@ -51,22 +53,28 @@ class TextVectorEnv(VectorEnv):
         reward: RewardSources | None = None,
         eval_prompts: HeldOutSource | None = None,
         dialogue: DialogueSource | None = None,
+        tools: ToolSources | None = None,
+        environment_factory: FactorySource | None = None,
         render_mode: str | None = None,
         **settings: Unpack[TextKeywords],
     ) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
         limits.COPIED_ENVS.check(self.num_envs, "num_envs (--num-envs) asks for", "Lower it.")
         self.render_mode = render_mode
-        task = TextTask(
+        sources = Sources(
             tokenizer=tokenizer,
             prompts=prompts,
             reward=reward,
             eval_prompts=eval_prompts,
             dialogue=dialogue,
-            **settings,
+            tools=tools,
+            environment_factory=environment_factory,
         )
+        task = TextTask(sources, **settings)
         way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."
-        limits.OBSERVED_TOKENS.check(self.num_envs * task.length, "The envs could hold", way_out)
+        limits.OBSERVED_TOKENS.check(
+            self.num_envs * task.observe.length, "The envs could hold", way_out
+        )
         with explaining_memory(way_out):
             self._use(task)
 
@@ -108,7 +116,7 @@ class TextVectorEnv(VectorEnv):
         truncated = np.zeros(self.num_envs, bool)
         infos: dict[str, Any] = {}
         if not self._may_idle or all(episode.waiting or episode.done for episode in episodes):
-            self._answer(rewards)
+            infos = self._answer(rewards)
             ready = self._ready_to_finish()
             outcomes = self._task.finish([episodes[i] for i in ready])
             for i, outcome in zip(ready, outcomes, strict=True):
@@ -142,14 +150,17 @@ class TextVectorEnv(VectorEnv):
     def compares_groups(self) -> bool:
         return self._task.rewards is not None and self._task.rewards.compare_groups
 
-    def _answer(self, rewards: np.ndarray) -> None:
+    def _answer(self, rewards: np.ndarray) -> dict[str, Any]:
         """Answers the complete replies, and pays those after which the episode goes on."""
         replied = {i: x for i, x in enumerate(self._episodes) if x.waiting and not x.is_complete}
         if replied:
             self._task.answer(list(replied.values()))
+        infos: dict[str, Any] = {}
         for i, episode in replied.items():
             if not episode.is_complete:
                 rewards[i] = episode.earned
+                infos = self._add_info(infos, self._task.turn_info(), i)
+        return infos
 
     def _ready_to_finish(self) -> list[int]:
         """In a whole-episode rollout, a group is scored when its last dialogue has ended."""
@@ -165,9 +176,9 @@ class TextVectorEnv(VectorEnv):
         self._rngs = [np.random.default_rng() for _ in range(self.num_envs)]
         self._may_idle = False
         self.tokenizer = task.tokenizer
-        self.single_observation_space = task.observation_space
+        self.single_observation_space = task.observe.space
         self.single_action_space = task.action_space
-        self.observation_space = batch_space(task.observation_space, self.num_envs)
+        self.observation_space = batch_space(task.observe.space, self.num_envs)
         self.action_space = batch_space(task.action_space, self.num_envs)
 
     def _seeds(self, seed: int | Sequence[int | None] | None) -> list[int | None]:

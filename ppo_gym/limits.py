@@ -32,6 +32,7 @@ MLP_WEIGHTS = Limit(2**28, "weights")
 LORA_RANK = Limit(2**12, "dimensions")
 EPISODE_TOKENS = Limit(2**22, "tokens")
 OBSERVED_TOKENS = Limit(2**27, "tokens")  # of all envs together
+CHOICES = Limit(256, "legal replies")
 
 DATA_FILE = Limit(2**30, "bytes")
 SETTINGS_FILE = Limit(2**20, "bytes")

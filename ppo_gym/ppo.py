@@ -136,6 +136,7 @@ class PPO:
             group=torch.arange(self.envs.num_envs) // config.group_size,
             gamma=config.gamma,
             gae_lambda=config.gae_lambda,
+            discounts=buffer.discounts,
         )
         old_values = values if self._uses_critic else None
         batch = self.learner.batch_of(buffer, self.advantage(rollout), old_values, reference)

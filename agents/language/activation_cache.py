@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ppo_gym.agents.language.tokens import TokenBatch
+from ppo_gym.agents.language.tokens import TokenBatch, extends
 from ppo_gym.models.causal_lm import blocks_of, replacing_forward
 
 
 class ActivationCache:
-    """The output of a trunk's frozen blocks in each env's last episode of one rollout."""
+    """The output of a trunk's frozen blocks for each sequence of one rollout."""
 
     def __init__(self, trunk: nn.Module) -> None:
         self.trunk = trunk
@@ -22,9 +22,10 @@ class ActivationCache:
         self.frozen_fraction = len(self.blocks) / len(blocks_of(trunk))
         self._frozen_weights = [weight for weight in trunk.parameters() if not weight.requires_grad]
         self._recorded_versions = self._weight_versions()
-        self._tokens: dict[int, np.ndarray] = {}  # by env
-        self._outputs: dict[int, list[Tensor]] = {}  # by env, in pieces of [tokens, hidden]
-        self._env_by_key: dict[bytes, int] = {}  # built when it is first needed
+        self._newest: dict[int, np.ndarray] = {}  # by env
+        self._outputs: dict[int, list[Tensor]] = {}  # of those, in pieces of [tokens, hidden]
+        self._earlier: dict[bytes, list[Tensor]] = {}  # by their key in a `TokenBatch`
+        self._all: dict[bytes, list[Tensor]] = {}  # built when it is first needed
 
     @contextmanager
     def capturing(self) -> Iterator[list[Tensor]]:
@@ -42,20 +43,22 @@ class ActivationCache:
         if len(output) < len(tokens):
             self._outputs[env].append(output)
         else:
+            if env in self._newest and not extends(tokens, self._newest[env]):
+                self._earlier[self._newest[env].tobytes()] = self._outputs[env]
             self._outputs[env] = [output[-len(tokens) :].clone()]
-        self._tokens[env] = tokens
-        self._env_by_key = {}
+        self._newest[env] = tokens
+        self._all = {}
 
     def covers(self, batch: TokenBatch) -> bool:
         """Whether all of it is recorded, and no frozen weight was changed or unfrozen since."""
-        if not batch.keys or not all(key in self._envs() for key in batch.keys):
+        if not batch.keys or not all(key in self._by_key() for key in batch.keys):
             return False
         return self._weight_versions() == self._recorded_versions
 
     @contextmanager
     def replaying(self, batch: TokenBatch) -> Iterator[None]:
         """Around a plain pass over a batch that it `covers`. The frozen blocks compute nothing."""
-        rows = [torch.cat(self._outputs[self._envs()[key]]) for key in batch.keys]
+        rows = [torch.cat(self._by_key()[key]) for key in batch.keys]
         length = batch.input_ids.shape[1]
         output = torch.stack([pad(row, (0, 0, 0, length - len(row))) for row in rows])
 
@@ -65,11 +68,11 @@ class ActivationCache:
         with replacing_forward(self.blocks, lambda block: replay):
             yield
 
-    def _envs(self) -> dict[bytes, int]:
-        """The env of each recorded sequence, by its key in a `TokenBatch`."""
-        if not self._env_by_key:
-            self._env_by_key = {tokens.tobytes(): env for env, tokens in self._tokens.items()}
-        return self._env_by_key
+    def _by_key(self) -> dict[bytes, list[Tensor]]:
+        if not self._all:
+            newest = {tokens.tobytes(): self._outputs[env] for env, tokens in self._newest.items()}
+            self._all = self._earlier | newest
+        return self._all
 
     def _weight_versions(self) -> list[tuple[int, int, bool]]:
         return [(x.data_ptr(), x._version, x.requires_grad) for x in self._frozen_weights]

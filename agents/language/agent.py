@@ -18,7 +18,7 @@ from ppo_gym.agents.language.fast_passes import FastPasses
 from ppo_gym.agents.language.passes import Passes, PlainPasses
 from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.settings import LanguageSettings
-from ppo_gym.agents.language.tokens import TokenBatch, TokenStore, unpadded
+from ppo_gym.agents.language.tokens import TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
 from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.errors import InputError
@@ -35,7 +35,7 @@ class LanguageAgent(nn.Module):
     """A causal model of transformers as a policy over its tokens, with a value head.
 
     It works on any env whose observation has `input_ids` and `attention_mask`, and whose actions
-    are the tokenizer's ids.
+    are the tokenizer's ids. If the observation has `allowed_ids`, it chooses among those.
 
     Args:
         model: A name, a folder, or the model itself, which is then changed in place. Given a LoRA
@@ -142,7 +142,7 @@ class LanguageAgent(nn.Module):
             if "decoder" not in cache:
                 cache["decoder"] = self._passes.new_decoder(self._trunk, self.is_sharded)
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
-        log_probs = self._log_probs(hidden)
+        log_probs = self._log_probs(hidden, allowed_ids(obs, hidden.device))
         tokens = sample_categorical(log_probs, deterministic)
         log_prob = log_prob_of(log_probs, tokens)
         if self.critic is not None and self.critic.trunk is None:
@@ -244,7 +244,7 @@ class LanguageAgent(nn.Module):
         with self._passes.around_policy(self._lm, self.is_sharded):
             hidden = self._hidden(self._trunk, batch)
             scores = scoring.score_actions(
-                self._log_probs, hidden, actions, self._vocabulary_size, with_entropy
+                self._log_probs, hidden, actions, batch.allowed, self._vocabulary_size, with_entropy
             )
         return hidden, scores
 
@@ -253,12 +253,14 @@ class LanguageAgent(nn.Module):
         with self._autocast():
             return self._passes.hidden(trunk, batch, self.is_sharded)
 
-    def _log_probs(self, hidden: Tensor) -> Tensor:
+    def _log_probs(self, hidden: Tensor, allowed: Tensor | None) -> Tensor:
         """`[rows, vocabulary]`. The logits stay in fp32, where bf16 would do the most harm."""
         model = self._lm
         with self._passes.around_head(model, hidden, self.precision):
             logits = causal_lm.head_of(model)(hidden.float())
-        return scoring.token_log_probs(logits, self._vocabulary_size, self.settings.temperature)
+        return scoring.token_log_probs(
+            logits, self._vocabulary_size, self.settings.temperature, allowed
+        )
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"

@@ -1,29 +1,40 @@
 """From the trunk's output to log-probs, without holding all of a batch's logits at once."""
 
 from collections.abc import Callable
+from itertools import repeat
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ppo_gym.agents.categorical import categorical_entropy, log_prob_of
+from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, masked
 
 MAX_LOGITS = 2**25  # held at once in the update: 128 MB
 
 
-def token_log_probs(logits: Tensor, vocabulary_size: int, temperature: float) -> Tensor:
-    """The distribution that is sampled from and trained, `[rows, vocabulary_size]`."""
+def token_log_probs(
+    logits: Tensor, vocabulary_size: int, temperature: float, allowed: Tensor | None
+) -> Tensor:
+    """The distribution that is sampled from and trained, `[rows, vocabulary_size]`.
+
+    `allowed` has each row's legal ids, padded with -1. A row without any is free.
+    """
     if logits.shape[1] > vocabulary_size:  # a head can be wider than its tokenizer
         logits = logits[:, :vocabulary_size]
     if temperature != 1:
         logits = logits / temperature
+    if allowed is not None:
+        is_legal = (allowed[:, :1] < 0).repeat(1, vocabulary_size + 1)  # the last is for padding
+        is_legal.scatter_(1, allowed % (vocabulary_size + 1), True)
+        logits = masked(logits, is_legal[:, : logits.shape[1]])
     return logits.log_softmax(-1)
 
 
 def score_actions(
-    log_probs_of: Callable[[Tensor], Tensor],
+    log_probs_of: Callable[[Tensor, Tensor | None], Tensor],
     hidden: Tensor,  # [steps, hidden]
     actions: Tensor,  # [steps]
+    allowed: Tensor | None,  # [steps, ids]
     vocabulary_size: int,
     with_entropy: bool,
 ) -> list[Tensor]:
@@ -32,8 +43,8 @@ def score_actions(
     More than `MAX_LOGITS` are computed in chunks, and computed again in the backward pass.
     """
 
-    def score(hidden: Tensor, actions: Tensor) -> list[Tensor]:
-        log_probs = log_probs_of(hidden)
+    def score(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
+        log_probs = log_probs_of(hidden, allowed)
         if not with_entropy:
             return [log_prob_of(log_probs, actions)]
         entropy = categorical_entropy(log_probs)
@@ -41,7 +52,8 @@ def score_actions(
 
     rows = max(1, MAX_LOGITS // vocabulary_size)
     if len(hidden) <= rows:
-        return score(hidden, actions)
-    chunks = zip(hidden.split(rows), actions.split(rows), strict=True)
+        return score(hidden, actions, allowed)
+    masks = repeat(None) if allowed is None else allowed.split(rows)
+    chunks = zip(hidden.split(rows), actions.split(rows), masks, strict=False)
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
     return [torch.cat(parts) for parts in zip(*scores, strict=True)]

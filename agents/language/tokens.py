@@ -21,6 +21,7 @@ class TokenBatch:
     position: Tensor  # [steps]
     shared: int = 0  # the length of the prefix that all sequences share, before the first step
     keys: tuple[bytes, ...] = ()  # each sequence in full, to look it up without the device
+    allowed: Tensor | None = None  # [steps, ids]: the legal ones, if any step has a mask
 
 
 class TokenStore:
@@ -31,6 +32,7 @@ class TokenStore:
         self._newest: dict[int, int] = {}  # by env: the index of its newest sequence
         self._sequence: list[int] = []  # by row
         self._position: list[int] = []  # by row
+        self._allowed: list[np.ndarray] = []  # by row, if the observations have a mask
         self._device = device
 
     def add(self, obs: Mapping[str, Tensor], env_ids: np.ndarray) -> None:
@@ -43,6 +45,8 @@ class TokenStore:
                 self._sequences.append(tokens)
             self._sequence.append(index)
             self._position.append(len(tokens) - 1)
+        if "allowed_ids" in obs:
+            self._allowed += [ids[ids >= 0] for ids in obs["allowed_ids"].cpu().numpy()]
 
     def batch(self, rows: np.ndarray) -> TokenBatch:
         used, sequence = np.unique([self._sequence[row] for row in rows], return_inverse=True)
@@ -58,6 +62,7 @@ class TokenStore:
             position=to_device(self._device, position),
             shared=int(is_common.cumprod().sum()),
             keys=tuple(self._sequences[index].tobytes() for index in used),
+            allowed=_padded([self._allowed[row] for row in rows if self._allowed], self._device),
         )
 
     def units(self) -> np.ndarray:
@@ -71,6 +76,22 @@ def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
     if not mask.any(1).all():
         raise InputError("An observation has no tokens. Start each episode with at least one.")
     return [row[real] for row, real in zip(ids, mask, strict=True)]
+
+
+def allowed_ids(obs: Mapping[str, Tensor], device: torch.device) -> Tensor | None:
+    if "allowed_ids" not in obs:
+        return None
+    return _padded([ids[ids >= 0] for ids in obs["allowed_ids"].cpu().numpy()], device)
+
+
+def _padded(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
+    """With -1. None if no row is restricted."""
+    if not (width := max(map(len, allowed), default=0)):
+        return None
+    padded = np.full((len(allowed), width), -1, np.int64)
+    for row, ids in zip(padded, allowed, strict=True):
+        row[: len(ids)] = ids
+    return to_device(device, padded)
 
 
 def extends(tokens: np.ndarray, earlier: np.ndarray) -> bool:

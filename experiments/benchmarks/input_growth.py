@@ -2,8 +2,8 @@
 
 python experiments/benchmarks/input_growth.py
 
-Each size runs in a process of its own. Time is the least of three tries, and memory is the growth of
-the peak resident size.
+Each size runs in a process of its own. Time is the least of three tries, and memory is the growth
+of the peak resident size.
 """
 
 import json

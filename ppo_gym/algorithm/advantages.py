@@ -28,6 +28,8 @@ class Rollout:
     """`[envs]`: envs with the same number began from the same start."""
     gamma: float
     gae_lambda: float
+    discounts: Tensor | float = 1.0
+    """What each step multiplies gamma by: 1, unless the env gives `info["step_discount"]`."""
 
 
 AdvantageEstimator = Callable[[Rollout], Tensor | tuple[Tensor, Tensor]]
@@ -42,9 +44,9 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     A_t     = delta_t + gamma lambda A_t+1      within an episode
     R_t     = A_t + V(s_t)
     """
-    valid = rollout.valid
-    deltas = rollout.rewards + rollout.gamma * rollout.next_values - rollout.values
-    decay = (rollout.gamma * rollout.gae_lambda * (valid & ~rollout.ends)).numpy()
+    valid, discounts = rollout.valid, rollout.discounts
+    deltas = rollout.rewards + rollout.gamma * discounts * rollout.next_values - rollout.values
+    decay = (rollout.gamma * rollout.gae_lambda * discounts * (valid & ~rollout.ends)).numpy()
     advantages = deltas.detach().where(valid, 0.0)
     a = advantages.numpy()  # the same memory, and far quicker row by row
     for t in reversed(range(len(a) - 1)):

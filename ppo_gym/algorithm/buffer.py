@@ -40,6 +40,7 @@ class RolloutBuffer:
     rewards: Tensor  # [steps, envs], in float64 so that scores add up exactly
     log_probs: Tensor  # [steps, envs]
     values: Tensor | None  # [steps, envs], if the agent gave them while it acted
+    discounts: Tensor  # [steps, envs]: the env's own, on top of gamma
     ends: Tensor  # [steps, envs]
     needs_bootstrap: Tensor  # [steps, envs]: the episode was truncated, or the rollout ran out
     episode: Tensor  # [steps, envs]: a number for each episode of the rollout
@@ -128,6 +129,7 @@ class RolloutBuffer:
             )
         self.acted = row >= 0
         self.rewards = torch.from_numpy(by_clock([x.rewards for x in transitions]))
+        self.discounts = 1 - torch.from_numpy(by_clock([x.decay for x in transitions])).float()
         self.ends, self.needs_bootstrap = torch.from_numpy(ends), torch.from_numpy(needs_bootstrap)
         return row
 

@@ -47,6 +47,8 @@ class ResetOptions(TypedDict, total=False):
 class StepInfo(TypedDict, total=False):
     waiting: np.ndarray
     """`[envs]`, after `may_idle`: these have had their action, and give its outcome later."""
+    step_discount: np.ndarray
+    """`[envs]`: discounts what follows this step, on top of gamma. It is 1 where it is left out."""
 
 
 class FinalInfo(TypedDict, total=False):

@@ -28,6 +28,7 @@ class Transition(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     finals: dict[int, Final]  # by env that ended
+    decay: np.ndarray  # 1 - the step's own discount
 
 
 class Stepper:
@@ -44,7 +45,7 @@ class Stepper:
         self.seconds = 0.0
         self.live = np.zeros(envs.num_envs, bool)
         self.waiting = np.zeros(envs.num_envs, bool)
-        self._whole_episodes = whole_episodes
+        self._whole_episodes, self._no_decay = whole_episodes, np.zeros(envs.num_envs)
         base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
         self._idles = whole_episodes and metadata.get("can_idle", False)
         declared = metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -93,8 +94,11 @@ class Stepper:
             waiting = cast(StepInfo, infos).get("waiting", np.zeros_like(live))
             live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
+        decay = self._no_decay
+        if "step_discount" in infos:
+            decay = (1 - infos["step_discount"]) * (live & infos.get("_step_discount", True))
         if not self._idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
-            return Transition(acted, self.waiting, np.array(rewards, float), done, done, {})
+            return Transition(acted, self.waiting, np.array(rewards, float), done, done, {}, decay)
         finals = {env: self._final(env, infos) for env in (done & live).nonzero()[0].tolist()}
         transition = Transition(
             acted,
@@ -103,6 +107,7 @@ class Stepper:
             np.logical_and(terminated, live),
             np.logical_and(truncated, live),
             finals,
+            decay,
         )
         if self._mode == AutoresetMode.DISABLED and done.any():
             self.obs, _ = self.envs.reset(options={"reset_mask": done.copy()})

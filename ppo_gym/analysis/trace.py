@@ -1,7 +1,7 @@
 """One episode of an iteration, step by step: as a table, and coloured by advantage."""
 
 import html
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Trace:
     prompt: str | None
     scale: float
     """The advantage that gets full colour. It is the rollout's, so that episodes compare."""
+    answers: dict[int, str] = field(default_factory=dict)
+    """What a dialogue or a tool said, by the step that it came before."""
 
     def __repr__(self) -> str:
         lines = [list(self.rows[0]), *(list(map(_cell, row.values())) for row in self.rows)]
@@ -54,11 +56,17 @@ class Trace:
         if "token" not in self.rows[0]:
             return ""
         spans = "".join(
+            f"{self._answer_before(row)}"
             f'<span style="{self._colour(row)}" title="advantage {row["advantage"]:.3f}">'
             f"{html.escape(row['token'])}</span>"
             for row in self.rows
         )
         return f'<pre style="white-space: pre-wrap">{html.escape(self.prompt or "")}{spans}</pre>'
+
+    def _answer_before(self, row: Step) -> str:
+        if row["step"] not in self.answers:
+            return ""
+        return f'\n<i style="color: gray">{html.escape(self.answers[row["step"]])}</i>\n'
 
     def _colour(self, row: Step) -> str:
         strength = 0.6 * min(1.0, abs(row["advantage"]) / (self.scale or 1.0))
@@ -90,7 +98,13 @@ class Tracer:
         columns["advantage"] = batch.advantage[own].tolist()
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         scale = 2 * float(batch.advantage.square().mean().sqrt())
-        return Trace(rows, str(info["prompt"]) if "prompt" in info else None, scale)
+        earlier = self._episodes[index].length - len(rows)  # steps that another rollout has
+        answers = (
+            {step - earlier: text for step, text in info.get("answers", ())}
+            if "messages" in info
+            else {}
+        )
+        return Trace(rows, str(info["prompt"]) if "prompt" in info else None, scale, answers)
 
 
 def page(traces: list[Trace]) -> bytes:

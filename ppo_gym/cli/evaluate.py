@@ -26,7 +26,7 @@ class _Flags:
     device: str = "auto"
     """A torch device."""
     trust_code: bool = False
-    """Import the Python code that the run names, and read files that it cannot show are its own."""
+    """Run the code that the run or its task names, and read files that may not be its own."""
 
 
 def run(args: list[str]) -> None:

@@ -22,9 +22,11 @@ _OWN_METAVARS = {
     **dict.fromkeys(("model", "critic_model"), "MODEL"),
     **dict.fromkeys(("eval_prompts", "eval_data"), "SHARE_OR_FILE"),
     **dict.fromkeys(KEYS_AND_VALUES, "KEY=VALUE..."),
+    **dict.fromkeys(("dialogue", "environment_factory"), "FILE:CLASS"),
+    **dict.fromkeys(("tools", "wording"), "FILE:FUNCTION"),
     **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
     **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "seed": "INT"},
-    **{"reward": "REWARD", "dialogue": "FILE:CLASS", "preset": "NAME", "device": "DEVICE"},
+    **{"reward": "REWARD", "preset": "NAME", "device": "DEVICE"},
 }
 
 
@@ -127,12 +129,13 @@ def _refuse(
 def _annotation(declared: Field, group: Group) -> object:
     name, hint = declared.name, _default_hint(declared, group.defaults)
     options: Values = {"help": partial(_help, group.settings, name), "help_behavior_hint": hint}
+    own_type = str | None if name == "wording" else declared.type  # a script may pass a function
     if declared.type is not bool:
         options["metavar"] = _metavar(name, declared.type)
     if name in group.all_repeated:
         kind = tuple[group.all_repeated[name], ...]  # type: ignore[name-defined]
         return Annotated[kind, tyro.conf.UseAppendAction, tyro.conf.arg(**options)]
-    return Annotated[declared.type, tyro.conf.arg(**options)]
+    return Annotated[own_type, tyro.conf.arg(**options)]
 
 
 def _metavar(name: str, annotation: object) -> str:
@@ -141,7 +144,7 @@ def _metavar(name: str, annotation: object) -> str:
     for kind in alternatives(annotation):
         if get_origin(kind) is Literal:
             words += get_args(kind)
-        elif get_origin(kind) is tuple and name not in ("reward", "run_dirs"):
+        elif get_origin(kind) is tuple and name not in ("reward", "tools", "run_dirs"):
             return f"{_metavar(name, get_args(kind)[0])}..."
         elif name in _OWN_METAVARS:
             return _OWN_METAVARS[name]

@@ -26,7 +26,7 @@ class _Flags:
     epochs: int | None = None
     """A new budget for sft, reward-model or dpo."""
     trust_code: bool = False
-    """Import the Python code that the run names, and read files that it cannot show are its own."""
+    """Run the code that the run or its task names, and read files that may not be its own."""
 
 
 def run(args: list[str]) -> None:

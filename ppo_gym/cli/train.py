@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from gymnasium.envs.registration import EnvSpec
+
 from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.config import PPOConfig, merge_layers
@@ -23,7 +25,8 @@ Where a flag's help speaks of None, it takes that word."""
 _CONTROL_EXAMPLES = """\
   ppo-gym train {env} --total-timesteps 1e5 --run-dir runs/a
   ppo-gym train {env} --seed 1 2 3 --jobs 2 --config settings.toml
-  ppo-gym train {env} --init-from runs/a --learning-rate 1e-4"""
+  ppo-gym train {env} --init-from runs/a --learning-rate 1e-4
+  ppo-gym train {env} --model MODEL --help    (a language model plays it)"""
 _TEXT_EXAMPLES = """\
   ppo-gym train {env}{sources} --run-dir runs/a
   ppo-gym train {env}{sources} --lora-rank 8 --advantage grpo
@@ -78,8 +81,10 @@ def _show_help(typed: Values) -> None:
         ]
         groups = [*_shared({}), *_for_control({}), *_for_text({})]
     else:
-        env, is_text = typed["env_id"], is_text_env(spec)
+        env, is_text = typed["env_id"], is_text_env(spec) or "model" in typed
         usual = spec.id if spec.id in presets.PRESETS else "none" if is_text else "discrete"
+        if is_text and not is_text_env(spec):
+            usual = "few-replies"
         name = typed.get("preset") or usual
         note = "" if name == "none" else f'The defaults are those of the preset "{name}".'
         if name == "discrete":
@@ -89,7 +94,7 @@ def _show_help(typed: Values) -> None:
         if is_text:
             of_agent = LanguageSettings(**LanguageSettings.among(defaults)).ppo_defaults()
             defaults |= spec.kwargs | merge_layers([of_agent, preset.config.given()])
-            sources = "" if spec.kwargs else _OWN_SOURCES
+            sources = _sources_needed(spec)
             examples = [_TEXT_EXAMPLES.format(env=env, sources=sources)]
             groups = [*_shared(defaults), *_for_text(defaults)]
         else:
@@ -98,6 +103,14 @@ def _show_help(typed: Values) -> None:
             groups = [*_shared(defaults), *_for_control(defaults)]
     description = _DESCRIPTION.format(env=env, defaults=note, examples="\n".join(examples))
     parse("train", ["--help"], description, groups, ["env_id"])
+
+
+def _sources_needed(spec: EnvSpec) -> str:
+    if not is_text_env(spec):
+        return " --model MODEL"
+    if "tokenizer" in spec.kwargs:
+        return ""
+    return " --task TASK --model MODEL" if spec.kwargs else _OWN_SOURCES
 
 
 def _shared(defaults: Values) -> list[Group]:
@@ -117,7 +130,7 @@ def _for_control(defaults: Values) -> list[Group]:
 
 def _for_text(defaults: Values) -> list[Group]:
     return [
-        Group("text task", TextSources, defaults=defaults, repeated={"reward": str}),
+        Group("text task", TextSources, defaults=defaults, repeated={"reward": str, "tools": str}),
         Group("text episode", TextSettings, defaults=defaults),
         Group("language model", LanguageSettings, defaults=defaults),
     ]

@@ -18,6 +18,9 @@ from ppo_gym.errors import InputError
 from ppo_gym.settings import name_and_flag
 
 TAG = re.compile(r"<[^<>\s]{1,40}>")
+BEGUN = "is_begun"
+"""Marks a message that the next one continues."""
+_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 
 
 class Chat:
@@ -65,17 +68,20 @@ class Chat:
 
     @cached_property
     def call_end(self) -> str:
+        """The token that ends a reply which calls a tool, as text."""
         if not self.template.has_calls:
             return self.end
         closing, following = self._around_end(Conversation([QUESTION, CALL], [TOOL]), RESULT)
-        if self.end in closing or (not self._closes_replies and following.startswith(closing)):
-            following = following.removeprefix(closing)
-            return self.end if self.end in closing else self._end_in("", following)
-        return self._end_in(closing, "")
+        if self.end in closing:
+            return self.end
+        if self._closes_replies:
+            return self._end_in(closing, "")
+        return self._end_in("", following.removeprefix(closing))  # it opens the result's turn
 
     def check_options(self, options: Mapping[str, object]) -> None:
         """A template ignores a keyword that it does not know."""
-        if unknown := [key for key in options if key not in self.template.source]:
+        words = re.findall(r"\w+", self.template.source) if options else []
+        if unknown := [key for key in options if key not in words]:
             raise InputError(
                 f'{self.template.name} has no keyword "{unknown[0]}". Correct it in '
                 f"{name_and_flag('chat_template_kwargs')}, or leave it out."
@@ -115,7 +121,7 @@ class Chat:
             if reply[-len(closing) :] == closing:
                 reply = reply[: -len(closing)]
         if self._opening_is_markup:
-            opening = self.coder.encode_after(context, self._opening)
+            opening = self.coder.encode_after(context, self.opening)
             if reply[: len(opening)] == opening:
                 reply = reply[len(opening) :]
         return reply
@@ -124,24 +130,51 @@ class Chat:
         """What the template must be given for that reply in later turns."""
         text = self.coder.decode_after(context, body)
         if self._opening_is_markup:  # what comes before it is reasoning, in a message of its own
-            text = text.rpartition(self._opening)[2]
-        elif not self._opening.strip():
-            text = text.removeprefix(self._opening)
+            text = text.rpartition(self.opening)[2]
+        elif not self.opening.strip():
+            text = text.removeprefix(self.opening)
         return text.removesuffix(self._closing)
 
     def reply_text(self, chat: Conversation) -> tuple[str, str]:
         """The context of the last message, and what a model must write after it, up to its end."""
         *earlier, message = chat.messages
+        if earlier[-1].get(BEGUN):
+            return self._rest_of_reply(chat)
         context = self.text(chat.with_messages(earlier), cue=True)
         whole = self.text(chat)
+        if apart := self._with_reasoning_apart(chat, whole):
+            return self.reply_text(apart)
         reply = whole.removeprefix(context)
         if not whole.startswith(context):
             unmatched_cue, reply = self._diverging(chat)
             reply = _after_cue(unmatched_cue, reply, self._disarmed(message))
+        return context, self._up_to_end(reply, message)
+
+    def _rest_of_reply(self, chat: Conversation) -> tuple[str, str]:
+        """For a reply that the message before it has begun."""
+        *earlier, message = chat.messages
+        context = self.text(chat.with_messages(earlier), prefill=True)
+        return context, self._disarmed(message)["content"] + self._closing + self.end
+
+    def _with_reasoning_apart(self, chat: Conversation, text: str) -> Conversation | None:
+        """Some templates look for reasoning only under a key of its own, and would show it twice or
+        as a part of the answer."""
+        *earlier, message = chat.messages
+        if not (found := _REASONING.match(message["content"])) or "reasoning_content" in message:
+            return None
+        reply = message | {"reasoning_content": found[1].strip(), "content": found[2]}
+        apart = chat.with_messages([*earlier, reply])
+        other = self.text(apart)
+        is_better = reply["reasoning_content"] in other and other.count("</think>") < text.count(
+            "</think>"
+        )
+        return apart if is_better else None
+
+    def _up_to_end(self, reply: str, message: Message) -> str:
         end = self.call_end if "tool_calls" in message else self.end
         if found := any_of(filter(None, [*self._ends, end])).search(reply):
-            return context, reply[: found.end()]
-        return context, reply + end
+            return reply[: found.end()]
+        return reply + end
 
     def _context_text(self, chat: Conversation) -> str:
         prefill = chat.messages[-1]["role"] == "assistant"
@@ -174,7 +207,16 @@ class Chat:
         """What follows the text of a reply: as the last message, and once it is answered."""
         answered = chat.with_messages([*chat.messages, answer | {"content": MARK}])
         last, past = self.template.render(chat), self.template.render(answered, cue=True)
-        return last.partition(REPLIED)[2], past.partition(REPLIED)[2]
+        closing, following = last.partition(REPLIED)[2], past.partition(REPLIED)[2]
+        asked = Conversation([QUESTION])
+        if self.template.render(asked) == self.template.render(asked, cue=True):
+            # It writes its cue whether asked to or not, and that is no part of the reply.
+            tokens = self.coder.added_in(closing)
+            if len(tokens) > 1 and following.partition(MARK)[2].endswith(
+                closing.partition(tokens[0])[2]
+            ):
+                closing = "".join(closing.partition(tokens[0])[:2])
+        return closing, following
 
     def _end_in(self, closing: str, following: str) -> str:
         tokens = self.coder.added_in(closing)
@@ -189,14 +231,14 @@ class Chat:
         return self.coder.tokenizer.eos_token or ""
 
     @cached_property
-    def _opening(self) -> str:
+    def opening(self) -> str:
         """What the template writes between its cue and a reply's text."""
         return self.reply_text(Conversation([QUESTION, REPLY]))[1].partition(REPLIED)[0]
 
     @cached_property
     def _opening_is_markup(self) -> bool:
         """Whether it has special tokens, and is not reasoning that is left empty."""
-        return bool(self.coder.added_in(self._opening)) and "</" not in self._opening
+        return bool(self.coder.added_in(self.opening)) and "</" not in self.opening
 
 
 def _after_cue(cue: str, reply: str, message: Message) -> str:

@@ -1,11 +1,12 @@
 """A chat as sequences to learn from: each reply in the context that inference would give it."""
 
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
 
-from ppo_gym.data.chat import TAG, Chat
-from ppo_gym.data.messages import Conversation, Message
+from ppo_gym.data.chat import BEGUN, TAG, Chat
+from ppo_gym.data.messages import Conversation, Message, Messages, with_reply
 from ppo_gym.data.tokens import SEAM, Tokens
 
 Pieces = list[str]  # of one sequence: context and reply in turns
@@ -39,15 +40,23 @@ def _pieces(chat: Chat, conversation: Conversation, turns: list[int]) -> list[Pi
     several: list[Pieces] = []
     so_far = ""
     for turn in turns:
-        context, reply = chat.reply_text(
-            conversation.with_messages(conversation.messages[: turn + 1])
-        )
+        messages = _joined(conversation.messages[: turn + 1])
+        context, reply = chat.reply_text(conversation.with_messages(messages))
         if several and context.startswith(so_far):
             several[-1] += [context.removeprefix(so_far), reply]
         else:
             several.append([context, reply])
         so_far = context + reply
     return several
+
+
+def _joined(messages: Messages) -> Messages:
+    """Once it is in the past, a reply that was begun in the prompt is one message."""
+    for i, message in enumerate(messages[:-2]):
+        if message.get(BEGUN):
+            whole = with_reply([message], messages[i + 1] | {BEGUN: False})
+            return messages[:i] + whole + messages[i + 2 :]
+    return messages
 
 
 def _by_windows(chat: Chat, conversation: Conversation, turns: list[int]) -> list[Pieces] | None:
@@ -73,6 +82,9 @@ def _by_windows(chat: Chat, conversation: Conversation, turns: list[int]) -> lis
 def _has_all_of(message: Message, reply: str) -> bool:
     texts = [message["content"], *(str(message.get(key, "")) for key in _REASONING)]
     reply = reply.replace(SEAM, "")
+    names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    if any(reply.count(name) < count for name, count in names.items()):
+        return False
     return all(part.strip() in reply for text in texts for part in TAG.split(text))
 
 

@@ -9,7 +9,8 @@ _LONGEST_TOKEN = 64  # characters; only bounds the search for where to cut
 
 
 def fit_chat(messages: Messages, limit: int, count: Callable[[Messages], int]) -> Messages | None:
-    """A chat loses its oldest exchanges, and then the last question loses its beginning.
+    """A chat loses its oldest exchanges, then the beginnings of its tools' results, and then
+    that of its last question.
 
     `count` gives the tokens of a chat. The result is `messages` itself if that fits, and None if
     no cut is enough.
@@ -24,15 +25,19 @@ def fit_chat(messages: Messages, limit: int, count: Callable[[Messages], int]) -
         return count(head + messages[start:]) <= limit
 
     start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits_from)]
-    question, *rest = messages[start:]
+    kept = head + messages[start:]
+    results = [i for i, message in enumerate(kept) if message["role"] == "tool"]
+    results.sort(key=lambda i: -len(kept[i]["content"]))
+    for i in [*results, len(head)]:
 
-    def asking(text: str) -> Messages:
-        return [*head, question | {"content": text}, *rest]
+        def saying(text: str, i: int = i, chat: Messages = kept) -> Messages:
+            return [*chat[:i], chat[i] | {"content": text}, *chat[i + 1 :]]
 
-    text = fit_text(question["content"], limit, lambda text: count(asking(text)))
-    if text is None:
-        return None
-    return messages if asking(text) == messages else asking(text)
+        text = fit_text(kept[i]["content"], limit, lambda text: count(saying(text)))
+        if text is not None:
+            return messages if saying(text) == messages else saying(text)
+        kept = saying(kept[i]["content"][-1:])
+    return None
 
 
 def fit_text(text: str, limit: int, count: Callable[[str], int]) -> str | None:

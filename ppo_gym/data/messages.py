@@ -24,7 +24,9 @@ _ROLES = {
     **{"observation": "tool", "function": "tool", "function_response": "tool"},
 }
 _CALLS = ("tool_calls", "function_call")
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_BEGINS_WITH_KEY = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human)["']""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,9 @@ def checked_prompt(value: object, where: str, noun: str = "A prompt") -> Prompt:
     """`value` as text or as messages, or else an error that begins with `where`."""
     if isinstance(value, str):
         limits.LINE.check(len(value), f"{where} has", "Shorten it.")
-        if not _CHAT_AS_TEXT.match(value):
+        if not (chat := _chat_in_text(value, where)):
             return value
-        value = _parsed(value, where)  # a table's cell can hold a chat only as text
+        value = chat
     if isinstance(value, Mapping) and ("role" in value or "from" in value):
         value = [value]
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
@@ -129,6 +131,20 @@ def checked_options(value: object, where: str) -> dict[str, object]:
     return _without_none(value or {})
 
 
+def _chat_in_text(text: str, where: str) -> list[object] | None:
+    """A table's cell can hold a chat only as text. Other text that begins like JSON stays text."""
+    if not _BEGINS_WITH_KEY.match(text):
+        return None
+    try:
+        value = _parsed(text, where)
+    except InputError:
+        goes_on = re.search(r"\]\s*[^\s\]]", text[text.rfind("}") :])  # as a question about it
+        if goes_on or not _SPEAKER.search(text):
+            return None
+        raise
+    return value if isinstance(value, list) and all(map(_is_message, value)) else None
+
+
 def _is_message(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
@@ -146,8 +162,6 @@ def _message(given: Mapping[str, Any], where: str, is_padded: bool) -> Message:
     role = _ROLES.get(role.strip().lower(), role)
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = to_json(content)
-    if message.get("weight", 1) not in (0, 1):
-        raise InputError(f"{where} has the weight {excerpt(message['weight'])}. Use 0 or 1.")
     message = {"role": role, "content": _content(content, where), **message}
     if calls := _calls(calls, where):
         message["tool_calls"] = _without_none(calls) if is_padded else calls
@@ -194,10 +208,11 @@ def _parsed_cell(value: object, where: str) -> object:
 
 
 def _parsed(text: str, where: str) -> Any:
-    """JSON or, as pandas writes a cell, Python."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text.strip())
+    """JSON or, as pandas writes a cell, Python. It writes an array without commas."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda x: x[1] or "}, {", text.strip()))
     raise InputError(f"{where} has {excerpt(text)}, which is not valid JSON. Save it as JSON.")
 
 

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
@@ -12,24 +11,20 @@ from numbers import Number
 import numpy as np
 
 from ppo_gym import limits
-from ppo_gym.data.columns import cells_of, normalized_name, same_name
+from ppo_gym.data.columns import MissingColumnError, cells_of, normalized_name, same_name
 from ppo_gym.data.held_out import fixed_shuffle, held_out_count
 from ppo_gym.data.layouts import ADDITION
 from ppo_gym.data.messages import (
     Prompt,
-    checked_options,
     checked_prompt,
-    checked_text,
-    checked_tools,
 )
 from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.rows import Row, before_last_reply, read_table, row_of
 from ppo_gym.data.sources import DataSource, source_name
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError
 
 _PROMPTS_FINGERPRINTED = 1000
 _CELLS_AT_ONCE = 1024
-_OTHER_PARTS = {"system": checked_text, "tools": checked_tools, "options": checked_options}
 
 
 class Prompts:
@@ -39,10 +34,20 @@ class Prompts:
     of the other columns. The `column` "prompt" stands for that of any known layout.
     """
 
-    def __init__(self, source: DataSource, column: str) -> None:
+    def __init__(self, source: DataSource, column: str, may_lack_prompt: bool = False) -> None:
         self.name = source_name(source, "prompts")
         named = {} if column == "prompt" else {"prompt": column}
-        self._columns, self._layout = read_table(source, "prompts", named, self.name)
+        self._has_prompts = True
+        try:
+            self._columns, self._layout = read_table(source, "prompts", named, self.name)
+        except MissingColumnError as error:
+            if named or not may_lack_prompt or not any(error.found):
+                raise
+            named, self._has_prompts = (
+                {"prompt": str(next(filter(None, error.found))).strip()},
+                False,
+            )
+            self._columns, self._layout = read_table(source, "prompts", named, self.name)
         self._prompts = self._take_prompts()
         self._layout = replace(self._layout, prompt="prompt", completions=(), addition=None)
         self._check_other_parts()
@@ -60,15 +65,19 @@ class Prompts:
         """The prompt with its system prompt and tools, and the columns for a reward."""
         index = int(self._order[number % len(self)])
         columns = {name: values[index] for name, values in self._columns.items()}
-        cells = columns | {"prompt": self._prompts[index]}
+        cells = columns | {"prompt": self._prompts[index] if self._has_prompts else ""}
         as_chat &= self._is_derived
         return row_of(self._layout, cells, f"Record {index + 1} of {self.name}", as_chat), columns
 
     @property
     def unseen_columns(self) -> list[str]:
         """Those that look like a part of the prompt, and that the model is not shown."""
-        shown = self._shown_columns
-        return [x for x in self._columns if normalized_name(x) in ADDITION and x not in shown]
+        shown = self._shown_columns if self._has_prompts else self._columns
+        return [
+            x
+            for x in self._columns
+            if normalized_name(x) in (*ADDITION, "history") and x not in shown
+        ]
 
     @property
     def column_names(self) -> list[str]:
@@ -118,6 +127,9 @@ class Prompts:
         self._shown_columns, self._is_derived = layout.columns, bool(layout.completions)
         column = layout.prompt or layout.completions[0]
         cells = self._columns[column]
+        if not self._has_prompts:  # a dialogue makes them. Whole rows then tell what is a repeat
+            rows = zip(*map(cells_of, self._columns.values()), strict=True)
+            return PackedColumn(json.dumps(row, default=_stand_in, skipkeys=True) for row in rows)
         if layout.completions or layout.addition or isinstance(cells[0], dict):
             return PackedColumn(self._derived_prompts())
         if same_name(column, "prompt") or same_name(column, "prompts"):
@@ -142,16 +154,12 @@ class Prompts:
             yield {"messages": prompt, "tools": row.tools} if row.tools else prompt
 
     def _check_other_parts(self) -> None:
-        """A column of that name that holds something else is only for the reward."""
-        for part, check in _OTHER_PARTS.items():
-            if column := vars(self._layout)[part]:
-                try:
-                    for number, cell in enumerate(cells_of(self._columns[column]), 1):
-                        check(cell, f'Record {number} of {self.name}, under "{column}",')
-                except InputError as error:
-                    message = f"{error} The model is not shown that column."
-                    warnings.warn(message, InputWarning, stacklevel=1)
-                    self._layout = replace(self._layout, **{part: None})  # type: ignore[arg-type]
+        """Now, and not when a row's turn comes."""
+        layout = replace(self._layout, prompt=None, completions=())
+        records = zip(*(cells_of(self._columns[key]) for key in layout.columns), strict=True)
+        for number, cells in enumerate(records, 1):
+            own = dict(zip(layout.columns, cells, strict=True)) | {"prompt": ""}
+            row_of(self._layout, own, f"Record {number} of {self.name}")
 
 
 def _stand_in(cell: object) -> object:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
 from numbers import Real
 from typing import cast
@@ -35,6 +35,7 @@ from ppo_gym.errors import InputError, InputWarning
 
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in Anthropic's hh-rlhf
 _ROWS_SAMPLED = 1000
+_OTHER_PARTS = {"system": checked_text, "tools": checked_tools, "options": checked_options}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,19 @@ def read_table(
             f"{name} is empty. Give at least one {'prompt' if kind == 'prompts' else 'row'}."
         )
     check_equal_lengths(list(columns.values()), name)
-    return columns, find_layout(list(columns), kind, named, name)
+    return columns, _without_strays(find_layout(list(columns), kind, named, name), columns, name)
+
+
+def _without_strays(layout: Layout, columns: Columns, name: str) -> Layout:
+    """A column such as "tools" may hold something else than its name suggests."""
+    for part, check in _OTHER_PARTS.items():
+        if column := vars(layout)[part]:
+            try:
+                check(next(filter(None, cells_of(columns[column])), None), f'"{column}" of {name}')
+            except InputError as error:
+                _warn(f"{error} The model is not shown that column.")
+                layout = replace(layout, **{part: None})  # type: ignore[arg-type]
+    return layout
 
 
 def read_rows(
@@ -92,6 +105,10 @@ def read_rows(
     ]
     for row in rows:
         for completion in row.completions:
+            if isinstance(completion, list) and any(
+                x.get("weight", 1) not in (0, 1) for x in completion
+            ):
+                raise InputError(f'{row.where} has a "weight" between all and nothing. Use 0 or 1.')
             if isinstance(completion, list) and all(x["role"] != "assistant" for x in completion):
                 raise InputError(
                     f'{row.where} has no message with the role "assistant". Add one to learn.'
@@ -121,8 +138,11 @@ def row_of(layout: Layout, cells: Mapping[str, object], where: str, as_chat: boo
     if cell not in (None, []) or not layout.completions:
         prompt = checked_prompt(cell, place)
     if addition := checked_text(*under(layout.addition)):
-        prompt = f"{checked_text(prompt, place)}\n\n{addition}"
-    completions = [checked_prompt(*under(key), "That") for key in layout.completions]
+        prompt = "\n\n".join(filter(None, [checked_text(prompt, place), addition]))
+    completions = [_completion(*under(key), layout) for key in layout.completions]
+    is_bare = not prompt and len(completions) == 1 and isinstance(completions[0], str)
+    if as_chat and is_bare and layout.prompt and cell is None:
+        raise InputError(f"{place} has no prompt. Fill it in, or remove the row.")
     if as_chat:
         prompt, completions = _from_transcripts(prompt, completions)
     prompt, completions = _in_one_form(prompt, completions, where)
@@ -141,6 +161,16 @@ def before_last_reply(whole: Prompt) -> Prompt:
     return whole[:end]
 
 
+def _completion(cell: object, where: str, layout: Layout) -> Prompt:
+    """Beside a prompt it may be a number. There, text that spells a chat may be meant as text."""
+    if layout.prompt and type(cell) is int:
+        return str(cell)
+    completion = checked_prompt(cell, where, "That")
+    if layout.prompt and isinstance(cell, str) and isinstance(completion, list):
+        return completion if completion[-1]["role"] == "assistant" else cell
+    return completion
+
+
 def _from_transcripts(prompt: Prompt, completions: list[Prompt]) -> tuple[Prompt, list[Prompt]]:
     def messages(text: str) -> Messages:
         _, *parts = _HH_TURN.split(text)
@@ -150,7 +180,7 @@ def _from_transcripts(prompt: Prompt, completions: list[Prompt]) -> tuple[Prompt
     texts = [x for x in (prompt, *completions) if isinstance(x, str)]
     if len(texts) <= len(completions):
         return prompt, completions
-    if _HH_TURN.match(texts[0]) and texts[0].rstrip().endswith("Assistant:"):
+    if _HH_TURN.match(texts[0]) and texts[0].rstrip().endswith("\n\nAssistant:"):
         return messages(texts[0])[:-1], [text.strip() for text in texts[1:]]
     if not prompt and all(_HH_TURN.match(x) and "\n\nAssistant:" in x for x in texts[1:]):
         return "", [messages(text) for text in texts[1:]]
@@ -166,15 +196,23 @@ def _in_one_form(
         return prompt, completions
     chats = [as_messages(completion, "assistant") for completion in completions]
     asked = as_messages(prompt, "user") if prompt else []
-    if asked and chats[0][0]["role"] != "assistant":  # whole conversations, which repeat the prompt
-        said = [message["content"] for message in chats[0]]
-        if any(asked[0]["content"].strip() in text for text in said):
-            asked = []
-    if not asked and len(chats) == 2:
+    if asked and chats[0][0]["role"] != "assistant":
+        asked = _not_repeated(asked, chats[0], is_text=isinstance(prompt, str))
+    if len(chats) == 2:  # what both begin with is part of the prompt
         both = zip(chats[0][:-1], chats[1][:-1], strict=False)
-        asked = [first for first, _ in takewhile(lambda pair: pair[0] == pair[1], both)]
-        chats = [messages[len(asked) :] for messages in chats]
+        shared = [first for first, _ in takewhile(lambda pair: pair[0] == pair[1], both)]
+        asked, chats = asked + shared, [messages[len(shared) :] for messages in chats]
     return asked, list(chats)
+
+
+def _not_repeated(asked: Messages, chat: Messages, is_text: bool) -> Messages:
+    """The part of a prompt that a whole conversation does not begin with anyway."""
+    said = [(message["role"], message["content"].strip()) for message in chat]
+    own = [(message["role"], message["content"].strip()) for message in asked]
+    if is_text:  # it may be any of the conversation's questions, or the heart of one
+        return [] if any(role == "user" and own[0][1] in text for role, text in said) else asked
+    overlap = max(n for n in range(len(own) + 1) if own[len(own) - n :] == said[:n])
+    return asked[: len(own) - overlap]
 
 
 def _warn_of_what_is_left_out(columns: Columns, layout: Layout, rows: list[Row], name: str) -> None:

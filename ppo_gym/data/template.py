@@ -102,7 +102,9 @@ class Template:
     @cached_property
     def _shows_later_system(self) -> bool:
         system = {"role": "system", "content": MARK}
-        return self._shows(Conversation([QUESTION, REPLY, system, QUESTION]), MARK)
+        first = {"role": "system", "content": "xFIRSTx"}
+        chat = Conversation([first, QUESTION, REPLY, system, QUESTION])
+        return self._shows(chat, MARK) and self._shows(chat, "xFIRSTx")
 
     def _with_tools(self, chat: Conversation) -> Conversation:
         """Each of tools, calls and results is in the template's own format, or else plain."""

@@ -217,6 +217,8 @@ def _loading(name: str | os.PathLike, role: str) -> Iterator[None]:
             advice = "If that is a run, make a model of it first: ppo-gym export RUN_DIR OUT_DIR"
         elif Path(name).is_dir():
             advice = "The folder must hold what save_pretrained() writes."
+        elif revision_of(name):
+            advice = "Check the revision (--revision), and that you can reach huggingface.co."
         else:
             advice = "Name a folder, or a model on huggingface.co that you can reach."
         raise InputError(f'Cannot load the {role} "{name}" ({brief(error)}). {advice}') from error

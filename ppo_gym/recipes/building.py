@@ -16,6 +16,7 @@ from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.agent import Agent, AgentHooks
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.compute.devices import choose_device
+from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
 from ppo_gym.models.revisions import pinned
@@ -26,6 +27,7 @@ from ppo_gym.recipes.environments import (
     find_spec,
     held_out_envs,
     is_text_env,
+    make_env,
     make_envs,
     try_a_step,
     vector_kwargs,
@@ -60,8 +62,8 @@ def build(given: Values) -> PPO:
 
 def preview(given: Values) -> str:
     """The first episodes of a text task, as the model would read them. It loads no weights."""
-    if not is_text_env(find_spec(given["env_id"])):
-        raise InputError(f"--preview is for text tasks, and {given['env_id']} is not one.")
+    if not is_text_env(find_spec(given["env_id"])) and "model" not in given:
+        raise InputError(f"--preview is for text tasks, and {given['env_id']} has no --model.")
     *_, (envs, _) = _task(given)
     with closing(envs):
         return cast("TextVectorEnv", envs).preview()
@@ -69,12 +71,15 @@ def preview(given: Values) -> str:
 
 def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
     spec = find_spec(given["env_id"])
+    if not is_text_env(spec) and "model" in given:
+        given, spec = _as_game(given, spec), find_spec(GYMNASIUM)
     is_text = is_text_env(spec)
     other_kind, not_ours = ("control", FOR_CONTROL) if is_text else ("text", FOR_TEXT)
     if names := given_for(not_ours, given):
+        env_id, way_out = given.get("task", given["env_id"]), "" if is_text else ", or add --model"
         raise InputError(
-            f"{flag(names[0])} is for {other_kind} tasks, and {given['env_id']} is not one. Leave "
-            "it out."
+            f"{flag(names[0])} is for {other_kind} tasks, and {env_id} is not one here. Leave it "
+            f"out{way_out}."
         )
     preset = presets.preset(_preset_name(given, spec))
     given = {"num_envs": presets.usual_num_envs(preset, is_text)} | given
@@ -82,6 +87,17 @@ def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
         given = _as_in_cleanrl(given, preset)
     task = _text_task(given, preset, spec) if is_text else _control_task(given, preset)
     return given, preset, task
+
+
+def _as_game(given: Values, spec: EnvSpec) -> Values:
+    """A Gymnasium env that a language model plays is a task of our text env."""
+    if "task" in given:
+        raise InputError(f"{given['env_id']} is no suite of tasks. Leave out --task.")
+    task = given["env_id"] if ":" in given["env_id"] else spec.id
+    with closing(make_env(task, given.get("env_kwargs") or {})) as probe:
+        has_few_actions = isinstance(probe.action_space, spaces.Discrete)
+    preset = {"preset": "few-replies"} if has_few_actions else {}
+    return preset | given | {"env_id": GYMNASIUM, "task": task}
 
 
 def _config(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
@@ -178,9 +194,12 @@ def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:
     kwargs.pop("model", None)
     model = layered.get("model", spec.kwargs.get("tokenizer"))
     sources = {**spec.kwargs, **kwargs, "model": model}
-    needed = ("model",) if sources.get("dialogue") else ("model", "prompts", "reward")
+    makes_prompts = sources.get("dialogue") or sources.get("environment_factory")
+    needed = ("model",) if makes_prompts else ("model", "prompts", "reward")
     if missing := [flag(name) for name in needed if sources.get(name) is None]:
         raise InputError(f"{given['env_id']} needs {' and '.join(missing)}. See --help.")
+    if kwargs.get("turn_gamma", 1) < 1 and not config.uses_critic:
+        raise InputError(f"{config.advantage} discounts nothing. Leave out --turn-gamma.")
     if kwargs.get("prompts") is not None:
         kwargs.setdefault("eval_prompts", TextSources.eval_prompts)
 

@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from ppo_gym import limits
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.data.locations import portable_source
-from ppo_gym.envs.registration import TEXT_VECTOR_ENV
+from ppo_gym.envs.registration import GYMNASIUM, TEXT_VECTOR_ENV
 from ppo_gym.envs.user_code import import_module, names_code
 from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
 from ppo_gym.recipes.settings import EnvSettings
@@ -28,7 +28,8 @@ _LONGEST_CLOSE = 2  # seconds
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 _AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
 _OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
-_PATHS, _DATA = ("tokenizer", "reward", "dialogue"), ("prompts", "eval_prompts")
+_CODE = ("reward", "dialogue", "tools", "environment_factory", "wording")
+_PATHS, _DATA = ("tokenizer", *_CODE), ("prompts", "eval_prompts")
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -92,6 +93,12 @@ def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
     if ":" in env_id and envs.spec:
         envs.spec.id = env_id  # the run must record the module, which a spec forgets
     return envs
+
+
+def make_env(env_id: str, kwargs: Values) -> gym.Env:
+    spec = find_spec(env_id)
+    with _making(spec):
+        return gym.make(spec, **kwargs)
 
 
 def close_envs(envs: VectorEnv) -> None:
@@ -165,7 +172,7 @@ def held_out_envs(envs: VectorEnv, episodes: int, num_envs: int | None = None) -
         return None
     kwargs = {key: value for key, value in spec.kwargs.items() if key != "num_envs"}
     if held_out and is_text_env(spec):
-        has_some = kwargs.get("dialogue") or not _is_nothing(kwargs.get("eval_prompts"))
+        has_some = kwargs.get("prompts") is None or not _is_nothing(kwargs.get("eval_prompts"))
         return held_out() if has_some else None
     return make_envs(spec.id, num_envs or min(episodes, _MOST_EVAL_ENVS), kwargs)
 
@@ -174,13 +181,14 @@ def code_named(env_id: str, kwargs: Values) -> list[str]:
     """The files and modules that making this env would import, beyond its registered ones."""
     if ":" in env_id:
         return [env_id.rpartition(":")[0]]
-    registered = find_spec(env_id).kwargs
+    spec = find_spec(env_id)
     changed = [
-        kwargs[key]
-        for key in ("reward", "dialogue")
-        if kwargs.get(key) != registered.get(key) and key in kwargs
+        kwargs[key] for key in _CODE if key in kwargs and kwargs[key] != spec.kwargs.get(key)
     ]
-    return [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
+    code = [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
+    if spec.id == GYMNASIUM:  # the env that it plays may name code in its turn
+        code += code_named(kwargs["task"], kwargs.get("env_kwargs") or {})
+    return code
 
 
 def _check_count(num_envs: int, spec: EnvSpec, mode: str | None) -> None:

@@ -84,6 +84,21 @@ PRESETS = {
             num_iterations=12, num_minibatches=4, learning_rate=1e-3, eval_episodes=64
         ),
     ),
+    # A language model that plays a Gymnasium env by naming its actions. Its first preferences
+    # are strong and mean nothing, and at a temperature of 1 it would never try the others.
+    "few-replies": Preset(
+        num_envs=128,
+        agent={"train_blocks": 2, "temperature": 8.0},
+        config=PPOConfig(
+            num_iterations=150,
+            learning_rate=3e-4,
+            micro_batch_size=64,
+            ent_coef=0.08,
+            kl_coef=0.0,
+            log_kl=False,
+            eval_episodes=1024,
+        ),
+    ),
     "cleanrl": Preset(num_envs=4),  # its ppo.py, whose defaults are PPOConfig's
     "cleanrl-continuous": Preset(  # its ppo_continuous_action.py
         num_envs=1,

@@ -52,7 +52,7 @@ def rebuild_envs(
     kwargs = dict(env["kwargs"])
     of_text = TextSettings.among(changes or {})
     if is_text_env(find_spec(env["id"])):
-        kwargs |= of_text | _as_it_was(folder.config)
+        kwargs |= of_text | _as_it_was(folder.config) | {"trust_code": trust_code}
     elif foreign := of_text.keys() - {"fast_paths"}:
         raise InputError(f"{name_and_flag(min(foreign))} is for text tasks. Leave it out.")
     else:

@@ -54,7 +54,8 @@ class TextSources(Settings):
     """What a text task is made of."""
 
     model: str | None = None
-    """A causal language model or a LoRA adapter: a name on huggingface.co, or a folder."""
+    """A causal language model or a LoRA adapter: a name on huggingface.co, or a folder. Given
+    one, a Gymnasium env is played through text."""
     prompts: str | None = None
     """A .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, a pattern or a folder of such
     files, or a dataset on huggingface.co as OWNER/NAME#SPLIT."""
@@ -64,7 +65,11 @@ class TextSources(Settings):
     """file.py:function, module:function, or a classifier as NAME or NAME#LABEL. Repeat it to add
     rewards up. It replaces the env's own."""
     dialogue: str | None = None
-    """In place of --prompts: a class with start and respond, as file.py:Class."""
+    """A class with start and respond, as file.py:Class. With --prompts, each one gets a row."""
+    tools: tuple[str, ...] = ()
+    """A function that the model may call, as file.py:function. Repeat it for more."""
+    environment_factory: str | None = None
+    """A class whose methods are tools, as file.py:Class. Each episode gets an instance."""
 
 
 SHARED: tuple[type[Settings], ...] = (RunSettings, PPOConfig)
@@ -77,7 +82,8 @@ DECLARED: dict[str, Field] = {
     for kind in reversed((*SHARED, *FOR_CONTROL, *FOR_TEXT))
     for declared in fields(kind)
 }
-_MAY_BE_OBJECTS = ("prompts", "eval_prompts", "reward", "dialogue")  # the env checks these
+# The env checks these.
+_MAY_BE_OBJECTS = ("prompts", "eval_prompts", "reward", "dialogue", "tools", "environment_factory")
 
 
 def gather_settings(keywords: Mapping[str, object]) -> Values:
@@ -91,7 +97,7 @@ def gather_settings(keywords: Mapping[str, object]) -> Values:
 
 def given_for(kinds: tuple[type[Settings], ...], given: Values) -> list[str]:
     """The names in `given` that only `kinds` declare."""
-    shared = {name for kind in SHARED for name in kind.names()}
+    shared = {name for kind in SHARED for name in kind.names()} | {"env_kwargs"}
     return [name for kind in kinds for name in kind.among(given) if name not in shared]
 
 

@@ -33,7 +33,9 @@ def check_env_is_harmless(folder: RunFolder) -> None:
 
         kwargs = spec.kwargs | env["kwargs"]
         column = kwargs.get("prompt_column", "prompt")
-        both = load_prompts(kwargs.get("prompts"), kwargs.get("eval_prompts"), column)
+        both = load_prompts(
+            kwargs.get("prompts"), kwargs.get("eval_prompts"), column, may_lack_prompt=True
+        )
         recorded = [env["settings"][f"{split}_fingerprint"] for split in ("training", "held_out")]
         return recorded == [prompts.fingerprint() if prompts else None for prompts in both]
 

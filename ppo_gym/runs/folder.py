@@ -28,7 +28,14 @@ from ppo_gym.runs.paths import (
     matching,
     user_path,
 )
-from ppo_gym.runs.recorded import CHANGEABLE, ENDS, differences, own_name, what_changed
+from ppo_gym.runs.recorded import (
+    CHANGEABLE,
+    ENDS,
+    differences,
+    own_name,
+    short_settings,
+    what_changed,
+)
 from ppo_gym.settings import Values
 
 
@@ -215,7 +222,9 @@ class RunFolder:
 
 
 def _new_path(description: Values) -> Path:
-    name = re.sub(r"[^\w.-]+", "_", (description["env"]["id"] or "run").split("/")[-1])
+    name = re.sub(
+        r"[^\w.-]+", "_", str(short_settings(description)["env_id"] or "run").split("/")[-1]
+    )
     stem = f"{name}-seed{description['ppo']['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):

@@ -28,6 +28,7 @@ _NOT_SETTINGS = {
     *("location", "inputs"),
     # Other entries say what these came to.
     *("agent.settings.revision", "revision", "env.kwargs.end_tokens", "env.kwargs.tokenizer"),
+    "env.kwargs.trust_code",
     *("agent.precision", "reward_device", *INCIDENTAL),
 }
 _FINGERPRINTS = {  # what each is of, and the settings that name that
@@ -41,6 +42,7 @@ _FINGERPRINTS = {  # what each is of, and the settings that name that
     "rows_fingerprint": ("the rows of its prompts have", "prompts", "eval_prompts"),
 }
 _SECTION = re.compile(r"^(ppo|settings|env|agent)\.(settings\.|kwargs\.)?")
+_PLAYED_IN_TEXT = "ppo_gym/Gymnasium-v0"
 _SHORT_NAMES = {"env.id": "env_id", "parent.run_dir": "init_from"}
 _OWN_SECTION = re.compile(
     rf"^(ppo|settings)\.|^(env|agent)\.\w+\.(?=reward_device|fast_paths|{'|'.join(OF_CALLS)})"
@@ -67,6 +69,8 @@ def short_settings(config: Values) -> Values:
             own = _SHORT_NAMES.get(name) or _SECTION.sub("", name)
             if own != "seed" or name.startswith("ppo.") or "seed" not in short:
                 short[own if short.get(own, value) == value else name] = value
+    if short.get("env_id") == _PLAYED_IN_TEXT:  # so that it compares with an MLP's run
+        short["env_id"] = short.pop("task")
     if short.get("stop_at_return") is None:
         short.pop("stop_at_return", None)
     if "init_from" in short:

@@ -1,5 +1,6 @@
 """Rows as token ids, with the tokens that are learned from marked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -7,14 +8,23 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.data import demonstrations
-from ppo_gym.data.chat import Chat
+from ppo_gym.data.chat import BEGUN, Chat
 from ppo_gym.data.fitting import fit_chat
-from ppo_gym.data.messages import Conversation, Messages, as_messages, with_system
+from ppo_gym.data.messages import (
+    Conversation,
+    Messages,
+    Prompt,
+    as_messages,
+    with_reply,
+    with_system,
+)
 from ppo_gym.data.rows import Row
 from ppo_gym.data.template import TemplateError
 from ppo_gym.data.tokens import TokenCoder, Tokens, common_length
 from ppo_gym.envs.judged import JudgeInput
 from ppo_gym.errors import InputError
+
+_Count = Callable[[Messages], int]  # of tokens
 
 
 @dataclass(frozen=True)
@@ -32,13 +42,13 @@ class PolicyEncoder:
     """The prompt as a text env would show it, and then the completion up to its end token."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: Chat | None, limit: int) -> None:
-        self._coder, self._chat, self._limit = TokenCoder(tokenizer), chat, limit
+        self._coder, self.chat, self._limit = TokenCoder(tokenizer), chat, limit
 
     def __call__(self, row: Row) -> Example:
         is_document = row.prompt == "" and not (row.system or row.tools)
-        if self._chat is not None and not is_document:
+        if self.chat is not None and not is_document:
             try:
-                example = self._in_template(self._chat, row)
+                example = self._in_template(self.chat, row)
             except TemplateError as error:
                 raise InputError(f"{row.where} does not fit. {error}") from error
         elif isinstance(row.prompt, list) or row.tools:
@@ -53,56 +63,35 @@ class PolicyEncoder:
         return example
 
     def _in_template(self, chat: Chat, row: Row) -> Example:
-        prompt = as_messages(row.prompt, "user") if row.prompt else []
-        chats = [prompt + as_messages(x, "assistant") for x in row.completions]
-        lengths = [len(messages) - len(prompt) for messages in chats]  # of the completions
-        chats = [with_system(messages, row.system) for messages in chats]
         base = Conversation([], row.tools, row.options)
-        turns = [
-            demonstrations.learned_turns(base.with_messages(messages), len(messages) - length)
-            for messages, length in zip(chats, lengths, strict=True)
-        ]
-        if not all(turns):
-            return Example([[]])
-
-        # What may be cut is what comes before the last reply or, in a pair, before both.
-        end = turns[0][-1] if len(chats) == 1 else len(chats[0]) - lengths[0]
-        tails = [x[end : own[-1] + 1] for x, own in zip(chats, turns, strict=True)]
-        history = self._fitted(chat, base, chats[0][:end], tails) if end else []
-        shift, completions, lost_text = end - len(history), [], False
-        for tail, own in zip(tails, turns, strict=True):
-            messages = history + tail
-            # The oldest exchanges are gone, and all later messages have moved up.
-            kept = [
-                turn - shift
-                for turn in own
-                if turn - shift > _first_question(messages) or not shift
-            ]
-            sequences, lost = demonstrations.sequences(chat, base.with_messages(messages), kept)
+        history, tails = _split(row)
+        first_learned = len(row.conversation().messages) if row.prompt else 0
+        fitted = self._fitted(chat, base, history, tails)
+        lost = len(history) - len(fitted)  # the oldest messages after the system prompt
+        completions, lost_text = [], False
+        for tail in tails:
+            whole = base.with_messages(fitted + tail)
+            turns = demonstrations.learned_turns(whole, first_learned - lost)
+            sequences, is_short = demonstrations.sequences(chat, whole, turns)
             completions.append(sequences)
-            lost_text |= lost
-        example = Example(completions, history != chats[0][:end], lost_text)
-        return self._truncated(example, slice(self._limit))
+            lost_text |= is_short
+        return self._truncated(
+            Example(completions, fitted != history, lost_text), slice(self._limit)
+        )
 
     def _fitted(
         self, chat: Chat, base: Conversation, history: Messages, tails: list[Messages]
     ) -> Messages:
         def count(messages: Messages) -> int:
-            return len(chat.coder.encode(chat.text(base.with_messages(messages), cue=True)))
+            return len(chat.context(base.with_messages(messages)))
 
         def count_whole(messages: Messages) -> int:
             texts = ["".join(chat.reply_text(base.with_messages(messages + x))) for x in tails]
             return max(len(chat.coder.encode(text)) for text in texts)
 
-        fitted = fit_chat(history, self._limit, count_whole)
-        for quarters in range(1, 5):  # a reply that is too long by itself loses its end
-            fitted = fitted or fit_chat(history, max(1, self._limit * quarters // 4 - 1), count)
-        if fitted is None:
-            raise TemplateError(
-                f"Its template, system prompt and tools alone are over {self._limit} tokens. Raise "
-                "max_tokens (--max-tokens)."
-            )
-        return fitted
+        if not history:
+            return history
+        return _fit(history, self._limit, count_whole, count)
 
     def _plain(self, row: Row) -> Example:
         prompt, end = row.plain_prompt(), self._coder.tokenizer.eos_token_id
@@ -145,22 +134,76 @@ class JudgeEncoder:
         self, tokenizer: PreTrainedTokenizerBase, options: dict | None, limit: int
     ) -> None:
         self._input = JudgeInput(tokenizer, limit, options)
+        self.chat, self._limit = self._input.chat, limit
 
     def __call__(self, row: Row) -> Example:
-        completions, was_cut = [], False
-        for completion in row.completions:
-            whole = None
-            if isinstance(completion, list) or row.system or row.tools or row.options:
-                prompt = row.conversation()
-                whole = prompt.with_messages(prompt.messages + as_messages(completion, "assistant"))
-            try:
-                ids, cut = self._input(row.prompt, completion, whole)
-            except TemplateError as error:
-                raise InputError(f"{row.where} does not fit. {error}") from error
-            completions.append([Tokens(np.array(ids), np.ones(len(ids), bool))])
-            was_cut |= cut
-        return Example(completions, was_cut)
+        try:
+            if self.chat is not None:
+                both, was_cut = self._in_template(self.chat, row)
+            else:
+                inputs = [self._input(row.prompt, x, _whole(row, x)) for x in row.completions]
+                both, was_cut = [ids for ids, _ in inputs], any(cut for _, cut in inputs)
+        except TemplateError as error:
+            raise InputError(f"{row.where} does not fit. {error}") from error
+        return Example([[Tokens(np.array(x), np.ones(len(x), bool))] for x in both], was_cut)
+
+    def _in_template(self, chat: Chat, row: Row) -> tuple[list[list[int]], bool]:
+        """Both replies follow the same prompt, however it is cut."""
+        prompt = row.conversation()
+        tails = [as_messages(completion, "assistant") for completion in row.completions]
+
+        def encode(messages: Messages) -> list[list[int]]:
+            chats = [
+                with_reply(messages, tail[0]) + tail[1:] if messages else tail for tail in tails
+            ]
+            return [chat.whole(prompt.with_messages(x)) for x in chats]
+
+        def count(messages: Messages) -> int:
+            return len(chat.context(prompt.with_messages(messages)))
+
+        history = prompt.messages
+        if history:
+            history = _fit(history, self._limit, lambda x: max(map(len, encode(x))), count)
+        both = encode(history)
+        was_cut = history != prompt.messages or max(map(len, both)) > self._limit
+        return [ids[: self._limit] for ids in both], was_cut
 
 
-def _first_question(messages: Messages) -> int:
-    return next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+def _whole(row: Row, completion: Prompt) -> Conversation | None:
+    """None for a prompt and a reply that are only text."""
+    if isinstance(completion, str) and not row.system:
+        return None
+    prompt = row.conversation()
+    return prompt.with_messages(prompt.messages + as_messages(completion, "assistant"))
+
+
+def _split(row: Row) -> tuple[Messages, list[Messages]]:
+    """What may be cut, and what follows it in each completion, up to the last reply to learn."""
+    history = as_messages(row.prompt, "user") if row.prompt else []
+    tails = [list(as_messages(completion, "assistant")) for completion in row.completions]
+    for tail in tails:
+        while tail and (tail[-1]["role"] != "assistant" or tail[-1].get("weight") == 0):
+            tail.pop()
+    if not all(tails) or (not history and min(map(len, tails)) == 1 and not row.system):
+        raise InputError(f"{row.where} has no reply to learn. Add one, or remove it.")
+    if history and history[-1]["role"] == tails[0][0]["role"] == "assistant":
+        history = [*history[:-1], history[-1] | {BEGUN: True}]
+    if len(tails) == 1:
+        history, tails = history + tails[0][:-1], [tails[0][-1:]]
+    if not history and tails[0][0]["role"] == "system":
+        return history, tails
+    return with_system(history, row.system), tails
+
+
+def _fit(history: Messages, limit: int, count_whole: _Count, count_prompt: _Count) -> Messages:
+    fitted = fit_chat(history, limit, count_whole)
+    # If a reply is too long by itself, it will lose its end. The prompt then gets the first of
+    # these shares of the limit that holds its template.
+    for share in (0.25, 0.5, 0.75, 1):
+        fitted = fitted or fit_chat(history, max(1, int(share * limit) - 1), count_prompt)
+    if fitted is None:
+        raise TemplateError(
+            f"Cut as far as it can be, its prompt is still over {limit} tokens. Raise max_tokens "
+            "(--max-tokens)."
+        )
+    return fitted

@@ -74,6 +74,9 @@ def read_examples(
         held_out = read_rows(eval_data, kind, named, as_chat)
 
     rows = training + held_out
+    if chat := encode.chat:
+        for row in {tuple(row.options): row for row in rows}.values():
+            chat.check_options(row.options)
     examples = list(map(encode, rows))
     if cut := sum(example.was_cut for example in examples):
         _warn(f"{cut:,} of {len(rows):,} rows are over {limit} tokens, and were cut.")

@@ -141,3 +141,9 @@ def test_a_list_beside_other_things_is_not_the_prompts():
 def test_a_chat_that_cannot_be_trained_on_is_named(cell, message):
     with pytest.raises(InputError, match=f"Record 1 .*{message}"):
         read_rows([{"messages": cell}], "demonstrations")
+
+
+def test_parquet_that_pandas_saved_again_as_csv():
+    pandas.DataFrame({"messages": [CHAT]}).to_parquet("d.parquet")
+    pandas.read_parquet("d.parquet").to_csv("d.csv")
+    assert read_rows("d.csv", "demonstrations")[0].completions == [CHAT]

@@ -1,16 +1,9 @@
-"""Every chat template that trl ships, against what `apply_chat_template` itself gives.
+"""Every chat template that trl ships, against what `apply_chat_template` itself gives."""
 
-They are read from the installed package. Each gets a tokenizer of bytes and of its own markup.
-"""
-
-import importlib.util
 import re
-from functools import cache
-from pathlib import Path
 
 import pytest
 
-from helpers import byte_tokenizer
 from ppo_gym import InputError
 from ppo_gym.data.chat import Chat
 from ppo_gym.data.messages import Conversation
@@ -18,59 +11,9 @@ from ppo_gym.data.rows import read_rows
 from ppo_gym.envs import TextEnv
 from ppo_gym.envs.judged import JudgeInput
 from ppo_gym.supervised.encoding import JudgeEncoder, PolicyEncoder
+from templates import CALL, NAMES, RESULT, TOOLS, chat_of, expected, tokenizer_for
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-NAMES = sorted(x.stem for x in FOLDER.glob("*.jinja") if not re.search(r"training|_v\d+$", x.stem))
-MARKUP = re.compile(r"<[\w|/\uff5c\u2581]+>|\[/?[A-Z_]+\]")
 LIMIT = 20_000
-
-SYSTEM = {"role": "system", "content": "SYSTEM-TEXT"}
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A."}}}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "rain", "description": "TOOL-TEXT", "parameters": PARAMETERS},
-    }
-]
-FUNCTION = {"name": "rain", "arguments": {"city": "REPLY-0"}}
-CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "abcde1234", "type": "function", "function": FUNCTION}],
-}
-RESULT = {"role": "tool", "tool_call_id": "abcde1234", "name": "rain", "content": "RESULT-TEXT"}
-
-
-def chat_of(turns, system=False, tools=False):
-    messages = [SYSTEM] if system else []
-    for turn in range(1, turns + 1):
-        messages.append({"role": "user", "content": f"USER-TEXT-{turn}"})
-        messages += [CALL, RESULT] if tools and turn == 1 else []
-        messages.append({"role": "assistant", "content": f"REPLY-{turn}"})
-    return messages
-
-
-@cache
-def tokenizer_for(name):
-    tokenizer = byte_tokenizer(bos_token="<bos>")
-    tokenizer.name_or_path = ""
-    tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text("utf-8")
-    texts = [tokenizer.chat_template, expected(tokenizer, chat_of(2), cue=False)]
-    tokenizer.add_tokens(sorted(set(MARKUP.findall("".join(texts)))), special_tokens=True)
-    return tokenizer
-
-
-def expected(tokenizer, messages, cue=True, tools=None, **options):
-    """Some templates take content only as a list of parts."""
-    options |= {"tokenize": False, "add_generation_prompt": cue, "tools": tools}
-    parts = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
-    for form in (messages, parts):
-        try:
-            if "USER-TEXT-1" in (text := tokenizer.apply_chat_template(form, **options)):
-                return text
-        except Exception:
-            continue
-    return ""
 
 
 def has_tools(tokenizer):
@@ -212,9 +155,9 @@ def test_reasoning_is_learned_or_reported_and_is_shown_later_as_the_template_sho
     assert ("THOUGHT" in tokenizer.decode(reply)) != example.lost_text
     if not example.lost_text:
         turn = tokenizer.decode(context + reply).partition("USER-TEXT-1")[2]
-        assert turn.count("<think>") == turn.count("</think>") or "</think>" in tokenizer.decode(
-            context
-        )
+        assert turn.count("<think>") == turn.count(
+            "</think>"
+        ) <= 1 or "</think>" in tokenizer.decode(context)
     assert later == tokenizer.encode(expected(tokenizer, messages[:3]))
 
 
@@ -270,3 +213,14 @@ def test_the_env_drops_old_reasoning_where_inference_would():
     for token in tokenizer.encode("<think>\nHm.\n</think>\n\nREPLY-1<|im_end|>"):
         obs, *_ = env.step(token)
     assert tokenizer.decode(ids_of(obs)) == expected(tokenizer, chat_of(2)[:3])
+
+
+def test_a_second_call_that_a_template_drops_is_reported():
+    tokenizer = tokenizer_for("gptoss")
+    messages = [chat_of(1)[0], CALL | {"tool_calls": 2 * CALL["tool_calls"]}]
+    [row] = read_rows([{"messages": messages}], "demonstrations")
+    assert PolicyEncoder(tokenizer, Chat(tokenizer), LIMIT)(row).lost_text
+
+
+def test_a_cue_that_a_template_always_writes_is_not_the_end_of_a_reply():
+    assert Chat(tokenizer_for("llama3_1_v2")).end == "<|eot_id|>"

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import reduce
+from operator import or_
 from types import UnionType
 from typing import get_args, get_origin, get_type_hints
 
@@ -21,8 +23,7 @@ from ppo_gym.envs.settings import TextKeywords, TextSettings
 def as_keyword(annotation):
     """A setting that is kept as a tuple may be given as a list."""
     if get_origin(annotation) is UnionType:
-        kind, none = get_args(annotation)
-        return as_keyword(kind) | none
+        return reduce(or_, map(as_keyword, get_args(annotation)))
     if get_origin(annotation) is tuple:
         return Sequence[get_args(annotation)[0]]
     return annotation
@@ -58,7 +59,14 @@ def test_fast_paths_is_accepted_with_any_reward_and_describes_the_same_task(fast
 
 @pytest.mark.filterwarnings("ignore:Every reward gave None")
 def test_an_unscored_reply_has_every_key_of_reply_info():
-    env = TextEnv(**text_settings(reward=lambda completions: [None]))
+    class Won(Fields):
+        is_success = True
+
+    env = TextEnv(
+        **text_settings(
+            reward=lambda completions: [None], dialogue=Won, prompts=None, max_prompt_tokens=99
+        )
+    )
     env.reset(seed=0)
     info = env.step(END)[-1]
     declared = {key: get_origin(kind) or kind for key, kind in get_type_hints(ReplyInfo).items()}

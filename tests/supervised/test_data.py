@@ -7,7 +7,7 @@ from helpers import byte_tokenizer, chat_tokenizer
 from ppo_gym import InputError
 from ppo_gym.data.chat import Chat
 from ppo_gym.data.rows import read_rows
-from ppo_gym.supervised.encoding import PolicyEncoder
+from ppo_gym.supervised.encoding import JudgeEncoder, PolicyEncoder
 
 
 def turns(*texts, first="user"):
@@ -194,3 +194,47 @@ def test_the_template_renders_a_long_chat_a_bounded_number_of_times(monkeypatch)
     shown = marked([{"messages": turns(*"qr" * 200)}], tokenizer, limit=9999)
     assert shown == ["<bos>" + "u:q;a:[r;]" * 200]
     assert sum(sizes) < 15 * 400
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "", "input": "x", "output": "r"}, "u:x;a:[r;]"),
+        ({"question": "q", "answer": 2}, "u:q;a:[2;]"),
+        ({"prompt": turns("q", "It"), "completion": " is"}, "u:q;a:It[ is;]"),
+        ({"prompt": turns("q", "r"), "completion": turns("qs", "t")}, "u:q;a:r;u:qs;a:[t;]"),
+        (
+            {
+                "prompt": [{"role": "system", "content": "S"}, *turns("q")],
+                "completion": turns("q", "r"),
+            },
+            "s:S;u:q;a:[r;]",
+        ),
+        (
+            {"prompt": '[{"value": 3}] Sum', "completion": '[{"from": "Oslo"}]'},
+            'u:[{"value": 3}] Sum;a:[[{"from": "Oslo"}];]',
+        ),
+    ],
+)
+def test_rows_that_are_easily_misread(row, expected):
+    assert marked([row], chat_tokenizer()) == [f"<bos>{expected}"]
+
+
+def test_a_reply_without_its_prompt_is_refused():
+    with pytest.raises(InputError, match="has no prompt"):
+        marked([{"prompt": None, "completion": "r"}], chat_tokenizer())
+
+
+def test_a_long_result_of_a_tool_is_cut_before_the_question():
+    messages = [*turns("q", "r"), {"role": "tool", "content": "x" * 99 + "y"}, turns("q", "s")[1]]
+    assert marked([{"messages": messages}], chat_tokenizer(), limit=25) == [
+        "<bos>u:q;a:[r;]t:xy;a:[s;]"
+    ]
+
+
+def test_a_reward_model_reads_both_replies_after_the_same_prompt():
+    tokenizer = chat_tokenizer()
+    [row] = read_rows([{"prompt": "123456789", "chosen": "yyyy", "rejected": "n"}], "pairs")
+    example = JudgeEncoder(tokenizer, None, 18)(row)
+    texts = [tokenizer.decode(tokens.ids) for tokens in example.sequences]
+    assert texts == [f"<bos><turn>u:789<over>\n<turn>a:{x}<over>\n" for x in ("yyyy", "n")]

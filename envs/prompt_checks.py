@@ -1,0 +1,79 @@
+"""Says at the start what would otherwise show in mid-run."""
+
+import warnings
+from collections.abc import Callable
+
+from ppo_gym.data.messages import Conversation, Messages, as_messages
+from ppo_gym.data.prompts import Prompts
+from ppo_gym.data.rows import Row
+from ppo_gym.envs.codec import Codec
+from ppo_gym.envs.rewards import Rewards
+from ppo_gym.errors import InputWarning
+
+_PROMPTS_MEASURED = 1000  # the others are tokenised when their turn comes
+
+
+class Warner:
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warnings.warn(message, InputWarning, stacklevel=1)
+
+    def of_cut(self, subject: str, limit: int, topic: str = "cut") -> None:
+        self.once(topic, f"{subject} over max_prompt_tokens ({limit}): the beginning is cut off.")
+        self._topics.add("cut")
+
+
+class PromptChecker:
+    """`conversation` gives what a reward model would read of a row and its turns."""
+
+    def __init__(
+        self,
+        codec: Codec,
+        rewards: Rewards | None,
+        conversation: Callable[[Row, Messages], Conversation | None],
+        warner: Warner,
+    ) -> None:
+        self._codec, self._rewards = codec, rewards
+        self._conversation, self._warner = conversation, warner
+
+    def check_columns(self, prompts: Prompts | None, others: list[str], all_are_used: bool) -> None:
+        """`others` are offered to rewards too."""
+        names = [*(prompts.column_names if prompts else ()), *others]
+        taken = self._rewards.check_columns(names) if self._rewards else set()
+        unseen = [x for x in prompts.unseen_columns if x not in taken] if prompts else []
+        if prompts and unseen and not all_are_used:
+            message = f'The model is not shown the column "{unseen[0]}" of {prompts.name}.'
+            self._warner.once("unseen", f"{message} If it is part of the prompt, join the two.")
+
+    def check_rows(self, prompts: Prompts, name: str, limit: int) -> None:
+        measured, as_chat = min(len(prompts), _PROMPTS_MEASURED), self._codec.chat is not None
+        too_long = sum(self._check_row(prompts.row(i, as_chat)[0]) for i in range(measured))
+        if too_long:
+            count = str(too_long)
+            if measured < len(prompts):
+                count = f"About {too_long * len(prompts) // measured:,}"
+            self._warner.of_cut(f"{count} of {len(prompts):,} {name} are", limit, topic=name)
+
+    def check_judges(self, row: Row) -> None:
+        whole = self._conversation(row, as_messages("Yes.", "assistant"))
+        if self._rewards is not None and whole is not None:
+            self._rewards.check_conversation(whole)
+
+    def _check_row(self, row: Row) -> bool:
+        """Whether it must be cut. Raises if the policy's or a judge's template refuses it."""
+        chat = self._codec.chat
+        if chat is None and (row.tools or row.options):
+            self._warner.once(
+                "template",
+                "No chat template is in use, so the tools and the chat_template_kwargs of "
+                f"{row.where} are left out.",
+            )
+        if chat is not None and row.options:
+            chat.check_options(row.options)
+        *_, was_cut = self._codec.encode_prompt(row)
+        self.check_judges(row)
+        return was_cut

@@ -1,0 +1,66 @@
+"""A chat model learns to use a tool, on questions that it cannot answer without one.
+
+python experiments/tool_use.py
+
+A short SFT teaches the form of a call, and not what to do with the result. PPO does the rest.
+"""
+
+import re
+
+import numpy as np
+from transformers.utils import get_json_schema
+
+import ppo_gym
+from ppo_gym.supervised import sft
+
+MODEL, OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", "runs/tool_use"
+WORDS = "apple book clock drum fork glove hat key lamp map nail pen rope shoe towel vase".split()  # noqa: SIM905
+SYSTEM = "Be brief."
+
+
+def look(locker: int) -> str:
+    """Opens a locker.
+
+    Args:
+        locker: Its number.
+    """
+    return f"Inside: {np.random.default_rng(locker).choice(WORDS)}"
+
+
+def only_the_right_word(completions, locker):
+    """A guess among the 16 words gets 6%, and a list of them nothing."""
+    said = [set(re.findall("[a-z]+", reply.lower())) & set(WORDS) for reply in completions]
+    return [float(x == {look(n).split()[-1]}) for x, n in zip(said, locker, strict=True)]
+
+
+def demonstration(row):
+    call = {"function": {"name": "look", "arguments": {"locker": row["locker"]}}}
+    reply = {"role": "assistant", "tool_calls": [call]}
+    tools = [get_json_schema(look)]
+    return {"system": SYSTEM, "prompt": row["prompt"], "completion": [reply], "tools": tools}
+
+
+rows = [{"prompt": f"What is in locker {n}?", "locker": n} for n in range(100, 1000)]
+calls = [demonstration({"prompt": f"What is in locker {n}?", "locker": n}) for n in range(36, 100)]
+tuned = sft(MODEL, calls, f"{OUT}/sft", lora_rank=8, batch_size=4, learning_rate=1e-3, eval_data=0)
+
+ppo_gym.make(
+    "ppo_gym/Text-v0",
+    model=tuned.out,
+    prompts=rows,
+    eval_prompts=128,
+    tools=[look],
+    reward=only_the_right_word,
+    system_prompt=SYSTEM,
+    max_turns=2,
+    max_new_tokens=32,
+    lora_rank=8,
+    learning_rate=1e-3,
+    kl_coef=0.0,
+    log_kl=False,
+    num_minibatches=4,
+    num_iterations=14,
+    eval_episodes=128,
+    eval_every=14,
+    run_dir=f"{OUT}/ppo",
+).train()
