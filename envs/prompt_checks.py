@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
-from ppo_gym.data.messages import Conversation, Messages, as_messages
+from ppo_gym.data.messages import Conversation, Messages, Tools, as_messages
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.codec import Codec
@@ -49,9 +50,10 @@ class PromptChecker:
             message = f'The model is not shown the column "{unseen[0]}" of {prompts.name}.'
             self._warner.once("unseen", f"{message} If it is part of the prompt, join the two.")
 
-    def check_rows(self, prompts: Prompts, name: str, limit: int) -> None:
+    def check_rows(self, prompts: Prompts, name: str, limit: int, tools: Tools | None) -> None:
         measured, as_chat = min(len(prompts), _PROMPTS_MEASURED), self._codec.chat is not None
-        too_long = sum(self._check_row(prompts.row(i, as_chat)[0]) for i in range(measured))
+        rows = (prompts.row(i, as_chat)[0] for i in range(measured))
+        too_long = sum(self._check_row(replace(row, tools=tools or row.tools)) for row in rows)
         if too_long:
             count = str(too_long)
             if measured < len(prompts):

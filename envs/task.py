@@ -289,9 +289,10 @@ class TextTask:
             checker.check_columns(self._held_out, others, all_are_used=sources.makes_prompts)
         if self._prompts is None:
             checker.check_judges(Row("Hello.", [], "A dialogue"))
+        tools = self._tools.longest_list if self._tools else None
         for name, prompts in (("prompts", self._prompts), ("held-out prompts", self._held_out)):
             if prompts is not None:
-                checker.check_rows(prompts, name, self.settings.max_prompt_tokens)
+                checker.check_rows(prompts, name, self.settings.max_prompt_tokens, tools)
 
 
 def _as_tokenizer(source: object) -> PreTrainedTokenizerBase:

@@ -62,6 +62,10 @@ class ToolUse:
     def names(self) -> list[str]:
         return sorted({x["function"]["name"] for tools in self._schemas.values() for x in tools})
 
+    @property
+    def longest_list(self) -> Tools:
+        return max(self._schemas.values(), key=lambda tools: len(str(tools)))
+
     def start(self, episode: TextEpisode) -> None:
         kind = None if None in self._schemas else episode.columns.get("environment")
         if kind not in self._schemas:

@@ -28,9 +28,13 @@ def look(locker: int) -> str:
 
 
 def only_the_right_word(completions, locker):
-    """A guess among the 16 words gets 6%, and a list of them nothing."""
-    said = [set(re.findall("[a-z]+", reply.lower())) & set(WORDS) for reply in completions]
-    return [float(x == {look(n).split()[-1]}) for x, n in zip(said, locker, strict=True)]
+    """In a plain sentence. A guess among the 16 words gets 6%, and a list of them nothing."""
+    scores = []
+    for reply, number in zip(completions, locker, strict=True):
+        said = set(re.findall("[a-z]+", reply.lower())) & set(WORDS)
+        is_plain = not re.search("[<>{}]", reply)  # or a second call that names the word would do
+        scores.append(float(is_plain and said == {look(number).split()[-1]}))
+    return scores
 
 
 def demonstration(row):
@@ -41,7 +45,7 @@ def demonstration(row):
 
 
 rows = [{"prompt": f"What is in locker {n}?", "locker": n} for n in range(100, 1000)]
-calls = [demonstration({"prompt": f"What is in locker {n}?", "locker": n}) for n in range(36, 100)]
+calls = [demonstration({"prompt": f"What is in locker {n}?", "locker": n}) for n in range(80, 100)]
 tuned = sft(MODEL, calls, f"{OUT}/sft", lora_rank=8, batch_size=4, learning_rate=1e-3, eval_data=0)
 
 ppo_gym.make(
@@ -59,8 +63,8 @@ ppo_gym.make(
     kl_coef=0.0,
     log_kl=False,
     num_minibatches=4,
-    num_iterations=14,
+    num_iterations=12,
     eval_episodes=128,
-    eval_every=14,
+    eval_every=12,
     run_dir=f"{OUT}/ppo",
 ).train()

@@ -66,9 +66,17 @@ def test_data(capsys):
 def test_train_on_your_own_task(capsys):
     chat_stand_in()
     run_snippets("docs/your-own-task.md")
-    assert capsys.readouterr().out.count("Trained for") == 3
+    assert capsys.readouterr().out.count("Trained for") == 2
     assert Path("capitals-model/model.safetensors").exists()
     assert Path("capitals-adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*over max_prompt_tokens")
+def test_text_environments(capsys):
+    chat_stand_in(), stand_in("distilbert/distilgpt2")
+    run_snippets("docs/text-environments.md")
+    printed = capsys.readouterr().out
+    assert (printed.count("Trained for"), printed.count("[[stick | hit]]")) == (4, 3)
 
 
 def test_coming_from(capsys):

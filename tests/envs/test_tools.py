@@ -240,7 +240,7 @@ def test_a_run_with_tools_is_rebuilt_only_with_trust(cli, refusal, train_text, f
     )
     tokenizer = chat_tokenizer()
     tokenizer.save_pretrained("m")
-    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=512).save_pretrained("m")
+    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=1024).save_pretrained("m")
     cli(f"{train_text} --model m {flags}")
     assert "mine.py" in refusal("eval run")
     assert ppo_gym.resume("run", num_iterations=3, trust_code=True).iterations == 3
