@@ -8,7 +8,6 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from ppo_gym.algorithm.hooks import Hooks
 from ppo_gym.data.messages import Prompt, as_messages, checked_prompt
 from ppo_gym.envs import user_code
 from ppo_gym.envs.calls import Call, Caller, Failure, then
@@ -16,6 +15,7 @@ from ppo_gym.envs.episode import Response, TextEpisode
 from ppo_gym.envs.reward_functions import accepted_keywords, as_number
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, brief, excerpt, in_users_code
+from ppo_gym.hooks import Hooks
 from ppo_gym.settings import name_and_flag
 
 Answer = tuple[str | None, float]  # the text, and the reward for the reply

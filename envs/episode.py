@@ -66,6 +66,7 @@ class TextEpisode:
             prompt=transcript(prompt),
             completion=transcript(self.turns),
             ended=self.ended,
+            ran_out=not self.ended,
             start_id=self.start_id,
         )
         if self.partners:

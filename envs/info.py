@@ -19,6 +19,8 @@ class ReplyInfo(TypedDict, total=False):
     """If the dialogue has one."""
     ended: bool
     """The last reply stopped on an end token or a stop string, and not for lack of tokens."""
+    ran_out: bool
+    """The opposite, under the name that PPO knows."""
     extra: dict[str, str]
     """Text that rewards passed to `log_extra`, by column. Only in an env with a reward."""
     metrics: dict[str, float]

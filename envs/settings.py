@@ -43,6 +43,8 @@ class TextSettings(Settings):
     """Taken from the score for each token of a reply."""
     no_end_penalty: float = setting(0.0, at_least=0)
     """Taken from the score for a reply that ran out of tokens."""
+    overlong_share: float = setting(0.0, at_least=0, at_most=1)
+    """DAPO's penalty: it rises from 0 to 1 over this last share of max_new_tokens."""
     reward_workers: int = setting(1, at_least=1)
     """Share the replies among this many calls of a reward function, side by side. For a
     function that waits on a server or a subprocess."""
@@ -106,6 +108,7 @@ class TextKeywords(TypedDict, total=False):
     clip_reward: float | None
     length_penalty: float
     no_end_penalty: float
+    overlong_share: float
     reward_workers: int
     reward_device: str | None
     fast_paths: bool

@@ -84,6 +84,9 @@ class TextTask:
         length = settings.max_prompt_tokens + self._budget
         self.observe = Observer(len(self.tokenizer), length, bool(has_choices))
         self.action_space = spaces.Discrete(len(self.tokenizer))
+        self.max_episode_steps = settings.max_new_tokens * (
+            settings.max_turns if self._partners else 1
+        )
         self._warner = Warner()
         self._check_prompts(sources)
 
@@ -148,9 +151,7 @@ class TextTask:
             responses |= {episode: response for episode, response in answers if response}
         for episode in episodes:
             response = responses.get(episode, Response([]))
-            episode.earned = response.reward - self.settings.length_penalty * len(episode.reply)
-            if not episode.ended:
-                episode.earned -= self.settings.no_end_penalty
+            episode.earned = response.reward - _penalty(episode, self.settings)
             episode.is_complete = episode.waiting = not self._next_turn(episode, response)
 
     def finish(self, episodes: list[TextEpisode]) -> list[Outcome]:
@@ -299,6 +300,16 @@ def _as_tokenizer(source: object) -> PreTrainedTokenizerBase:
     if isinstance(source, str | os.PathLike):
         return load_tokenizer(source, "tokenizer")
     return cast(PreTrainedTokenizerBase, source)
+
+
+def _penalty(episode: TextEpisode, settings: TextSettings) -> float:
+    """For the newest reply."""
+    penalty = settings.length_penalty * len(episode.reply)
+    if not episode.ended:
+        penalty += settings.no_end_penalty
+    if stretch := settings.overlong_share * settings.max_new_tokens:
+        penalty += max(0, 1 - (settings.max_new_tokens - len(episode.reply)) / stretch)
+    return penalty
 
 
 def _reward_arguments(episodes: list[TextEpisode]) -> Columns:

@@ -147,6 +147,10 @@ class TextVectorEnv(VectorEnv):
         return self._task.preview()
 
     @property
+    def max_episode_steps(self) -> int:
+        return self._task.max_episode_steps
+
+    @property
     def compares_groups(self) -> bool:
         return self._task.rewards is not None and self._task.rewards.compare_groups
 

@@ -198,7 +198,7 @@ def _job(episode: TextEpisode, call: Message) -> Call:
     return Call(f'The tool "{name}"', run, f"for {excerpt(call['arguments'])}")
 
 
-def _own_rewards(kind: type, environments: list[Any]) -> object:
+def _own_rewards(kind: object, environments: list[Any]) -> object:
     scores = [x.get_reward() if type(x) is kind else None for x in environments]
 
     async def awaited() -> list[object]:

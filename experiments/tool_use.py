@@ -2,7 +2,7 @@
 
 python experiments/tool_use.py
 
-A short SFT teaches the form of a call, and not what to do with the result. PPO does the rest.
+A short SFT shows the form of a call with two other tools. PPO teaches the one that is needed.
 """
 
 import re
@@ -15,6 +15,7 @@ from ppo_gym.supervised import sft
 
 MODEL, OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", "runs/tool_use"
 WORDS = "apple book clock drum fork glove hat key lamp map nail pen rope shoe towel vase".split()  # noqa: SIM905
+CITIES = "Oslo Lima Cairo Paris Quito Lagos Madrid Sydney Dublin Toronto Nairobi Jakarta".split()  # noqa: SIM905
 SYSTEM = "Be brief."
 
 
@@ -37,17 +38,41 @@ def only_the_right_word(completions, locker):
     return scores
 
 
-def demonstration(row):
-    call = {"function": {"name": "look", "arguments": {"locker": row["locker"]}}}
-    reply = {"role": "assistant", "tool_calls": [call]}
-    tools = [get_json_schema(look)]
-    return {"system": SYSTEM, "prompt": row["prompt"], "completion": [reply], "tools": tools}
+def weather(city: str) -> str:
+    """Reports the weather.
 
+    Args:
+        city: Its name.
+    """
+    return ["sunny", "rainy", "foggy", "windy"][len(city) % 4]
+
+
+def square(number: int) -> str:
+    """Squares a number.
+
+    Args:
+        number: Any number.
+    """
+    return str(number**2)
+
+
+def demonstration(question, tool, **arguments):
+    call = {"function": {"name": tool.__name__, "arguments": arguments}}
+    messages = [
+        {"role": "system", "content": SYSTEM},
+        {"role": "user", "content": question},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": tool(**arguments)},
+        {"role": "assistant", "content": f"It is {tool(**arguments)}."},
+    ]
+    return {"messages": messages, "tools": [get_json_schema(tool)]}
+
+
+shown = [demonstration(f"How is the weather in {city}?", weather, city=city) for city in CITIES]
+shown += [demonstration(f"What is {n} squared?", square, number=n) for n in range(11, 91, 5)]
+tuned = sft(MODEL, shown, f"{OUT}/sft", lora_rank=8, batch_size=2, learning_rate=1e-3, eval_data=0)
 
 rows = [{"prompt": f"What is in locker {n}?", "locker": n} for n in range(100, 1000)]
-calls = [demonstration({"prompt": f"What is in locker {n}?", "locker": n}) for n in range(80, 100)]
-tuned = sft(MODEL, calls, f"{OUT}/sft", lora_rank=8, batch_size=4, learning_rate=1e-3, eval_data=0)
-
 ppo_gym.make(
     "ppo_gym/Text-v0",
     model=tuned.out,
@@ -59,12 +84,12 @@ ppo_gym.make(
     max_turns=2,
     max_new_tokens=32,
     lora_rank=8,
-    learning_rate=1e-3,
+    learning_rate=5e-4,
     kl_coef=0.0,
     log_kl=False,
     num_minibatches=4,
-    num_iterations=12,
+    num_iterations=10,
     eval_episodes=128,
-    eval_every=12,
+    eval_every=10,
     run_dir=f"{OUT}/ppo",
 ).train()

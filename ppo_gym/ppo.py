@@ -7,21 +7,24 @@ from dataclasses import replace
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
+from torch import Tensor
 
 from ppo_gym.algorithm import passes
-from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout
+from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout, length_lambda
 from ppo_gym.algorithm.agent import Agent, AgentHooks, check_agent, place
+from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.collect import Collector
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.declarations import needs_of
 from ppo_gym.algorithm.kl_control import KLController
-from ppo_gym.algorithm.losses import PolicyLoss, clipped_loss
-from ppo_gym.algorithm.normalizers import RewardScaler
+from ppo_gym.algorithm.losses import SURROGATES, PolicyBatch, PolicyLoss, clipped_loss
 from ppo_gym.algorithm.reference import Reference, shape_rewards
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation, play_held_out
 from ppo_gym.compute import ranks
 from ppo_gym.compute.devices import choose_device, explaining_memory
+from ppo_gym.compute.normalizers import RewardScaler
+from ppo_gym.compute.optimizer import rate_factor
 from ppo_gym.compute.seeding import derive_seed, seeded
 from ppo_gym.errors import InputError
 from ppo_gym.training.callbacks import Callback
@@ -38,7 +41,7 @@ class PPO:
     """Trains `agent` on `envs`, any Gymnasium vector env.
 
     `eval_envs` are held-out envs, which `train()` plays at intervals. `policy_loss` and
-    `advantage` replace the clipped loss and the config's estimator with functions of the same form.
+    `advantage` replace the config's surrogate and estimator with functions of the same form.
     """
 
     def __init__(
@@ -53,7 +56,9 @@ class PPO:
     ) -> None:
         if eval_envs is envs:
             raise InputError("Evaluating resets eval_envs, so they must be other envs than envs.")
-        self.config = config = _resolved(config or PPOConfig(), agent, advantage, policy_loss)
+        own_loss = None if policy_loss is clipped_loss else policy_loss
+        self.config = config = _resolved(config or PPOConfig(), agent, advantage, own_loss)
+        policy_loss = own_loss or SURROGATES[config.surrogate]
         self.envs, self.eval_envs, self.agent = envs, eval_envs, agent
         self.policy_loss, self.advantage = policy_loss, advantage or ESTIMATORS[config.advantage]
         self.iteration = self.steps = 0
@@ -74,7 +79,7 @@ class PPO:
             self.parent = start_from(config.init_from, envs, agent, self.reward_scaler)
             self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
             self.kl = KLController(config, envs.num_envs)
-            self.learner = Learner(agent, config, policy_loss)
+            self.learner = Learner(agent, config, policy_loss, self.collector.longest_episode)
 
     def train(
         self,
@@ -107,7 +112,7 @@ class PPO:
             return play_held_out(self.eval_envs, self.agent, self.config, self.reference)
 
     def _iteration(self, rng: np.random.Generator) -> Report:
-        agent, config, watch = self.agent, self.config, Stopwatch()
+        config, watch = self.config, Stopwatch()
 
         # 1. Run the policy in the envs.
         buffer = self.collector.next_rollout(self.iteration, self.progress)
@@ -124,28 +129,24 @@ class PPO:
         watch.lap("reference")
 
         # 3. Estimate the advantages.
-        values, next_values = torch.zeros(2, *rewards.shape)
-        if self._uses_critic:
-            values, next_values = passes.values(agent, buffer, config.micro_batch_size)
-        rollout = Rollout(
-            rewards=rewards,
-            values=values,
-            next_values=next_values,
-            ends=buffer.ends,
-            valid=buffer.valid,
-            group=torch.arange(self.envs.num_envs) // config.group_size,
-            gamma=config.gamma,
-            gae_lambda=config.gae_lambda,
-            discounts=buffer.discounts,
-        )
-        old_values = values if self._uses_critic else None
-        batch = self.learner.batch_of(buffer, self.advantage(rollout), old_values, reference)
+        rollout, batch = self._estimate(buffer, rewards, reference)
         watch.lap("advantages")
 
         # 4. Optimise the loss, for some epochs of minibatches.
-        learning_rate = config.learning_rate * (1 - self.progress if config.anneal_lr else 1)
+        schedule = config.lr_schedule or ("linear" if config.anneal_lr else "constant")
+        learning_rate = config.learning_rate * rate_factor(
+            schedule, self.progress, self.iteration, config.warmup_iterations
+        )
         warming_up = self.iteration < config.critic_warmup
-        metrics = self.learner.update(buffer, batch, rng, learning_rate, self.kl_coef, warming_up)
+        metrics = self.learner.update(
+            buffer,
+            batch,
+            rng,
+            learning_rate,
+            self.kl_coef,
+            warming_up,
+            lambda: self._estimate(buffer, rewards, reference, anew=True)[1],
+        )
         watch.lap("update")
 
         if reference is not None:
@@ -155,6 +156,33 @@ class PPO:
         self.steps += sum(ranks.all_gather(int(buffer.valid.sum())))
         self.seconds += sum(watch.laps.values())
         return report_on(self, buffer, rollout, batch, metrics | watch.laps)
+
+    def _estimate(
+        self, buffer: RolloutBuffer, rewards: Tensor, reference: Tensor | None, anew: bool = False
+    ) -> tuple[Rollout, PolicyBatch]:
+        config, alpha = self.config, self.config.adaptive_lambda
+        values, next_values = torch.zeros(2, *rewards.shape)
+        if self._uses_critic:
+            values, next_values = passes.values(self.agent, buffer, config.micro_batch_size, anew)
+        gae_lambda: Tensor | float = config.gae_lambda
+        if alpha is not None:
+            gae_lambda = length_lambda(buffer.episode, buffer.valid, alpha, config.gae_lambda)
+        rollout = Rollout(
+            rewards=rewards,
+            values=values,
+            next_values=next_values,
+            ends=buffer.ends,
+            valid=buffer.valid,
+            group=torch.arange(rewards.shape[1]) // config.group_size,
+            gamma=config.gamma,
+            gae_lambda=gae_lambda,
+            critic_lambda=config.critic_lambda,
+            discounts=buffer.discounts,
+        )
+        old_values = values if self._uses_critic else None
+        return rollout, self.learner.batch_of(
+            buffer, self.advantage(rollout), old_values, reference
+        )
 
     @property
     def kl_coef(self) -> float:
@@ -174,7 +202,7 @@ class PPO:
 
 
 def _resolved(
-    config: PPOConfig, agent: Agent, advantage: AdvantageEstimator | None, loss: PolicyLoss
+    config: PPOConfig, agent: Agent, advantage: AdvantageEstimator | None, loss: PolicyLoss | None
 ) -> PPOConfig:
     if advantage is not None and not callable(advantage):
         raise InputError(f"advantage= takes a function. Use PPOConfig(advantage={advantage!r}).")

@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from ppo_gym.algorithm.normalizers import RunningMoments
+from ppo_gym.compute.normalizers import RunningMoments
 from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -18,12 +18,18 @@ from ppo_gym.agents.language.fast_passes import FastPasses
 from ppo_gym.agents.language.passes import Passes, PlainPasses
 from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.settings import LanguageSettings
-from ppo_gym.agents.language.tokens import TokenBatch, TokenStore, allowed_ids, unpadded
+from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
 from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
-from ppo_gym.models.pretrained import portable_name, save_model, text_config_value, usual_end_tokens
+from ppo_gym.models.pretrained import (
+    in_dtype,
+    portable_name,
+    save_model,
+    text_config_value,
+    usual_end_tokens,
+)
 from ppo_gym.models.revisions import commit_of, repository
 from ppo_gym.settings import checked
 
@@ -44,6 +50,8 @@ class LanguageAgent(nn.Module):
         seed: Fixes the first weights of a new adapter.
         revision: A branch, tag or commit of a model on the hub.
         temperature: Divides the logits, in sampling and training alike.
+        top_k: Sample among this many of the likeliest tokens. The update uses the same ones.
+        top_p: Sample among the fewest tokens that have this much of the probability, likewise.
         critic: Put the value head on the policy's trunk, on a trunk of its own, or nowhere.
         critic_model: Start a separate critic from this reward model.
         train_blocks: Train only this many transformer blocks, from the top, or all weights.
@@ -74,6 +82,8 @@ class LanguageAgent(nn.Module):
         seed: int = 1,
         revision: str | None = LanguageSettings.revision,
         temperature: float = LanguageSettings.temperature,
+        top_k: int | None = LanguageSettings.top_k,
+        top_p: float = LanguageSettings.top_p,
         critic: Literal["shared", "separate", "none"] = LanguageSettings.critic,
         critic_model: str | Path | None = LanguageSettings.critic_model,
         train_blocks: int | Literal["all"] = LanguageSettings.train_blocks,
@@ -89,6 +99,8 @@ class LanguageAgent(nn.Module):
             {
                 "revision": revision,
                 "temperature": temperature,
+                "top_k": top_k,
+                "top_p": top_p,
                 "critic": critic,
                 "critic_model": critic_model,
                 "train_blocks": train_blocks,
@@ -129,7 +141,7 @@ class LanguageAgent(nn.Module):
 
     def act(
         self,
-        obs: Mapping[str, Tensor],
+        obs: dict[str, Tensor],
         env_ids: np.ndarray,
         cache: dict[str, Any],
         deterministic: bool,
@@ -143,6 +155,9 @@ class LanguageAgent(nn.Module):
                 cache["decoder"] = self._passes.new_decoder(self._trunk, self.is_sharded)
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         log_probs = self._log_probs(hidden, allowed_ids(obs, hidden.device))
+        if self.settings.top_k or self.settings.top_p < 1:
+            obs[KEPT_IDS] = scoring.likeliest(log_probs, self.settings.top_k, self.settings.top_p)
+            log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, obs[KEPT_IDS])
         tokens = sample_categorical(log_probs, deterministic)
         log_prob = log_prob_of(log_probs, tokens)
         if self.critic is not None and self.critic.trunk is None:
@@ -203,11 +218,14 @@ class LanguageAgent(nn.Module):
         adapter: bool = False,
         *,
         end_tokens: Collection[int] | None = None,
+        max_new_tokens: int | None = None,
+        dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     ) -> None:
         """Write the policy and its tokenizer as a plain transformers folder.
 
         A LoRA adapter is merged in. With `adapter`, it is written alone, for peft to load.
-        `generate` will stop at `end_tokens`, which default to those at which a text env stops.
+        `generate` will stop at `end_tokens`, which default to those at which a text env stops,
+        and will sample as the agent does.
         """
         if self.is_sharded:
             raise InputError(
@@ -221,7 +239,10 @@ class LanguageAgent(nn.Module):
             model = lora.merged(model)
         if end_tokens is None:
             end_tokens = usual_end_tokens(self.tokenizer)
-        save_model(model, self.tokenizer, Path(folder), end_tokens)
+        sampling = {"do_sample": True, "temperature": self.settings.temperature}
+        sampling |= {"top_k": self.settings.top_k or 0, "top_p": self.settings.top_p}
+        sampling |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
+        save_model(in_dtype(model, dtype), self.tokenizer, Path(folder), end_tokens, sampling)
 
     @property
     def _lm(self) -> PreTrainedModel:

@@ -1,7 +1,7 @@
 """Decides whether bf16 is safe for a model, by measuring what it does to the probability ratio."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -26,7 +26,7 @@ class TokenPolicy(Protocol):
 
     def act(
         self,
-        obs: Mapping[str, Tensor],
+        obs: dict[str, Tensor],
         env_ids: np.ndarray,
         cache: dict[str, object],
         deterministic: bool,

@@ -30,6 +30,15 @@ def token_log_probs(
     return logits.log_softmax(-1)
 
 
+def likeliest(log_probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """The ids that top-k and then top-p keep in each row, padded with -1."""
+    probs, ids = log_probs.exp().topk(min(top_k or log_probs.shape[1], log_probs.shape[1]))
+    is_kept = probs > 0
+    if top_p < 1:
+        is_kept &= probs.cumsum(1) - probs < top_p * probs.sum(1, keepdim=True)
+    return ids.masked_fill(~is_kept, -1)[:, : max(1, int(is_kept.sum(1).max()))]
+
+
 def score_actions(
     log_probs_of: Callable[[Tensor, Tensor | None], Tensor],
     hidden: Tensor,  # [steps, hidden]

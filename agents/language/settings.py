@@ -17,6 +17,10 @@ class LanguageSettings(Settings):
     """A branch, tag or commit of a model on the hub. The run records the commit either way."""
     temperature: float = setting(1.0, above=0)
     """Divides the logits, in sampling and training alike."""
+    top_k: int | None = setting(None, at_least=1)
+    """Sample among this many of the likeliest tokens. The update uses the same ones."""
+    top_p: float = setting(1.0, above=0, at_most=1)
+    """Sample among the fewest tokens that have this much of the probability, likewise."""
     critic: Literal["shared", "separate", "none"] = "shared"
     """Put the value head on the policy's trunk, or on one of its own. grpo and rloo need none."""
     critic_model: str | Path | None = None

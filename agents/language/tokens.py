@@ -11,6 +11,8 @@ from torch import Tensor
 from ppo_gym.compute.tensors import to_device
 from ppo_gym.errors import InputError
 
+KEPT_IDS = "kept_ids"  # which the agent adds to an observation: those that it sampled among
+
 
 @dataclass(frozen=True)
 class TokenBatch:
@@ -45,8 +47,8 @@ class TokenStore:
                 self._sequences.append(tokens)
             self._sequence.append(index)
             self._position.append(len(tokens) - 1)
-        if "allowed_ids" in obs:
-            self._allowed += [ids[ids >= 0] for ids in obs["allowed_ids"].cpu().numpy()]
+        if (allowed := obs.get(KEPT_IDS, obs.get("allowed_ids"))) is not None:
+            self._allowed += [ids[ids >= 0].astype(np.int32) for ids in allowed.cpu().numpy()]
 
     def batch(self, rows: np.ndarray) -> TokenBatch:
         used, sequence = np.unique([self._sequence[row] for row in rows], return_inverse=True)

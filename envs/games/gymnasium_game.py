@@ -73,10 +73,10 @@ class GymnasiumGame:
             return f"Say {', '.join(others)} or {last}. {text}" if others else text
         extras = {"env": self._env.unwrapped, "info": info}
         named = inspect.signature(self._wording).parameters
-        text = self._wording(observation, **{k: x for k, x in extras.items() if k in named})
-        if not isinstance(text, str):
-            raise InputError(f"The wording gave {excerpt(text)}. Make it return text.")
-        return text
+        said = self._wording(observation, **{k: x for k, x in extras.items() if k in named})
+        if not isinstance(said, str):
+            raise InputError(f"The wording gave {excerpt(said)}. Make it return text.")
+        return said
 
 
 def _actions_by_name(

@@ -26,8 +26,8 @@ def wording_for(env: gym.Env, is_needed: bool) -> tuple[Wording, list[str] | Non
             f"The observations, {excerpt(env.observation_space)}, are too many numbers to read as "
             "text. Describe them with wording (--wording file.py:function)."
         )
-    names = env.unwrapped.get_action_meanings() if hasattr(kind, "get_action_meanings") else None  # type: ignore[attr-defined]
-    return _plain, names
+    meanings = getattr(env.unwrapped, "get_action_meanings", None)  # as Atari has
+    return _plain, meanings() if meanings else None
 
 
 def _plain(observation: object, env: object) -> str:

@@ -1,9 +1,12 @@
 from .advantages import Rollout as Rollout
+from .advantages import dr_grpo as dr_grpo
 from .advantages import gae as gae
 from .advantages import grpo as grpo
 from .advantages import normalize as normalize
+from .advantages import reinforce as reinforce
 from .advantages import rloo as rloo
 from .agent import Agent as Agent
+from .agent import Store as Store
 from .declarations import needs as needs
 from .losses import PolicyBatch as PolicyBatch
 from .losses import clipped_loss as clipped_loss
@@ -11,5 +14,4 @@ from .losses import clipped_objective as clipped_objective
 from .losses import kl_loss as kl_loss
 from .losses import step_weights as step_weights
 from .losses import value_loss as value_loss
-from .observations import Store as Store
 from .reference import shape_rewards as shape_rewards

@@ -27,7 +27,9 @@ class Rollout:
     group: Tensor
     """`[envs]`: envs with the same number began from the same start."""
     gamma: float
-    gae_lambda: float
+    gae_lambda: Tensor | float
+    """One for each step, under `adaptive_lambda`."""
+    critic_lambda: float | None = None
     discounts: Tensor | float = 1.0
     """What each step multiplies gamma by: 1, unless the env gives `info["step_discount"]`."""
 
@@ -42,16 +44,36 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
 
     delta_t = r_t + gamma V(s_t+1) - V(s_t)
     A_t     = delta_t + gamma lambda A_t+1      within an episode
-    R_t     = A_t + V(s_t)
+    R_t     = A_t + V(s_t)                      with the critic's lambda, if it has its own
     """
-    valid, discounts = rollout.valid, rollout.discounts
-    deltas = rollout.rewards + rollout.gamma * discounts * rollout.next_values - rollout.values
-    decay = (rollout.gamma * rollout.gae_lambda * discounts * (valid & ~rollout.ends)).numpy()
-    advantages = deltas.detach().where(valid, 0.0)
-    a = advantages.numpy()  # the same memory, and far quicker row by row
+    gamma, values = rollout.gamma * rollout.discounts, rollout.values.detach()
+    deltas = rollout.rewards + gamma * rollout.next_values - values
+    advantages = for_critic = _discounted_sums(deltas, rollout.gae_lambda, rollout)
+    if rollout.critic_lambda is not None:
+        for_critic = _discounted_sums(deltas, rollout.critic_lambda, rollout)
+    return advantages, (for_critic + values).where(rollout.valid, 0.0)
+
+
+@needs(whole_episodes=True)
+def reinforce(rollout: Rollout) -> Tensor:
+    """The discounted return from each step on. `norm_adv` whitens it, as in REINFORCE++."""
+    return _discounted_sums(rollout.rewards, 1.0, rollout)
+
+
+def _discounted_sums(terms: Tensor, gae_lambda: Tensor | float, rollout: Rollout) -> Tensor:
+    goes_on = rollout.valid & ~rollout.ends
+    decay = (rollout.gamma * gae_lambda * rollout.discounts * goes_on).numpy()
+    sums = terms.detach().where(rollout.valid, 0.0)
+    a = sums.numpy()  # the same memory, and far quicker row by row
     for t in reversed(range(len(a) - 1)):
         a[t] += decay[t] * a[t + 1]
-    return advantages, (advantages + rollout.values.detach()).where(valid, 0.0)
+    return sums
+
+
+def length_lambda(episode: Tensor, valid: Tensor, alpha: float, floor: float) -> Tensor:
+    """1 - 1 / (alpha x the episode's steps in this rollout), as in VAPO (Yue et al., 2025)."""
+    lengths = episode.flatten().bincount(valid.flatten().float())[episode]
+    return (1 - 1 / (alpha * lengths)).clamp(min=floor).float()
 
 
 # In a group of like scores, dividing by the std would scale a KL in the reward up to full size.
@@ -67,13 +89,21 @@ def grpo(rollout: Rollout) -> Tensor:
 
 
 @needs(groups=True)
+def dr_grpo(rollout: Rollout) -> Tensor:
+    """R - mean R over the episode's group, and not divided (Liu et al., 2025), at every step."""
+    return _within_groups(rollout)[0].float() * rollout.valid
+
+
+@needs(groups=True)
 def rloo(rollout: Rollout) -> Tensor:
     """R - the mean R of the rest of the episode's group (Ahmadian et al., 2024), at every step."""
     centred, others = _within_groups(rollout)
     return (centred * (others + 1) / others).float() * rollout.valid
 
 
-ESTIMATORS: dict[str, AdvantageEstimator] = {"gae": gae, "grpo": grpo, "rloo": rloo}
+ESTIMATORS: dict[str, AdvantageEstimator] = {
+    x.__name__: x for x in (gae, grpo, dr_grpo, rloo, reinforce)
+}
 
 
 def _within_groups(rollout: Rollout) -> tuple[Tensor, Tensor]:

@@ -9,11 +9,11 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from ppo_gym.algorithm.hooks import Hooks
-from ppo_gym.algorithm.observations import Batch, StackedStore, Store
 from ppo_gym.compute import ranks, sharding
+from ppo_gym.compute.observations import Batch, StackedStore, Store
 from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
+from ppo_gym.hooks import Hooks
 from ppo_gym.settings import Values
 
 _REQUIRED = ("act", "evaluate", "value", "critic")
@@ -38,7 +38,7 @@ class Agent(Protocol):
 
         `env_ids` says which env each row is from. `cache` is the agent's to use, and is empty at
         the start of each rollout. An agent that has the values at hand may give them third, which
-        saves a pass over the rollout.
+        saves a pass over the rollout. What it adds to a dict `obs` reaches its store.
         """
 
     def evaluate(self, batch: Batch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,8 +88,8 @@ def check_agent(agent: Agent, needs_critic: bool) -> None:
     if needs_critic and not critic_weights(agent):
         raise InputError(
             "The advantage estimator or critic_warmup would need a critic with weights to train, "
-            "and this agent has none. Build it with one, or set advantage (--advantage) to grpo "
-            "or rloo."
+            "and this agent has none. Build it with one, or set advantage (--advantage) to one "
+            "without, such as grpo."
         )
 
 

@@ -1,17 +1,17 @@
 """The record of one rollout. It is data, and runs no network."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.batching import renumber
 from ppo_gym.algorithm.env import Info
-from ppo_gym.algorithm.observations import Batch, Store, as_batch, to_tensors
 from ppo_gym.algorithm.stepping import Final, Transition
+from ppo_gym.compute.batching import renumber
+from ppo_gym.compute.observations import Batch, Store, as_batch, to_tensors
 from ppo_gym.compute.tensors import Tree, take
 from ppo_gym.errors import InputWarning
 
@@ -46,14 +46,23 @@ class RolloutBuffer:
     episode: Tensor  # [steps, envs]: a number for each episode of the rollout
     final_infos: list[Info]  # in the order of `ends.nonzero()`
     episodes: list[Episode]  # the valid ones that ended, in that order
+    dropped: Sequence[Episode] = ()  # those of groups that were refilled
+    row: np.ndarray  # [steps, envs]: each step's row in `store`, or -1
 
     all_actions: Tensor  # [rows of the store, ...]
     actions: Tensor  # [valid steps, ...]
     rows: np.ndarray  # [valid steps]: each step's row in `store`
     units: np.ndarray  # [valid steps]: steps with the same number are never separated
 
-    def __init__(self, num_envs: int, new_store: Callable[[], Store], device: torch.device) -> None:
-        self.store = new_store()
+    def __init__(
+        self,
+        num_envs: int,
+        new_store: Callable[[], Store],
+        device: torch.device,
+        store: Store | None = None,
+    ) -> None:
+        """A `store` of earlier rollouts keeps their rows, and `side_by_side` joins them."""
+        self.store = store or new_store()
         self.bootstrap_store = new_store()  # the observation after each step that `needs_bootstrap`
         self._device = device
         self._choices: list[tuple[Tensor, ...]] = []
@@ -75,7 +84,7 @@ class RolloutBuffer:
 
     def finish(self, last_obs: Tree, whole_episodes: bool) -> None:
         clocks = np.array(self._clocks[:-1])
-        row = self._lay_out_outcomes(clocks, whole_episodes)
+        self.row = row = self._lay_out_outcomes(clocks, whole_episodes)
         self._keep_bootstrap_observations(last_obs)
 
         ends = self.ends.numpy()
@@ -98,6 +107,15 @@ class RolloutBuffer:
     def batch(self, steps: np.ndarray) -> Batch:
         """The observations of these valid steps."""
         return self.store.batch(self.rows[steps])
+
+    def ran_out(self) -> Tensor:
+        """`[steps, envs]`: the step's episode ended for lack of steps."""
+        said = torch.tensor(
+            [info.get("ran_out", False) for info in self.final_infos], dtype=torch.bool
+        )
+        return torch.isin(
+            self.episode, self.episode[self.ends][said | self.needs_bootstrap[self.ends]]
+        )
 
     def _lay_out_outcomes(self, clocks: np.ndarray, whole_episodes: bool) -> np.ndarray:
         """Gives each step's row in `store`, or -1 where no action was taken."""
@@ -153,21 +171,3 @@ class RolloutBuffer:
         self.actions = take(self.all_actions, self.rows)
         self.log_probs = laid_out(log_probs)
         self.values = laid_out(values[0]) if values else None
-
-
-class EpisodeTotals:
-    """Adds up a quantity over each episode, across the rollouts that an episode spans."""
-
-    def __init__(self, num_envs: int) -> None:
-        self.running = np.zeros(num_envs)
-
-    def add(self, per_step: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """The totals of the episodes that ended, in the order of `ends.nonzero()`."""
-        cumulative = self.running + per_step.cumsum(0, dtype=float)
-        counted = np.zeros_like(self.running)
-        totals = []
-        for t, env in zip(*ends.nonzero(), strict=True):
-            totals.append(cumulative[t, env] - counted[env])
-            counted[env] = cumulative[t, env]
-        self.running = cumulative[-1] - counted
-        return np.array(totals)

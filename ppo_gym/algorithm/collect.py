@@ -8,12 +8,14 @@ from gymnasium.vector import VectorEnv
 
 from ppo_gym import limits
 from ppo_gym.algorithm.agent import Agent, AgentHooks, observation_device
-from ppo_gym.algorithm.buffer import Episode, EpisodeTotals, RolloutBuffer
+from ppo_gym.algorithm.buffer import Episode, RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.env import EnvHooks
-from ppo_gym.algorithm.observations import to_tensors
+from ppo_gym.algorithm.refill import side_by_side, varied_groups
 from ppo_gym.algorithm.stepping import Stepper
 from ppo_gym.compute import ranks
+from ppo_gym.compute.normalizers import EpisodeTotals
+from ppo_gym.compute.observations import Store, to_tensors
 from ppo_gym.compute.seeding import derive_seed
 from ppo_gym.compute.sharding import lockstep
 from ppo_gym.errors import InputError
@@ -52,21 +54,44 @@ class Collector:
         if set_progress := EnvHooks.of(envs.unwrapped).set_progress:
             expected = round(iteration / progress) if iteration else 1
             set_progress(iteration, config.num_iterations or expected)
-        starts, self.left_out = envs.num_envs // config.group_size, 0
+        self.left_out = 0
         for _ in range(_MOST_EMPTY_ROLLOUTS):
-            buffer = self.collect(derive_seed(config.seed) + self.starts + ranks.rank() * starts)
-            self.starts += ranks.world_size() * starts
-            self.left_out += len(buffer.final_infos) - len(buffer.episodes)
+            buffer = self._play()
             if all(ranks.all_gather(bool(buffer.valid.any()))):
-                return buffer
+                return self._refilled(buffer) if config.refill_groups else buffer
         where = ", on at least one rank" if ranks.world_size() > 1 else ""
         raise InputError(
             f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from{where}. "
             "Check that the reward answers, and gives numbers."
         )
 
+    @property
+    def longest_episode(self) -> int:
+        envs, limit = self.stepper.envs.unwrapped, self._config.episode_step_limit
+        own = EnvHooks.of(envs).max_episode_steps or (envs.spec and envs.spec.max_episode_steps)
+        return min(own or limit, limit)
+
+    def _play(self, store: Store | None = None) -> RolloutBuffer:
+        starts = self.stepper.envs.num_envs // self._config.group_size
+        seed = derive_seed(self._config.seed) + self.starts + ranks.rank() * starts
+        buffer = self.collect(seed, store=store)
+        self.starts += ranks.world_size() * starts
+        self.left_out += len(buffer.final_infos) - len(buffer.episodes)
+        return buffer
+
+    def _refilled(self, first: RolloutBuffer) -> RolloutBuffer:
+        buffers, size = [first], self._config.group_size
+        for _ in range(self._config.refill_groups):
+            found = sum(int(varied_groups(buffer, size).sum()) for buffer in buffers)
+            if all(ranks.all_gather(found * size >= first.valid.shape[1])):
+                break
+            buffers.append(self._play(first.store))
+        return side_by_side(buffers, size)
+
     @torch.no_grad()
-    def collect(self, seed: int, deterministic: bool = False) -> RolloutBuffer:
+    def collect(
+        self, seed: int, deterministic: bool = False, store: Store | None = None
+    ) -> RolloutBuffer:
         """One rollout. Whole episodes start from `seed`; a run by steps uses it only at first."""
         stepper, agent, config = self.stepper, self._agent, self._config
         hooks, device = AgentHooks.of(agent), observation_device(agent)
@@ -75,7 +100,7 @@ class Collector:
         if resets:
             stepper.reset(seed, config.group_size)
         stepper.seconds = 0.0
-        buffer = RolloutBuffer(stepper.envs.num_envs, hooks.new_store, device)
+        buffer = RolloutBuffer(stepper.envs.num_envs, hooks.new_store, device, store)
         cache: dict[str, object] = {}
         dummy_obs = to_tensors(stepper.obs, _FIRST_ENV, device)
 

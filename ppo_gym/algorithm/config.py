@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from ppo_gym import limits
 from ppo_gym.algorithm.declarations import Needs, needs_of
@@ -12,6 +12,12 @@ from ppo_gym.settings import Settings, Unset, Values, name_and_flag, overridable
 
 BUDGETS = ("total_timesteps", "num_iterations")
 _GROUP_SIZE = 4
+_WITHOUT_CRITIC = {
+    "critic_learning_rate": None,
+    "critic_lambda": None,
+    "adaptive_lambda": None,
+    "recompute_advantages": False,
+}
 LoggerName = Literal["csv", "wandb", "mlflow"]
 
 
@@ -32,31 +38,46 @@ class PPOConfig(Settings):
     """Whole episodes that share one start."""
     episode_step_limit: int = overridable(10_000, at_least=1)
     """A whole episode, in training or evaluation, is truncated after this many steps."""
+    refill_groups: int = overridable(0, at_least=0)
+    """Drop groups whose scores are all equal, and play up to this many more rollouts for others."""
+    mask_truncated: bool = overridable(False)
+    """Episodes that ran into a limit on their length count in baselines, and in no loss."""
 
-    advantage: Literal["gae", "grpo", "rloo"] = overridable("gae")
-    """What a return is compared with: a critic's value, or the rest of its group. The last two
-    default to whole episodes in groups of 4, and ignore gamma."""
+    advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce"] = overridable("gae")
+    """What a return is compared with: a critic's value (gae), nothing (reinforce), or the rest of
+    its group. Groups default to 4 whole episodes, and ignore gamma."""
     gamma: float = overridable(0.99, at_least=0, at_most=1)
     """The discount per step."""
     gae_lambda: float = overridable(0.95, at_least=0, at_most=1)
     """GAE's trade between trusting the critic (0) and trusting the rewards (1)."""
+    critic_lambda: float | None = overridable(None, at_least=0, at_most=1)
+    """A separate lambda for the critic's targets. None takes that of the advantages."""
+    adaptive_lambda: float | None = overridable(None, above=0)
+    """Alpha: an episode's lambda is 1 - 1 / (alpha x its length), and at least gae_lambda."""
+    recompute_advantages: bool = overridable(False)
+    """Estimate them again before each epoch, with the critic as it is then."""
     norm_adv: bool = overridable(True)
     """Normalise advantages: per minibatch, or per rollout if minibatches hold whole episodes."""
     norm_reward: bool = overridable(False)
     """Divide rewards by the running standard deviation of their discounted sum."""
 
+    surrogate: Literal["clip", "gspo", "sequence", "cispo"] = overridable("clip")
+    """The policy loss: PPO's, PPO's with an episode's mean or whole log-ratio, or CISPO's."""
     clip_coef: float = overridable(0.2, above=0, below=1)
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
     clip_coef_high: float | None = overridable(None, above=0)
     """A separate epsilon for the upper bound, as in DAPO. None takes clip_coef."""
+    dual_clip: float | None = overridable(None, above=1)
+    """Where the advantage A is negative, the loss is at most this times -A."""
     clip_vloss: bool = overridable(True)
     """Clip the change in value by clip_coef too."""
     ent_coef: float = overridable(0.01, at_least=0)
     """Weight of the entropy bonus."""
     vf_coef: float = overridable(0.5, at_least=0)
     """Weight of the value loss, which is half the squared error."""
-    loss_reduction: Literal["step", "episode"] = overridable("step")
-    """What counts equally in the loss: each step, or each episode."""
+    loss_reduction: Literal["step", "episode", "constant"] = overridable("step")
+    """What counts equally in the loss: each step, or each episode. constant divides the sum by the
+    episodes and by the most steps that the env allows one."""
 
     update_epochs: int = overridable(4, at_least=1)
     """Passes over each rollout."""
@@ -69,6 +90,18 @@ class PPOConfig(Settings):
     """Adam's step size."""
     anneal_lr: bool = overridable(True)
     """Lower the learning rate linearly to 0 over the budget."""
+    lr_schedule: Literal["linear", "cosine", "constant"] | None = overridable(None)
+    """How the learning rate falls over the budget. None leaves that to anneal_lr."""
+    warmup_iterations: int = overridable(0, at_least=0)
+    """The learning rate rises linearly over this many iterations at the start."""
+    critic_learning_rate: float | None = overridable(None, above=0)
+    """For the weights that only the value depends on. None takes critic_rate_factor."""
+    critic_rate_factor: float = overridable(1.0, above=0)
+    """The critic's learning rate, as a multiple of learning_rate."""
+    weight_decay: float = overridable(0.0, at_least=0)
+    """AdamW's, of matrices only. It pulls towards 0, and not towards the starting weights."""
+    adam_epsilon: float = overridable(1e-5, above=0)
+    """Adam's epsilon. A gradient much smaller than this moves its weight less."""
     max_grad_norm: float = overridable(0.5, above=0)
     """A gradient longer than this is scaled down to it."""
     target_kl: float | None = overridable(None, above=0)
@@ -137,7 +170,8 @@ class PPOConfig(Settings):
         layers = [*defaults, self.given()]
         if estimator is None:
             estimator = estimator_needs(PPOConfig.of(merge_layers(layers)).advantage)
-        declared = [estimator, loss] if loss else [estimator]
+        loss = loss or surrogate_needs(PPOConfig.of(merge_layers(layers)).surrogate)
+        declared = [estimator, loss]
         layers.insert(-1, _ruled_out(merge_layers(defaults), estimator, loss))
         own = {name: x.default for name, x in vars(PPOConfig()).items() if isinstance(x, Unset)}
         config = PPOConfig.of(merge_layers([own, *map(_suited_to, declared), *layers]))
@@ -159,9 +193,13 @@ def merge_layers(layers: Sequence[Mapping[str, object]]) -> Values:
 def estimator_needs(name: str) -> Needs:
     from ppo_gym.algorithm.advantages import ESTIMATORS  # imports torch, which --help must not
 
-    declared = needs_of(ESTIMATORS[name])
-    assert declared is not None
-    return declared
+    return cast(Needs, needs_of(ESTIMATORS[name]))
+
+
+def surrogate_needs(name: str) -> Needs:
+    from ppo_gym.algorithm.losses import SURROGATES
+
+    return cast(Needs, needs_of(SURROGATES[name]))
 
 
 def _suited_to(needs: Needs) -> Values:
@@ -170,20 +208,22 @@ def _suited_to(needs: Needs) -> Values:
     return {**for_groups, **needs.defaults}
 
 
-def _ruled_out(defaults: Values, estimator: Needs, loss: Needs | None) -> Values:
+def _ruled_out(defaults: Values, estimator: Needs, loss: Needs) -> Values:
     """What overrides `defaults`, which may have been tuned for another estimator."""
     values: Values = {}
     if estimator.groups and defaults.get("group_size") == 1:
         values["group_size"] = _GROUP_SIZE
-    if estimator.whole_episodes or (loss and loss.whole_episodes):
+    if estimator.whole_episodes or loss.whole_episodes:
         values["num_steps"] = None
     if not estimator.critic:
-        values |= {"critic_warmup": 0, "norm_reward": False}
+        values |= {"critic_warmup": 0, "norm_reward": False, **_WITHOUT_CRITIC}
+    if not estimator.groups:
+        values["refill_groups"] = 0
     return values
 
 
-def _check_needs(config: PPOConfig, estimator: Needs, loss: Needs | None) -> None:
-    for needs in filter(None, (estimator, loss)):
+def _check_needs(config: PPOConfig, estimator: Needs, loss: Needs) -> None:
+    for needs in (estimator, loss):
         if needs.groups and config.group_size == 1:
             raise InputError(
                 f"{needs.name} compares episodes that share a start. Set "
@@ -193,11 +233,18 @@ def _check_needs(config: PPOConfig, estimator: Needs, loss: Needs | None) -> Non
             raise InputError(
                 f"{needs.name} needs whole episodes: set {name_and_flag('num_steps')} to None."
             )
-    if loss and loss.critic and not estimator.critic:
+    if loss.critic and not estimator.critic:
         raise InputError(f"{loss.name} needs a critic, and {estimator.name} has none. Use gae.")
     if config.critic_warmup and not estimator.critic:
         raise InputError(
             f"{estimator.name} has no critic to warm up. Set {name_and_flag('critic_warmup')} to 0."
+        )
+    for name, off in _WITHOUT_CRITIC.items():
+        if vars(config)[name] is not off and not estimator.critic:
+            raise InputError(f"{estimator.name} has no critic. Leave out {name_and_flag(name)}.")
+    if config.refill_groups and (estimator.critic or config.group_size == 1 or config.norm_reward):
+        raise InputError(
+            f"{name_and_flag('refill_groups')} needs groups, and no critic or norm_reward."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from ppo_gym.algorithm.hooks import Hooks
+from ppo_gym.hooks import Hooks
 from ppo_gym.settings import Values
 
 Info = dict[str, Any]
@@ -26,6 +26,8 @@ class EnvHooks(Hooks):
     """Makes the envs to evaluate on."""
     held_out_of: VectorEnv | None = None
     """On such envs: those that made them."""
+    max_episode_steps: int | None = None
+    """The most that an episode can have, if its spec does not say."""
     compares_groups: bool = False
     """Its rewards depend on the rest of an episode's group, so evaluation plays groups too."""
     autoreset_mode: AutoresetMode | None = None
@@ -58,6 +60,8 @@ class FinalInfo(TypedDict, total=False):
     """The episode stays out of the update and the curves."""
     metrics: dict[str, float]
     """Averaged over the episodes and logged by name."""
+    ran_out: bool
+    """It terminated, but for lack of steps. `mask_truncated` counts it as truncated."""
     is_success: bool
     start_id: str
     """Held-out episodes with the same one are repeats, for the standard error."""

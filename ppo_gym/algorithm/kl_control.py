@@ -3,9 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from ppo_gym.algorithm.buffer import EpisodeTotals, RolloutBuffer
+from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.compute import ranks
+from ppo_gym.compute.normalizers import EpisodeTotals
 
 
 class KLController:

@@ -31,6 +31,9 @@ class PolicyBatch:
     """V(s) when the action was sampled."""
     returns: Tensor | None = None
     """The critic's targets, if the advantage estimator gave any."""
+    dual_clip: float | None = None
+    is_masked: Tensor | None = None
+    """PPO gives these steps no weight, under `mask_truncated`."""
 
 
 PolicyLoss = Callable[[PolicyBatch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
@@ -67,10 +70,52 @@ def clipped_loss(batch: PolicyBatch) -> Tensor:
 
     It checks no number, which would wait for the device: PPO skips a step that is not finite.
     """
-    ratio = (batch.log_prob - batch.old_log_prob).exp()
-    return -_clipped(
-        ratio, batch.advantage, batch.clip_coef, batch.clip_coef_high or batch.clip_coef
-    )
+    return _clipped_loss(batch.log_prob - batch.old_log_prob, batch)
+
+
+@needs(whole_episodes=True)
+def gspo_loss(batch: PolicyBatch) -> Tensor:
+    """The clipped loss with one ratio an episode: exp(mean log-ratio) (Zheng et al., 2025)."""
+    sums, lengths = _episode_log_ratios(batch)
+    return _clipped_loss(sums / lengths, batch)
+
+
+@needs(whole_episodes=True)
+def sequence_loss(batch: PolicyBatch) -> Tensor:
+    """The clipped loss with a whole episode as one action, as in RLOO."""
+    return _clipped_loss(_episode_log_ratios(batch)[0], batch)
+
+
+@needs()
+def cispo_loss(batch: PolicyBatch) -> Tensor:
+    """-stopgrad(min(r, 1 + epsilon_high)) A log pi (MiniMax, 2025): no step loses its gradient."""
+    ratio = (batch.log_prob.detach() - batch.old_log_prob).exp()
+    weight = ratio.clamp(max=1 + (batch.clip_coef_high or batch.clip_coef))
+    return -weight * batch.advantage * batch.log_prob
+
+
+SURROGATES: dict[str, PolicyLoss] = {
+    "clip": clipped_loss,
+    "gspo": gspo_loss,
+    "sequence": sequence_loss,
+    "cispo": cispo_loss,
+}
+
+
+def _episode_log_ratios(batch: PolicyBatch) -> tuple[Tensor, Tensor]:
+    """At each step: its episode's summed log-ratio, and its length."""
+    _, episode, lengths = batch.episode.unique(return_inverse=True, return_counts=True)
+    log_ratio = batch.log_prob - batch.old_log_prob
+    sums = log_ratio.new_zeros(len(lengths)).index_add(0, episode, log_ratio)
+    return sums[episode], lengths[episode]
+
+
+def _clipped_loss(log_ratio: Tensor, batch: PolicyBatch) -> Tensor:
+    advantage, high = batch.advantage, batch.clip_coef_high or batch.clip_coef
+    loss = -_clipped(log_ratio.exp(), advantage, batch.clip_coef, high)
+    if batch.dual_clip is None:
+        return loss
+    return loss.where(advantage >= 0, loss.minimum(-batch.dual_clip * advantage))
 
 
 def _clipped(ratio: Tensor, advantage: Tensor, below: float, above: float) -> Tensor:
@@ -100,14 +145,19 @@ def kl_loss(log_prob: Tensor, reference_log_prob: Tensor) -> Tensor:
     return capped.expm1() - capped + capped.detach().expm1() * (log_q - capped)
 
 
-def step_weights(episode: Tensor, reduction: Literal["step", "episode"] = "step") -> Tensor:
-    """Weights that add up to 1, so that `(weights * losses).sum()` is the mean loss.
+def step_weights(
+    episode: Tensor, reduction: Literal["step", "episode", "constant"] = "step", length: int = 1
+) -> Tensor:
+    """Weights such that `(weights * losses).sum()` is the mean loss.
 
-    By step, each is 1 / steps. By episode, it is 1 / (episodes x steps of its own episode).
+    By step, each is 1 / steps. By episode, it is 1 / (episodes x steps of its own episode), and
+    with a constant `length`, 1 / (episodes x length).
     """
     if reduction == "step":
         return torch.full(episode.shape, 1 / episode.numel(), device=episode.device)
     _, index, lengths = episode.unique(return_inverse=True, return_counts=True)
+    if reduction == "constant":
+        lengths = torch.full_like(lengths, length)
     return 1 / (len(lengths) * lengths[index])
 
 

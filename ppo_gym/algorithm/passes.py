@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent, AgentHooks
-from ppo_gym.algorithm.batching import micro_batches
 from ppo_gym.algorithm.buffer import RolloutBuffer
-from ppo_gym.algorithm.observations import Batch
+from ppo_gym.compute.batching import micro_batches
+from ppo_gym.compute.observations import Batch
 from ppo_gym.compute.sharding import lockstep
 from ppo_gym.compute.tensors import take
 
@@ -35,9 +35,9 @@ def log_probs(agent: Agent, buffer: RolloutBuffer, micro_batch_size: int | None)
 
 
 def values(
-    agent: Agent, buffer: RolloutBuffer, micro_batch_size: int | None
+    agent: Agent, buffer: RolloutBuffer, micro_batch_size: int | None, anew: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """V(s_t) and V(s_t+1), each `[steps, envs]`."""
+    """V(s_t) and V(s_t+1), each `[steps, envs]`. `anew` ignores those from acting."""
 
     def value_of(observations: Callable[[np.ndarray], Batch], units: np.ndarray) -> Tensor:
         return _in_micro_batches(
@@ -49,7 +49,7 @@ def values(
         )
 
     current = buffer.values
-    if current is None:
+    if current is None or anew:
         current = _laid_out(value_of(buffer.batch, buffer.units), buffer.valid)
     rows = np.arange(int(buffer.needs_bootstrap.sum()))
     bootstrap = _laid_out(value_of(buffer.bootstrap_store.batch, rows), buffer.needs_bootstrap)

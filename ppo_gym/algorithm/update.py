@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -12,23 +12,32 @@ from torch import Tensor
 
 from ppo_gym.algorithm.advantages import normalize
 from ppo_gym.algorithm.agent import Agent, AgentHooks, critic_weights, device_of, module_of
-from ppo_gym.algorithm.batching import micro_batches, minibatches
 from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.losses import PolicyBatch, PolicyLoss, kl_loss, step_weights, value_loss
-from ppo_gym.algorithm.update_log import UpdateLog
 from ppo_gym.compute import ranks
+from ppo_gym.compute.batching import micro_batches, minibatches
 from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.compute.sharding import lockstep
 from ppo_gym.compute.tensors import take, to_device
+from ppo_gym.compute.update_log import UpdateLog
 from ppo_gym.errors import InputError, InputWarning
 
 _WAY_OUT = "Lower the learning rate, and check the scale of the rewards and observations."
 
 
 class Learner:
-    def __init__(self, agent: Agent, config: PPOConfig, policy_loss: PolicyLoss) -> None:
-        self.optimizer = Optimizer(module_of(agent), config.max_grad_norm)
+    def __init__(
+        self, agent: Agent, config: PPOConfig, policy_loss: PolicyLoss, longest_episode: int
+    ) -> None:
+        self.optimizer = Optimizer(
+            module_of(agent), config.max_grad_norm, config.adam_epsilon, config.weight_decay
+        )
+        critic_rate = (
+            config.critic_learning_rate or config.critic_rate_factor * config.learning_rate
+        )
+        self.optimizer.scale_rate(critic_weights(agent), critic_rate / config.learning_rate)
+        self._longest_episode = longest_episode
         self._agent = agent
         self._config = config
         self._policy_loss = policy_loss
@@ -71,6 +80,8 @@ class Learner:
             clip_coef_high=self._config.clip_coef_high,
             old_value=None if values is None else flat(values),
             returns=None if returns is None else flat(returns.float()),
+            dual_clip=self._config.dual_clip,
+            is_masked=flat(buffer.ran_out()) if self._config.mask_truncated else None,
         )
 
     def update(
@@ -81,6 +92,7 @@ class Learner:
         learning_rate: float,
         kl_coef: float,
         critic_only: bool,
+        estimate_again: Callable[[], PolicyBatch],
     ) -> dict[str, float]:
         """Train on one rollout, and give the mean of each loss and diagnostic."""
         config, units = self._config, buffer.units
@@ -97,12 +109,15 @@ class Learner:
         # A minibatch of whole episodes may hold just one, and normalising within an episode
         # would erase how good it was. So those are normalised over the rollout.
         single_steps = config.num_steps is not None and units_by_rank.sum() == steps_by_rank.sum()
-        if config.norm_adv and not single_steps and units_by_rank.sum() > 1:
-            batch = _normalized(batch)
 
         log = UpdateLog(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.zero_grad()  # a script may have left gradients
-        for _ in range(config.update_epochs):
+        for epoch in range(config.update_epochs):
+            is_new = epoch == 0 or config.recompute_advantages
+            if is_new and epoch > 0:
+                batch = estimate_again()
+            if is_new and config.norm_adv and not single_steps and units_by_rank.sum() > 1:
+                batch = _normalized(batch)
             for steps in minibatches(units, count, rng):
                 minibatch = _select(batch, steps)
                 if config.norm_adv and single_steps:
@@ -130,8 +145,10 @@ class Learner:
         self, buffer: RolloutBuffer, steps: np.ndarray, minibatch: PolicyBatch, log: UpdateLog
     ) -> None:
         """This rank's share of the gradient of the minibatch's mean loss, over micro-batches."""
-        reduction = partial(step_weights, reduction=self._config.loss_reduction)
-        weights = ranks.apply_globally(reduction, minibatch.episode)
+        episode = minibatch.episode
+        if minibatch.is_masked is not None:
+            episode = episode.masked_fill(minibatch.is_masked, -1)
+        weights = ranks.apply_globally(self._weights, episode)
         parts = micro_batches(steps, buffer.units, self._config.micro_batch_size)
 
         def dummy_pass() -> None:
@@ -146,6 +163,16 @@ class Learner:
                 if len(parts) > 1:
                     batch, own_weights = _select(minibatch, part), take(weights, part)
                 (self._losses(buffer, steps[part], batch, log) * own_weights).sum().backward()
+
+    def _weights(self, episode: Tensor) -> Tensor:
+        """The mean is over the steps that are not masked, whose episode is not -1."""
+        weigh = partial(
+            step_weights, reduction=self._config.loss_reduction, length=self._longest_episode
+        )
+        if not self._config.mask_truncated:
+            return weigh(episode)
+        weights, counts = torch.zeros(episode.shape, device=episode.device), episode >= 0
+        return weights.masked_scatter(counts, weigh(episode[counts])) if counts.any() else weights
 
     def _losses(
         self, buffer: RolloutBuffer, steps: np.ndarray, batch: PolicyBatch, log: UpdateLog

@@ -5,7 +5,6 @@ import json
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from tabulate import tabulate
 
+from ppo_gym.analysis.statistics import mean_and_margin
 from ppo_gym.errors import InputWarning
 from ppo_gym.escapes import for_one_line, for_spreadsheet
 from ppo_gym.runs.history import RETURN, Curve, History
@@ -118,23 +118,6 @@ class Comparison:
         if not len(reached):
             return math.inf, math.inf
         return reached[0], float(np.interp(reached[0], clock.steps, clock.values))
-
-
-def mean_and_margin(
-    samples: Sequence[float] | Sequence[np.ndarray],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Along the first axis: the mean, and half of its 95% interval by Student's t."""
-    values, count = np.array(samples), len(samples)
-    if count == 1:
-        return values[0], np.zeros_like(values[0])
-    return values.mean(0), _t_quantile(count - 1) * values.std(0, ddof=1) / math.sqrt(count)
-
-
-def _t_quantile(freedom: int) -> float:
-    """With t = sqrt(freedom) tan(a), the density of a is proportional to cos(a)^(freedom - 1)."""
-    angles = np.linspace(0, math.pi / 2, 100_000)
-    mass = (np.cos(angles) ** (freedom - 1)).cumsum()
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles))
 
 
 def _differing(settings: list[Values]) -> list[str]:

@@ -1,6 +1,9 @@
 """Plays held-out episodes: the same ones every time, whatever the run's seed."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -11,6 +14,7 @@ from ppo_gym.algorithm.collect import Collector
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.algorithm.reference import Reference
+from ppo_gym.analysis.statistics import Estimate, estimate, expected_best
 from ppo_gym.compute import ranks
 from ppo_gym.compute.seeding import derive_seed, seeded
 from ppo_gym.errors import InputError
@@ -30,6 +34,10 @@ class Evaluation:
     """The mean over episodes of the summed log pi - log pi_ref, if there is a reference."""
     left_out: int = 0
     """Episodes that were played and got no score. They are not among `episodes`."""
+    samples: int = 1
+    """How many episodes were played from each start."""
+    against: "Evaluation | None" = None
+    """Of another model or checkpoint, from the same starts."""
 
     def __repr__(self) -> str:
         kl = "" if self.kl is None else f", KL {self.kl:.2f}"
@@ -43,7 +51,7 @@ class Evaluation:
     @property
     def standard_error(self) -> float:
         """Repeats of a prompt are not independent, so it is clustered by `info["start_id"]`."""
-        starts = [str(x.info.get("start_id", number)) for number, x in enumerate(self.episodes)]
+        starts = self._starts()
         _, cluster = np.unique(starts, return_inverse=True)
         if not cluster.any():  # with a single prompt, it is the error on that prompt
             cluster = np.arange(len(starts))
@@ -53,12 +61,60 @@ class Evaluation:
             return 0.0
         return float(np.sqrt(len(sums) / (len(sums) - 1) * np.square(sums).sum()) / len(starts))
 
+    def pass_at(self, k: int, success_at: float = 1.0) -> Estimate:
+        """The chance that one of `k` tries succeeds: the unbiased estimate of Chen et al. (2021).
+
+        An episode succeeds if its `info["is_success"]` says so or, without that, at this score.
+        """
+        return self._best_of(k, lambda x: float(x.info.get("is_success", x.score >= success_at)))
+
+    def best_of(self, k: int) -> Estimate:
+        """The expected highest score of `k` tries."""
+        return self._best_of(k, lambda episode: episode.score)
+
+    @property
+    def most_tries(self) -> int:
+        """The most scored episodes that any start has."""
+        return max(Counter(self._starts()).values())
+
+    @property
+    def difference(self) -> Estimate | None:
+        """This mean return less that of `against`, paired by start."""
+        if self.against is None:
+            return None
+        ours, theirs = (x._by_start(lambda episode: episode.score) for x in (self, self.against))
+        gaps = [fmean(ours[start]) - fmean(theirs[start]) for start in ours if start in theirs]
+        if not gaps:
+            raise InputError("The two evaluations share no start. Play both on the same prompts.")
+        return estimate(gaps)
+
+    def _best_of(self, k: int, measure: Callable[[Episode], float]) -> Estimate:
+        tries = [x for x in self._by_start(measure).values() if len(x) >= k]
+        if k < 1 or not tries:
+            raise InputError(f"No start was played {k} times. Raise samples (--samples).")
+        return estimate([expected_best(values, k) for values in tries])
+
+    def _by_start(self, measure: Callable[[Episode], float]) -> dict[str, list[float]]:
+        values = defaultdict(list)
+        for start, episode in zip(self._starts(), self.episodes, strict=True):
+            values[start].append(measure(episode))
+        return values
+
+    def _starts(self) -> list[str]:
+        return [str(x.info.get("start_id", number)) for number, x in enumerate(self.episodes)]
+
 
 def play_held_out(
-    envs: VectorEnv, agent: Agent, config: PPOConfig, reference: Reference | None, seed: int = 0
+    envs: VectorEnv,
+    agent: Agent,
+    config: PPOConfig,
+    reference: Reference | None,
+    seed: int = 0,
+    samples: int = 1,
 ) -> Evaluation:
     """Play `config.eval_episodes` episodes. Each env plays whole ones, so none is favoured."""
-    group = config.group_size if EnvHooks.of(envs.unwrapped).compares_groups else 1
+    compares_groups = EnvHooks.of(envs.unwrapped).compares_groups
+    group = config.group_size if compares_groups and samples == 1 else samples
     collector = Collector(envs, agent, replace(config, num_steps=None, group_size=group))
     first_seed = _FIRST_SEED + derive_seed(seed)
     episodes: list[Episode] = []
@@ -70,14 +126,18 @@ def play_held_out(
             # Episodes are listed as they ended. Going by env instead keeps the long ones too.
             env_of = (buffer.ends & buffer.valid).nonzero()[:, 1].tolist()
             wanted = sorted(env for env in env_of if played + env < config.eval_episodes)
-            episodes += ranks.all_gather_list(
-                [buffer.episodes[env_of.index(env)] for env in wanted]
-            )
+            own_episodes = [buffer.episodes[env_of.index(env)] for env in wanted]
+            for env, episode in zip(wanted, own_episodes, strict=True):
+                episode.info.setdefault("start_id", f"start {(played + env) // group}")
+            episodes += ranks.all_gather_list(own_episodes)
             if reference is not None:
                 kl = buffer.log_probs - reference.log_probs(buffer, config.micro_batch_size)
                 kls += ranks.all_gather_list(kl.sum(0)[wanted].tolist())
     if not episodes:
         raise NothingScoredError("No held-out episode was scored. Check the reward.")
     return Evaluation(
-        episodes, float(np.mean(kls)) if kls else None, config.eval_episodes - len(episodes)
+        episodes,
+        float(np.mean(kls)) if kls else None,
+        config.eval_episodes - len(episodes),
+        samples,
     )

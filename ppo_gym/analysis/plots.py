@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ppo_gym.analysis.comparison import Comparison, Group, mean_and_margin
+from ppo_gym.analysis.comparison import Comparison, Group
+from ppo_gym.analysis.statistics import mean_and_margin
 from ppo_gym.errors import InputError
 from ppo_gym.escapes import for_plot
 from ppo_gym.runs.history import RETURN

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ppo_gym.cli.flags import Group, parse
 
-_DESCRIPTION = "Write a trained language model and its tokenizer as a plain transformers folder."
+_DESCRIPTION = "Write a trained language model as a plain transformers folder, with a model card."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class _Flags:
     """last, best (by evaluation), or the number of an iteration."""
     adapter: bool = False
     """Write a LoRA run's adapter alone, for peft to load, instead of merging it in."""
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of the weights. The last two take half the space."""
 
 
 def run(args: list[str]) -> None:

@@ -26,6 +26,7 @@ _OWN_METAVARS = {
     **dict.fromkeys(("tools", "wording"), "FILE:FUNCTION"),
     **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
     **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "seed": "INT"},
+    **{"source": "RUN_DIR_OR_MODEL", "replies": "FILE", "against": "CHECKPOINT_RUN_OR_MODEL"},
     **{"reward": "REWARD", "preset": "NAME", "device": "DEVICE"},
 }
 

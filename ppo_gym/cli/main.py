@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
-from ppo_gym.cli import compare, evaluate, export, resume, stages, train
+from ppo_gym.cli import chat, compare, evaluate, export, resume, stages, train
 from ppo_gym.compute.launch import check_single_process, leave_hung_threads
 from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_warnings_plainly
 from ppo_gym.escapes import for_terminal
@@ -16,6 +16,7 @@ _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.run,
     "resume": resume.run,
     "eval": evaluate.run,
+    "chat": chat.run,
     "export": export.run,
     "compare": compare.run,
     **{stage: partial(stages.run, stage=stage) for stage in ("sft", "reward-model", "dpo")},
@@ -27,7 +28,8 @@ One PPO for classic control and language models.
 
   train ENV_ID             train on a Gymnasium env: CartPole-v1, ppo_gym/Sentiment-v0, ...
   resume RUN_DIR           continue a run, or extend it
-  eval RUN_DIR             play held-out episodes with a trained agent
+  eval RUN_DIR             play held-out episodes with a trained agent, or with any model
+  chat RUN_DIR_OR_MODEL    talk to a language model
   export RUN_DIR OUT_DIR   write a trained language model as a plain transformers folder
   compare RUN_DIR...       set runs side by side, grouped over seeds
 

@@ -11,6 +11,7 @@ from ppo_gym.cli.flags import ConfigFile, Group, parse
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError
 from ppo_gym.recipes import presets
+from ppo_gym.recipes.algorithms import RECIPES
 from ppo_gym.recipes.environments import find_spec, is_text_env
 from ppo_gym.recipes.settings import EnvSettings, RunSettings, TextSources, gather_settings
 from ppo_gym.settings import Values
@@ -50,10 +51,14 @@ def _tidied(typed: Values) -> Values:
     """From the words of a command line to the keywords of `make`."""
     if "seed" in typed:
         typed["seed"], typed["env_id"] = _seeds_and_env(typed["seed"], typed["env_id"])
-    if "stop_strings" in typed:  # a shell hands over \n as two characters
-        typed["stop_strings"] = [stop.replace("\\n", "\n") for stop in typed["stop_strings"]]
     if typed["env_id"] is None:
         del typed["env_id"]
+    return unescape_stop_strings(typed)
+
+
+def unescape_stop_strings(typed: Values) -> Values:
+    if "stop_strings" in typed:  # a shell hands over \n as two characters
+        typed["stop_strings"] = [stop.replace("\\n", "\n") for stop in typed["stop_strings"]]
     return typed
 
 
@@ -90,15 +95,16 @@ def _show_help(typed: Values) -> None:
         if name == "discrete":
             note += ' An env with Box actions takes "continuous".'
         preset = presets.preset(name)
+        recipe = RECIPES.get(typed.get("recipe", ""), {})
         defaults = preset.agent | {"num_envs": presets.usual_num_envs(preset, is_text)}
         if is_text:
             of_agent = LanguageSettings(**LanguageSettings.among(defaults)).ppo_defaults()
-            defaults |= spec.kwargs | merge_layers([of_agent, preset.config.given()])
+            defaults |= spec.kwargs | merge_layers([of_agent, preset.config.given(), recipe])
             sources = _sources_needed(spec)
             examples = [_TEXT_EXAMPLES.format(env=env, sources=sources)]
             groups = [*_shared(defaults), *_for_text(defaults)]
         else:
-            defaults |= merge_layers([preset.config.given()])
+            defaults |= merge_layers([preset.config.given(), recipe])
             examples = [_CONTROL_EXAMPLES.format(env=env)]
             groups = [*_shared(defaults), *_for_control(defaults)]
     description = _DESCRIPTION.format(env=env, defaults=note, examples="\n".join(examples))

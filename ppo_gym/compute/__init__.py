@@ -1,1 +1,1 @@
-"""Where the arithmetic runs: devices, ranks, sharding, the optimiser and seeding."""
+"""Where the arithmetic runs: devices, ranks, sharding, batches, statistics and the optimiser."""

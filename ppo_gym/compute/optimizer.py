@@ -1,6 +1,7 @@
 """One Adam step with a clipped gradient, or none if the gradient is not finite."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -28,16 +29,32 @@ class Optimizer:
     """Calls torch's functional Adam. The class `torch.optim.Adam` takes seconds to import its
     compiler, and on a small network its bookkeeping takes longer than its arithmetic."""
 
-    def __init__(self, module: nn.Module, max_grad_norm: float, epsilon: float = 1e-5) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        max_grad_norm: float,
+        epsilon: float = 1e-5,
+        weight_decay: float = 0.0,
+    ) -> None:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         if not self.weights:
             raise InputError(f"{type(module).__name__} has no weights to train. Unfreeze some.")
         self.steps = 0
         self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
+        # For each weight: what its learning rate is multiplied by, and its decay.
+        self._options = {
+            name: (1.0, weight_decay * (w.ndim > 1)) for name, w in self.weights.items()
+        }
         self._moments = {
             name: (torch.zeros_like(w), torch.zeros_like(w), torch.zeros((), device=w.device))
             for name, w in self.weights.items()
         }
+
+    def scale_rate(self, weights: Collection[Tensor], factor: float) -> None:
+        chosen = set(map(id, weights))
+        for name, weight in self.weights.items():
+            if id(weight) in chosen:
+                self._options[name] = factor, self._options[name][1]
 
     @torch.no_grad()
     def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
@@ -58,8 +75,13 @@ class Optimizer:
         norm = _sum_over_ranks([state.gradient for state in states], is_sharded)
         if math.isfinite(norm):
             self.steps += 1
-            for group in _dense_groups(states):
-                self._adam(group, learning_rate, excess=(norm + 1e-6) / self._max_grad_norm)
+            alike = defaultdict(list)
+            for name, state in zip(names, states, strict=True):
+                alike[self._options[name]].append(state)
+            excess = (norm + 1e-6) / self._max_grad_norm
+            for (factor, decay), some in alike.items():
+                for group in _dense_groups(some):
+                    self._adam(group, factor * learning_rate, decay, excess)
         return norm
 
     def zero_grad(self) -> None:
@@ -74,7 +96,7 @@ class Optimizer:
             for kind, tensor in zip(("mean", "square", "count"), moments, strict=True)
         }
 
-    def _adam(self, group: list[_State], learning_rate: float, excess: float) -> None:
+    def _adam(self, group: list[_State], learning_rate: float, decay: float, excess: float) -> None:
         weights, gradients, means, squares, steps = map(list, zip(*group, strict=True))
         adam(
             weights,
@@ -89,7 +111,8 @@ class Optimizer:
             beta1=0.9,
             beta2=0.999,
             eps=self._epsilon,
-            weight_decay=0.0,
+            weight_decay=decay,
+            decoupled_weight_decay=decay > 0,
             amsgrad=False,
             maximize=False,
         )
@@ -128,3 +151,9 @@ def _sum_over_ranks(gradients: list[Tensor], is_sharded: bool) -> float:
         ranks.all_reduce_sum(gradients)
     norm = float(get_total_norm([x.values() if x.is_sparse else x for x in gradients]))
     return math.hypot(*ranks.all_gather(norm)) if is_sharded else norm
+
+
+def rate_factor(schedule: str, progress: float, iteration: int, warmup_iterations: int) -> float:
+    """The share of the learning rate for an iteration that starts at `progress` of the budget."""
+    falling = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return falling.get(schedule, 1) * min(1, (iteration + 1) / max(1, warmup_iterations))

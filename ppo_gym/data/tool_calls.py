@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ppo_gym.data.chat import TAG, Chat
 from ppo_gym.data.messages import Conversation, Message, Tools, checked_prompt
@@ -43,7 +43,8 @@ class CallParser:
         """The reply as a message, which has `tool_calls` if it makes any."""
         try:
             message = {"role": "assistant", "content": ""} | self._parse(context, reply, tools)
-            [checked] = checked_prompt([message | {"content": message["content"] or ""}], "It")
+            message["content"] = message["content"] or ""
+            checked = cast(Message, checked_prompt([message], "It")[0])
         except Exception as error:  # a model may write anything, and each parser has its errors
             raise MalformedCallError(str(error)) from error
         assert isinstance(checked, dict)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
 from torch import nn
@@ -28,9 +28,12 @@ from ppo_gym.data.chat import Chat
 from ppo_gym.data.template import TemplateError
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.revisions import repository, revision_of
+from ppo_gym.settings import checked
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
 
 _NO_BAR = {"disable": True}
 _LONGEST_CONTEXT = 2**20  # for a model whose config states none
@@ -98,15 +101,22 @@ def save_model(
     tokenizer: PreTrainedTokenizerBase,
     folder: Path,
     end_tokens: Collection[int] = (),
+    sampling: Mapping[str, object] | None = None,
 ) -> None:
-    """`generate` will stop at `end_tokens`, besides where it stops already."""
+    """`generate` will stop at `end_tokens`, besides where it stops already. `sampling` replaces all
+    that the model's own generation config says of how to choose tokens."""
     with quiet_transformers(), writing.scratch_folder(folder) as partial:
         model.save_pretrained(os.fspath(partial))
         tokenizer.save_pretrained(partial)
-        if end_tokens:
+        if end_tokens or sampling:
             generation = copy.deepcopy(model.generation_config)
+            if sampling:
+                ids = {
+                    name: x for name, x in vars(generation).items() if name.endswith("_token_id")
+                }
+                generation = GenerationConfig(**ids, **sampling)
             ends = list(dict.fromkeys([*_as_list(generation.eos_token_id), *sorted(end_tokens)]))
-            generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+            generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
             generation._from_model_config = False  # or loading would take the config's end again
             generation.to_json_file(partial / "generation_config.json", use_diff=True)
         for file in sorted(partial.rglob("*")):  # a folder comes before what is in it
@@ -115,6 +125,16 @@ def save_model(
                 final.mkdir(exist_ok=True)
             else:
                 writing.move(file, final)
+
+
+def in_dtype(model: ModelT, dtype: str) -> ModelT:
+    """A copy with its weights rounded, or the model itself in fp32."""
+    if checked("dtype", dtype, Literal["fp32", "bf16", "fp16"]) == "fp32":
+        return model
+    rounded = copy.deepcopy(model).to(torch.bfloat16 if dtype == "bf16" else torch.float16)
+    if not all(weight.isfinite().all() for weight in rounded.parameters()):
+        raise InputError("A weight is too large for fp16. Use --dtype bf16.")
+    return rounded
 
 
 def generation_end_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:

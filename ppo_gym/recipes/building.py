@@ -14,7 +14,7 @@ from ppo_gym import agents
 from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.agent import Agent, AgentHooks
-from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.algorithm.config import PPOConfig, estimator_needs
 from ppo_gym.compute.devices import choose_device
 from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.envs.settings import TextSettings
@@ -22,6 +22,7 @@ from ppo_gym.errors import InputError
 from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes import presets
+from ppo_gym.recipes.algorithms import RECIPES
 from ppo_gym.recipes.environments import (
     close_envs,
     find_spec,
@@ -62,11 +63,16 @@ def build(given: Values) -> PPO:
 
 def preview(given: Values) -> str:
     """The first episodes of a text task, as the model would read them. It loads no weights."""
-    if not is_text_env(find_spec(given["env_id"])) and "model" not in given:
-        raise InputError(f"--preview is for text tasks, and {given['env_id']} has no --model.")
-    *_, (envs, _) = _task(given)
-    with closing(envs):
+    with closing(text_envs(given)) as envs:
         return cast("TextVectorEnv", envs).preview()
+
+
+def text_envs(given: Values) -> VectorEnv:
+    """Those of a text task, without loading its model."""
+    if not is_text_env(find_spec(given["env_id"])) and "model" not in given:
+        raise InputError(f"A preview is of a text task, and {given['env_id']} has no --model.")
+    *_, (envs, _) = _task(given)
+    return envs
 
 
 def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
@@ -101,7 +107,12 @@ def _as_game(given: Values, spec: EnvSpec) -> Values:
 
 
 def _config(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
-    return PPOConfig(**PPOConfig.among(given)).resolved(of_agent, preset.config.given())
+    recipe = PPOConfig.among(_recipe(given))
+    return PPOConfig(**PPOConfig.among(given)).resolved(of_agent, preset.config.given(), recipe)
+
+
+def _recipe(given: Values) -> Values:
+    return RECIPES[given["recipe"]] if given.get("recipe") else {}
 
 
 def _preset_name(given: Values, spec: EnvSpec) -> str:
@@ -190,7 +201,7 @@ def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:
             "needs a critic, and the others have none. Leave out --critic."
         )
 
-    kwargs = TextSources.among(given) | TextSettings.among(given)
+    kwargs = TextSources.among(given) | TextSettings.among(_recipe(given) | given)
     kwargs.pop("model", None)
     model = layered.get("model", spec.kwargs.get("tokenizer"))
     sources = {**spec.kwargs, **kwargs, "model": model}
@@ -198,7 +209,7 @@ def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:
     needed = ("model",) if makes_prompts else ("model", "prompts", "reward")
     if missing := [flag(name) for name in needed if sources.get(name) is None]:
         raise InputError(f"{given['env_id']} needs {' and '.join(missing)}. See --help.")
-    if kwargs.get("turn_gamma", 1) < 1 and not config.uses_critic:
+    if kwargs.get("turn_gamma", 1) < 1 and estimator_needs(config.advantage).groups:
         raise InputError(f"{config.advantage} discounts nothing. Leave out --turn-gamma.")
     if kwargs.get("prompts") is not None:
         kwargs.setdefault("eval_prompts", TextSources.eval_prompts)

@@ -1,78 +1,121 @@
-"""`ppo_gym.evaluate`: plays held-out episodes with the agent of a run."""
+"""`ppo_gym.evaluate`: plays held-out episodes with the agent of a run, or with any model."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+from gymnasium.vector import VectorEnv
 
 from ppo_gym import limits
 from ppo_gym.algorithm.agent import device_of
 from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.reference import Reference
+from ppo_gym.algorithm.env import EnvHooks
+from ppo_gym.analysis import verdict
 from ppo_gym.analysis.evaluation import Evaluation, play_held_out
 from ppo_gym.analysis.video import Camera
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError
-from ppo_gym.recipes.environments import closing_envs, held_out_envs, make_renderer
-from ppo_gym.recipes.loading import load
-from ppo_gym.recipes.rebuilding import rebuild_envs
-from ppo_gym.runs.checkpoints import STATE
-from ppo_gym.runs.folder import RunFolder
-from ppo_gym.settings import checked
+from ppo_gym.recipes.contestants import Contestant, EnvTask, RunTask, Task, contestant
+from ppo_gym.recipes.environments import closing_envs
+from ppo_gym.recipes.settings import DECLARED, gather_settings
+from ppo_gym.runs.paths import check_new_file, user_path
+from ppo_gym.settings import check_names, checked
 
-_IN_A_SCRIPT = "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
+Location = str | os.PathLike
 
 
 def evaluate(
-    run_dir: str | os.PathLike,
+    run_dir: Location,
     *,
     episodes: int | None = None,
     checkpoint: str | int = "last",
     seed: int = 0,
     deterministic: bool | None = None,
-    video: str | os.PathLike | None = None,
+    video: Location | None = None,
     device: str = "auto",
     trust_code: bool = False,
+    samples: int = 1,
+    model: Location | None = None,
+    against: Location | int | None = None,
+    replies: Location | None = None,
+    **settings: object,
 ) -> Evaluation:
     """Play held-out episodes as `ppo-gym eval` does. The run is not changed.
 
     `episodes` and `deterministic` default to the run's. Seed 0 plays the episodes of the run's own
-    summary, and any other seed fresh ones. `video` films one more, to a .gif or .mp4 file. Code
-    that the run names is imported only with `trust_code`.
-    """
-    episodes = checked(
-        "episodes", episodes, int | None, at_least=1, at_most=limits.EVAL_EPISODES.most
-    )
-    seed = checked("seed", seed, int, at_least=0)
-    folder = RunFolder.open(run_dir)
-    with folder.reading():
-        training_envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT)
-        env, config = folder.config["env"], PPOConfig(**folder.config["ppo"]).resolved()
-        folder.warn_of_changed_files(folder.config)
-    config = replace(config, eval_episodes=episodes or config.eval_episodes or 100)
-    if deterministic is not None:
-        config = replace(config, eval_deterministic=deterministic)
+    summary, and any other seed fresh ones. Each is played `samples` times. `video` films one more,
+    to a .gif or .mp4 file, and `replies` keeps all in a .jsonl file. Code that the run names is
+    imported only with `trust_code`.
 
-    envs = held_out_envs(training_envs, config.eval_episodes)
-    with closing_envs(training_envs, envs):
-        if envs is None:
-            raise InputError(f"{folder.path} held out no prompts. Train with --eval-prompts.")
-        camera = None
-        if video is not None:
-            camera = Camera(Path(video), lambda: make_renderer(env["id"], env["kwargs"]))
-        policy = load(folder.path, device=device, checkpoint=checkpoint)
-        reference = None
-        if config.kl_coef or config.log_kl:
-            reference = Reference(policy.agent)
-            state = folder.checkpoints.choose(checkpoint, STATE).state()
-            folder.load_reference(reference.tensors, state)
-        evaluation = play_held_out(envs, policy.agent, config, reference, seed)
-    if camera:
-        act = partial(policy.predict, deterministic=config.eval_deterministic)
-        try:
-            with seeded(seed, device_of(policy.agent), config.num_threads):
-                camera.film(act, seed, config.episode_step_limit)
-        except BaseException as error:
-            error.add_note(f"Only the video is lost: {evaluation}")
-            raise
+    `model` plays in place of the run's agent, and `against` beside it: a checkpoint, a run or a
+    model. `settings` may replace the run's `prompts` and `env_kwargs`. With a `model`, an env's id
+    may stand for the run, and `settings` are then the env's, as in `make`.
+    """
+    play = _Play(
+        checked("episodes", episodes, int | None, at_least=1, at_most=limits.EVAL_EPISODES.most),
+        checked("samples", samples, int, at_least=1, at_most=limits.COPIED_ENVS.most),
+        checked("seed", seed, int, at_least=0),
+        deterministic,
+    )
+    file = None if replies is None else check_new_file(replies, "--replies", (".jsonl",))
+    check_names(settings, DECLARED)
+    task: Task
+    if model is None or user_path(run_dir).is_dir():
+        task = RunTask(run_dir, gather_settings(settings), trust_code)
+    else:
+        task = EnvTask(str(run_dir), gather_settings(settings), trust_code)
+    first = contestant(task, model or checkpoint, is_model=model is not None)
+    second = None if against is None else contestant(task, against, is_model=None)
+    camera = None if video is None else Camera(Path(video), task.renderer)
+
+    evaluation = play(task, first, device, camera)
+    if second is not None:
+        evaluation = replace(evaluation, against=play(task, second, device, None))
+    if file is not None:
+        verdict.write_episodes(evaluation, file)
     return evaluation
+
+
+@dataclass(frozen=True)
+class _Play:
+    episodes: int | None
+    samples: int
+    seed: int
+    deterministic: bool | None
+
+    def __call__(
+        self, task: Task, player: Contestant, device: str, camera: Camera | None
+    ) -> Evaluation:
+        if self.samples > 1 and self.deterministic:
+            raise InputError("The likeliest action is always the same. Leave out --samples.")
+        envs = task.envs(player.tokenizer, self.samples, self.episodes)
+        with closing_envs(envs):
+            config = self._config(task, envs)
+            policy, reference = player.load(device)
+            evaluation = play_held_out(
+                envs, policy.agent, config, reference, self.seed, self.samples
+            )
+        if camera:
+            act = partial(policy.predict, deterministic=config.eval_deterministic)
+            try:
+                with seeded(self.seed, device_of(policy.agent), config.num_threads):
+                    camera.film(act, self.seed, config.episode_step_limit)
+            except BaseException as error:
+                error.add_note(f"Only the video is lost: {evaluation}")
+                raise
+        return evaluation
+
+    def _config(self, task: Task, envs: VectorEnv) -> PPOConfig:
+        config, prompts = task.config, EnvHooks.of(envs).describe().get("training_prompts")
+        starts = config.eval_episodes or 100
+        if prompts and (task.plays_every_prompt or self.samples > 1):
+            starts = prompts if task.plays_every_prompt else min(prompts, starts)
+        total = (self.episodes or starts) * self.samples
+        limits.EVAL_EPISODES.check(
+            total, "With its samples, the evaluation has", "Lower --episodes."
+        )
+        deterministic = config.eval_deterministic and self.samples == 1
+        if self.deterministic is not None:
+            deterministic = self.deterministic
+        return replace(config, eval_episodes=total, eval_deterministic=deterministic)

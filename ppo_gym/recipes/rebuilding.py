@@ -37,9 +37,14 @@ def check_is_ppo(folder: RunFolder) -> None:
 
 
 def rebuild_envs(
-    folder: RunFolder, trust_code: bool, in_a_script: str, changes: Values | None = None
+    folder: RunFolder,
+    trust_code: bool,
+    in_a_script: str,
+    changes: Values | None = None,
+    overrides: Values | None = None,
 ) -> VectorEnv:
-    """Those of `changes` that are a text env's settings replace the recorded ones."""
+    """Those of `changes` that are a text env's settings replace the recorded ones, and so do
+    all `overrides`, which are arguments of the env."""
     check_is_ppo(folder)
     env = folder.config["env"]
     if not env["rebuildable"]:
@@ -57,11 +62,11 @@ def rebuild_envs(
         raise InputError(f"{name_and_flag(min(foreign))} is for text tasks. Leave it out.")
     else:
         try:
-            try_a_step(env["id"], kwargs)
+            try_a_step(env["id"], kwargs | (overrides or {}))
         except InputError as error:
             error.add_note(f"Its arguments are those in {folder.path / 'config.json'}.")
             raise
-    envs = make_envs(env["id"], env["num_envs"], kwargs)
+    envs = make_envs(env["id"], env["num_envs"], kwargs | (overrides or {}))
 
     then, now = env["settings"], EnvHooks.of(envs).describe()
     for name, consequence in _FINGERPRINTS.items():

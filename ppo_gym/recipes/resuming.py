@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 
 from ppo_gym.algorithm.config import BUDGETS, PPOConfig, merge_layers
+from ppo_gym.algorithm.losses import SURROGATES
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
@@ -22,7 +23,7 @@ from ppo_gym.recipes.rebuilding import rebuild_agent, rebuild_envs
 from ppo_gym.recipes.settings import DECLARED
 from ppo_gym.recipes.trust import check_files_are_its_own
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.names import CLIPPED_LOSS, ESTIMATOR
+from ppo_gym.runs.names import ESTIMATOR, recorded_name
 from ppo_gym.runs.paths import STAGE_RUN, user_path
 from ppo_gym.runs.recorded import OF_CALLS, check_may_change
 from ppo_gym.settings import Values, checked, checked_setting, name_and_flag
@@ -160,7 +161,10 @@ def _resume_stage(
 
 
 def _check_built_in(folder: RunFolder, config: PPOConfig) -> None:
-    built_in = {"policy_loss": CLIPPED_LOSS, "advantage": ESTIMATOR.format(name=config.advantage)}
+    built_in = {
+        "policy_loss": recorded_name(SURROGATES[config.surrogate]),
+        "advantage": ESTIMATOR.format(name=config.advantage),
+    }
     for name, function in built_in.items():
         if folder.config[name] != function:
             raise InputError(

@@ -10,6 +10,7 @@ from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.config import PPOConfig, merge_layers
 from ppo_gym.envs.settings import TextSettings
+from ppo_gym.recipes.algorithms import RecipeName
 from ppo_gym.recipes.config_files import with_config_file
 from ppo_gym.settings import KEYS_AND_VALUES, Settings, Values, checked_setting, setting
 
@@ -22,6 +23,8 @@ class RunSettings(Settings):
     """Any Gymnasium id, or module:Id to import the module that registers it."""
     preset: str | None = None
     """Start from another env's preset, or from "cleanrl", or from "none"."""
+    recipe: RecipeName | None = None
+    """A published algorithm: a few settings that override the preset, and that flags override."""
     num_envs: int = setting(4, at_least=1)
     """Environments that are stepped together."""
     seed: tuple[int, ...] = setting((1,), at_least=0, below=2**63)

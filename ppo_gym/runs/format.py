@@ -13,7 +13,15 @@ from ppo_gym.settings import Values
 FORMAT_VERSION = 2
 
 # A setting that is added needs no new version. Its row here has the value that runs had without it.
-_ADDED: dict[str, Values] = {"ppo": {"stop_at_return": None}}
+_ADDED: dict[str, Values] = {
+    "ppo": {
+        **dict.fromkeys(("stop_at_return", "lr_schedule", "critic_learning_rate", "dual_clip")),
+        **dict.fromkeys(("critic_lambda", "adaptive_lambda")),
+        **{"recompute_advantages": False, "mask_truncated": False, "surrogate": "clip"},
+        **{"warmup_iterations": 0, "refill_groups": 0, "weight_decay": 0.0},
+        **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},
+    }
+}
 
 Shape = type | UnionType | dict[str, "Shape"] | list["Shape"]
 _PPO: dict[str, Shape] = {

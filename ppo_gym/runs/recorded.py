@@ -21,6 +21,9 @@ CHANGEABLE = (
     *("learning_rate", "anneal_lr", "max_grad_norm", "update_epochs", "num_minibatches"),
     *("kl_coef", "adaptive_kl", "target_kl", "ent_coef", "vf_coef"),
     *("clip_coef", "clip_coef_high", "clip_vloss", "gae_lambda", "norm_adv"),
+    *("lr_schedule", "warmup_iterations", "weight_decay", "adam_epsilon", "dual_clip"),
+    *("critic_learning_rate", "critic_rate_factor", "critic_lambda", "adaptive_lambda"),
+    *("recompute_advantages", "refill_groups", "mask_truncated"),
 )
 _NOT_SETTINGS = {
     *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable", "ranks"),

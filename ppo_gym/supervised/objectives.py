@@ -15,7 +15,7 @@ from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.data.tokens import Tokens
-from ppo_gym.models import causal_lm
+from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import load_model, save_model, usual_end_tokens
 from ppo_gym.supervised.encoding import Example
@@ -69,7 +69,10 @@ class SFT:
 
     def export(self, folder: Path) -> None:
         ends = usual_end_tokens(self.model.tokenizer, self._chat_template)
-        self.model.export(folder, end_tokens=ends)
+        model = self.model.model
+        if self.model.settings.lora_rank:
+            model = lora.merged(model)
+        save_model(model, self.model.tokenizer, folder, ends)
 
     def _steps(self, sequences: list[Tokens]) -> tuple[TokenBatch, Tensor]:
         """Each learned token as an action, taken at the position before it."""

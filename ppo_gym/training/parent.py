@@ -8,7 +8,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import Agent, AgentHooks, module_of
-from ppo_gym.algorithm.normalizers import RewardScaler
+from ppo_gym.compute.normalizers import RewardScaler
 from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.errors import InputError, excerpt
 from ppo_gym.runs import storage

@@ -4,6 +4,8 @@ import warnings
 from collections import deque
 from statistics import fmean
 
+from gymnasium import spaces
+
 from ppo_gym import writing
 from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.analysis import trace
@@ -28,10 +30,12 @@ class LogReplies:
 
     def __init__(self, ppo: Trainer, session: Session) -> None:
         self._ppo, self._session = ppo, session
+        space = ppo.envs.single_observation_space
+        self._has_choices = isinstance(space, spaces.Dict) and "allowed_ids" in space.spaces
 
     def __call__(self, report: Report) -> None:
         if episodes := replies.with_replies(report.all_episodes):
-            report.metrics.update(replies.reply_metrics(episodes))
+            report.metrics.update(replies.reply_metrics(episodes, self._has_choices))
             self._write(episodes, "train")
 
     def add_evaluation(self, evaluation: Evaluation) -> None:

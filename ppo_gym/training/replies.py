@@ -13,15 +13,15 @@ def with_replies(episodes: list[Episode]) -> list[Episode]:
     return [episode for episode in episodes if isinstance(episode.info.get("completion"), str)]
 
 
-def reply_metrics(episodes: list[Episode]) -> dict[str, float]:
+def reply_metrics(episodes: list[Episode], has_choices: bool = False) -> dict[str, float]:
+    metrics = {"text/ended": fmean(bool(episode.info.get("ended")) for episode in episodes)}
+    if has_choices:  # a few legal replies repeat by design
+        return metrics
     replies = [episode.info["completion"] for episode in episodes]
     prompts = {str(episode.info.get("prompt")) for episode in episodes}
     pairs = [pair for reply in replies for pair in pairwise(reply.split())]
-    metrics = {
-        "text/ended": fmean(bool(episode.info.get("ended")) for episode in episodes),
-        # Per prompt, because a group that has found the one right answer has not collapsed.
-        "text/distinct_replies": min(1.0, len(set(replies)) / len(prompts)),
-    }
+    # Per prompt, because a group that has found the one right answer has not collapsed.
+    metrics["text/distinct_replies"] = min(1.0, len(set(replies)) / len(prompts))
     if len(pairs) >= 3 * len(replies):
         metrics["text/distinct_word_pairs"] = len(set(pairs)) / len(pairs)
     return metrics

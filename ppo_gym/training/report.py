@@ -55,10 +55,12 @@ def report_on(
     batch: PolicyBatch,
     metrics: dict[str, float],
 ) -> Report:
-    episodes = ranks.all_gather_list(buffer.episodes)
+    episodes = ranks.all_gather_list([*buffer.episodes, *buffer.dropped])
     left_out = sum(ranks.all_gather(ppo.collector.left_out))
     if left_out or episodes:
         metrics["charts/left_out"] = left_out / (left_out + len(episodes))
+    if ppo.config.refill_groups:
+        metrics["charts/dropped"] = sum(ranks.all_gather(len(buffer.dropped))) / len(episodes)
     speed = {
         "time/envs": ppo.collector.stepper.seconds,
         "time/total": ppo.seconds,

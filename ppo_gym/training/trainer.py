@@ -10,10 +10,10 @@ from ppo_gym.algorithm.collect import Collector
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.kl_control import KLController
 from ppo_gym.algorithm.losses import PolicyLoss
-from ppo_gym.algorithm.normalizers import RewardScaler
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation
+from ppo_gym.compute.normalizers import RewardScaler
 from ppo_gym.settings import Values
 
 

@@ -1,4 +1,4 @@
-"""Running statistics that keep observations and rewards near unit scale."""
+"""Running statistics: those that keep observations and rewards near unit scale, and totals."""
 
 import numpy as np
 import torch
@@ -64,3 +64,23 @@ class RewardScaler(nn.Module):
         if self.moments.variance <= EPSILON:  # sums that have never varied have no scale
             return rewards
         return (rewards * self.moments.variance.rsqrt()).clamp(-LARGEST, LARGEST)
+
+
+class EpisodeTotals:
+    """Adds up a quantity over each episode, across the rollouts that an episode spans."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.running = np.zeros(num_envs)
+
+    def add(self, per_step: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The totals of the episodes that ended, in the order of `ends.nonzero()`."""
+        if len(self.running) != ends.shape[1]:  # whole episodes, with more of them in a refill
+            self.running = np.zeros(ends.shape[1])
+        cumulative = self.running + per_step.cumsum(0, dtype=float)
+        counted = np.zeros_like(self.running)
+        totals = []
+        for t, env in zip(*ends.nonzero(), strict=True):
+            totals.append(cumulative[t, env] - counted[env])
+            counted[env] = cumulative[t, env]
+        self.running = cumulative[-1] - counted
+        return np.array(totals)

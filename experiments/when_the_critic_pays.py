@@ -1,0 +1,126 @@
+"""When is PPO worth its critic? Episodes to a score for PPO, GRPO and discounted returns.
+
+    python experiments/when_the_critic_pays.py [TASK ...]
+
+Each method tries the same learning rates on seed 0, and runs its best on three other seeds.
+"""
+
+import math
+import sys
+from statistics import fmean, median
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
+
+from ppo_gym import PPO, PPOConfig
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.envs import TextVectorEnv
+
+METHODS = {"PPO": "gae", "GRPO": "grpo", "discounted returns": "reinforce"}
+EPISODES, SEEDS = 32, (1, 2, 3)
+DOORS = {"dog": "north", "pen": "south", "car": "east", "tea": "west"}
+DOORS |= {"hat": "south", "sun": "east", "box": "west", "map": "north"}
+WAYS = sorted(set(DOORS.values()))
+
+
+class Echo:
+    """One turn: say the word six times. The score is the share of the reply that does."""
+
+    def start(self, rng):
+        self.word = str(rng.choice(list(DOORS)))
+        return self.word
+
+    def respond(self, reply):
+        return None, reply.split().count(self.word) / 6
+
+
+class Quiz:
+    """Twelve questions, each paid at once. No answer changes what follows."""
+
+    def start(self, rng):
+        self.words = list(rng.choice(list(DOORS), 12))
+        return f"{self.words[0]}"
+
+    def respond(self, reply):
+        is_right = reply.strip() == DOORS[self.words.pop(0)]
+        return f" {self.words[0]}" if self.words else None, is_right / 12
+
+
+class Rooms:
+    """Six rooms, each with a sign. The wrong door leads back one room. Progress is paid at the
+    end, after eight moves, so a room further on is worth more."""
+
+    def start(self, rng):
+        self.rng, self.room, self.moves = rng, 0, 0
+        return self.describe()
+
+    def describe(self):
+        self.sign = str(self.rng.choice(list(DOORS)))
+        return f" {self.room} {self.sign}"
+
+    def respond(self, reply):
+        self.room = max(0, self.room + (1 if reply.strip() == DOORS[self.sign] else -1))
+        self.moves += 1
+        return (None, self.room / 6) if self.room == 6 or self.moves == 8 else (self.describe(), 0)
+
+
+def tiny(seed, critic):
+    core = Tokenizer(models.WordLevel({x: i for i, x in enumerate([".", *DOORS, *WAYS])}, "."))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=".")
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=len(tokenizer), **sizes))
+    return LanguageAgent(model, tokenizer, critic=critic, precision="fp32")
+
+
+def pretrained(seed, critic):
+    """Its first preferences are strong and mean nothing, hence the temperature."""
+    return LanguageAgent("EleutherAI/pythia-70m", critic=critic, train_blocks=2, temperature=4.0)
+
+
+ONE_TURN = {"max_new_tokens": 6, "max_turns": 1}
+MANY_TURNS = {"choices": WAYS, "max_new_tokens": 2, "max_turns": 12}
+# fmt: off
+TASKS = {
+    #         dialogue  model    episode     score  gamma lambda  iterations  learning rates
+    "echo":  (Echo,  tiny,       ONE_TURN,   0.8,   1.0,  0.95,   80,  (1e-3, 3e-3, 1e-2)),
+    "quiz":  (Quiz,  tiny,       MANY_TURNS, 0.8,   0.5,  0.5,    80,  (1e-3, 3e-3, 1e-2)),
+    "rooms": (Rooms, pretrained, MANY_TURNS, 0.7,   0.9,  0.5,    40,  (1e-4, 3e-4, 1e-3)),
+}
+# fmt: on
+
+
+def episodes_to_score(task, method, learning_rate, seed):
+    """Until the last 64 training episodes average the score. Infinite if they never do."""
+    dialogue, new_agent, episode, score, gamma, gae_lambda, iterations, _ = TASKS[task]
+    agent = new_agent(seed, "shared" if method == "PPO" else "none")
+    envs = TextVectorEnv(EPISODES, tokenizer=agent.tokenizer, dialogue=dialogue, **episode)
+    config = PPOConfig(
+        advantage=METHODS[method],
+        gamma=gamma,
+        gae_lambda=gae_lambda,
+        learning_rate=learning_rate,
+        anneal_lr=False,
+        num_iterations=iterations,
+        kl_coef=0.0,
+        log_kl=False,
+        seed=seed,
+    )
+    scores = []
+    for report in PPO(envs, agent, config).iterate():
+        scores += [episode.score for episode in report.episodes]
+        if fmean(scores[-64:]) >= score:
+            return len(scores), -fmean(scores[-64:])
+    return math.inf, -fmean(scores[-64:])  # the last score decides between two that never arrive
+
+
+if __name__ == "__main__":
+    print("| task | method | learning rate | episodes, by seed | median |\n|---|---|---|---|---|")
+    for task in sys.argv[1:] or TASKS:
+        for method in METHODS:
+            best = min(TASKS[task][-1], key=lambda rate: episodes_to_score(task, method, rate, 0))
+            counts = [episodes_to_score(task, method, best, seed)[0] for seed in SEEDS]
+            listed = "; ".join(f"{count:,}" for count in counts)
+            print(f"| {task} | {method} | {best:g} | {listed} | {median(counts):,} |", flush=True)
