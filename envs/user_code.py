@@ -20,13 +20,15 @@ def names_code(source: object) -> bool:
     return bool(colon) and name.isidentifier()
 
 
+def import_location(location: str) -> ModuleType:
+    """A module by its name, or a `file.py`."""
+    return _import_file(Path(location)) if location.endswith(".py") else import_module(location)
+
+
 def import_named(source: str) -> Callable[..., object]:
     location, _, name = source.rpartition(":")
     try:
-        if location.endswith(".py"):
-            module = _import_file(Path(location))
-        else:
-            module = import_module(location)
+        module = import_location(location)
     except (Exception, SystemExit) as error:
         raise InputError(
             f"Cannot import {location} ({brief(error)}). Check that it is there and that it runs."

@@ -35,16 +35,17 @@ def smollm2_on_needle_haystack():
         env_kwargs={"min_num_statements": 3, "max_num_statements": 3, "strict": True},
         tokenizer=CHAT,
         system_prompt="Be brief.",
-        max_new_tokens=8,
+        max_new_tokens=6,
+        stop_strings=[" ", ".", ",", ":"],  # the reply is its first word
     )
     config = PPOConfig(
-        num_iterations=20,
+        num_iterations=16,
         num_minibatches=4,
         learning_rate=1e-3,
         kl_coef=0.0,
         log_kl=False,
         eval_episodes=128,
-        eval_every=20,
+        eval_every=16,
     )
     return envs, envs.held_out(), LanguageAgent(CHAT, lora_rank=8), config
 

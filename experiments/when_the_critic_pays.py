@@ -28,7 +28,7 @@ class Echo:
     """One turn: say the word six times. The score is the share of the reply that does."""
 
     def start(self, rng):
-        self.word = str(rng.choice(list(DOORS)))
+        self.word = str(rng.choice(["dog", "pen"]))
         return self.word
 
     def respond(self, reply):

@@ -120,6 +120,8 @@ class PPO:
 
         # 2. Charge the rewards for leaving the reference, and scale them.
         rewards, reference = buffer.rewards.float(), None
+        if config.reward_bound is not None:
+            rewards = rewards.clamp(-config.reward_bound, config.reward_bound)
         if self.reference is not None:
             reference = self.reference.log_probs(buffer, config.micro_batch_size)
             if config.kl_in == "reward":

@@ -89,6 +89,18 @@ def test_control():
     assert Path("mars.gif").read_bytes().startswith(b"GIF")
 
 
+def test_algorithms(capsys):
+    run_snippets("docs/algorithms.md")
+    assert capsys.readouterr().out.count("Trained for") == 2
+
+
+def test_judging(capsys):
+    chat_stand_in()
+    run_snippets("docs/judging.md")
+    assert "95% interval" in capsys.readouterr().out
+    assert Path("my-model/README.md").exists()
+
+
 def test_each_extension_learns():
     names = run_snippets("docs/extending.md")
     for result in (
@@ -117,7 +129,7 @@ def test_the_pipeline(capsys):
         lambda **config: AutoModel.from_config(tiny_config("bert", **config)),
     )
     run_snippets("docs/pipeline.md")
-    assert capsys.readouterr().out.count("Trained ") == 5
+    assert capsys.readouterr().out.count("Trained ") == 4
 
 
 def test_clipping_by_hand_prints_the_worked_example(capsys):

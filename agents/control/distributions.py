@@ -1,6 +1,7 @@
 """Action distributions, written out because torch.distributions costs more than a small network."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
+from ppo_gym.compute.actions import leaves, parts_of, split_rows
+from ppo_gym.compute.tensors import Tree, map_leaves
 from ppo_gym.errors import InputError
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
@@ -28,6 +31,9 @@ class Categorical(nn.Module):
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs.log_softmax(-1)
         return log_prob_of(log_probs, actions - self.start), categorical_entropy(log_probs)
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1)
 
 
 class MultiCategorical(nn.Module):
@@ -51,9 +57,12 @@ class MultiCategorical(nn.Module):
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         choices = self._choices(outputs)
-        indices = actions.reshape(len(actions), -1) - self.start
+        indices = actions.reshape(actions.shape[0], -1) - self.start
         log_prob = torch.stack(list(map(log_prob_of, choices, indices.unbind(1)))).sum(0)
         return log_prob, categorical_entropy(torch.cat(choices, 1))
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return torch.cat(self._choices(outputs), 1).exp()
 
     def _choices(self, outputs: Tensor) -> list[Tensor]:
         """For each entry of an action, its log-probs `[rows, count]`."""
@@ -79,14 +88,55 @@ class Gaussian(nn.Module):
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         noise = (actions.reshape(outputs.shape) - outputs) / self.log_std.exp()
         entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
-        return self._log_density(noise), entropy.expand(len(outputs))
+        return self._log_density(noise), entropy.expand(outputs.shape[0])
+
+    def probabilities(self, outputs: Tensor) -> dict[str, Tensor]:
+        mean = outputs.view(-1, *self.shape)
+        return {"mean": mean, "std": self.log_std.exp().view(self.shape).expand_as(mean)}
 
     def _log_density(self, noise: Tensor) -> Tensor:
         return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
-def distribution_for(space: Space, log_std: float) -> Categorical | MultiCategorical | Gaussian:
+class Joint(nn.Module):
+    """For `Dict` and `Tuple`: independent parts. An action is one row of floats."""
+
+    def __init__(self, space: Space, log_std: float) -> None:
+        super().__init__()
+        self._space = space
+        self._parts = [distribution_for(part, log_std) for part in leaves(parts_of(space))]
+        self.parts = nn.ModuleList(self._parts)
+        self.size: int = sum(part.size for part in self._parts)
+
+    def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        drawn = [part.sample(own, deterministic) for part, own in self._split(outputs)]
+        rows = [action.reshape(action.shape[0], -1).float() for action, _ in drawn]
+        return torch.cat(rows, 1), torch.stack([log_prob for _, log_prob in drawn]).sum(0)
+
+    def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(self._split(outputs), leaves(split_rows(actions, self._space)), strict=True)
+        scores = [
+            part.score(own, action if isinstance(part, Gaussian) else action.long())
+            for (part, own), action in pairs
+        ]
+        log_prob, entropy = (torch.stack(terms).sum(0) for terms in zip(*scores, strict=True))
+        return log_prob, entropy
+
+    def probabilities(self, outputs: Tensor) -> Tree:
+        each = (part.probabilities(own) for part, own in self._split(outputs))
+        return map_leaves(lambda _: next(each), parts_of(self._space))
+
+    def _split(self, outputs: Tensor) -> Iterator[tuple["Distribution", Tensor]]:
+        return zip(self._parts, outputs.split([part.size for part in self._parts], 1), strict=True)
+
+
+Distribution = Categorical | MultiCategorical | Gaussian | Joint
+
+
+def distribution_for(space: Space, log_std: float) -> Distribution:
     match space:
+        case spaces.Dict() | spaces.Tuple() if leaves(parts_of(space)):
+            return Joint(space, log_std)
         case spaces.Discrete():
             return Categorical(space)
         case spaces.MultiDiscrete():
@@ -100,7 +150,7 @@ def distribution_for(space: Space, log_std: float) -> Categorical | MultiCategor
             if counts.max() <= _MAX_INTEGERS:
                 return MultiCategorical(np.array(counts, int), space.low)
     raise InputError(
-        f"MLPAgent cannot act in {space}: it takes Discrete, MultiDiscrete, MultiBinary, and a Box "
-        f"of floats or of up to {_MAX_INTEGERS} integers. Wrap the env to change its actions, or "
-        "write an agent of your own."
+        f"MLPAgent cannot act in {space}: it takes Discrete, MultiDiscrete, MultiBinary, a Box of "
+        f"floats or of up to {_MAX_INTEGERS} integers, and a Dict or Tuple of those. Wrap the env "
+        "to change its actions, or write an agent of your own."
     )

@@ -1,7 +1,7 @@
 """Turns an observation of any supported space into one vector, and images for a CNN."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,27 +16,31 @@ from ppo_gym.errors import InputError
 KeyPath = tuple[str | int, ...]  # the keys that lead to a leaf of a nested observation
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
-_SMALLEST_IMAGE = 5  # pixels on a side
+_SMALLEST_IMAGE, _LARGEST_GRID = 5, 16  # on a side
 
 
 class Inputs(NamedTuple):
     vector: Tensor  # [rows, size]
-    images: list[Tensor]  # each [rows, channels, height, width], from 0 to 1
+    images: list[Tensor]  # each [rows, channels, height, width], near 1 at most
 
 
 class Features(nn.Module):
     """Numbers are flattened and, if asked, normalised. Categories become one-hot."""
 
-    def __init__(self, space: Space, normalize: bool) -> None:
+    def __init__(
+        self, space: Space, normalize: bool, grids: bool = False, skip: KeyPath | None = None
+    ) -> None:
         super().__init__()
         self._numbers: list[KeyPath] = []
         self._bits: list[KeyPath] = []
         self._categories: list[tuple[KeyPath, int]] = []  # with their index in `one_hots`
-        self._images: list[KeyPath] = []
+        self._images: list[tuple[KeyPath, Callable[[Tensor], Tensor]]] = []
         self.one_hots = nn.ModuleList()
         self.image_shapes: list[tuple[int, ...]] = []
         numbers = self.size = 0
         for path, leaf in _leaves(space):
+            if path == skip:
+                continue
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 self._categories.append((path, len(self.one_hots)))
                 one_hot = _OneHot(leaf)
@@ -45,9 +49,10 @@ class Features(nn.Module):
             elif isinstance(leaf, spaces.MultiBinary):
                 self._bits.append(path)
                 self.size += math.prod(leaf.shape)
-            elif _is_image(leaf):
-                self._images.append(path)
-                self.image_shapes.append(_channels_first(torch.empty(1, *leaf.shape)).shape[1:])
+            elif (is_grid := grids and _is_grid(leaf)) or _is_image(leaf):
+                read = _codes if is_grid else _pixels
+                self._images.append((path, read))
+                self.image_shapes.append(read(torch.zeros(1, *leaf.shape)).shape[1:])
             else:
                 self._numbers.append(path)
                 numbers += math.prod(leaf.shape)
@@ -63,9 +68,9 @@ class Features(nn.Module):
             if self.normalizer is not None:
                 numbers = self.normalizer(numbers)
             parts.append(numbers)
-        images = [_channels_first(_at(obs, path)) / 255 for path in self._images]
+        images = [read(_at(obs, path)) for path, read in self._images]
         if not parts:
-            return Inputs(images[0].new_empty(len(images[0]), 0), images)
+            return Inputs(images[0].new_empty(images[0].shape[0], 0), images)
         return Inputs(_joined(parts), images)
 
     def update_statistics(self, obs: Tree) -> None:
@@ -90,8 +95,10 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        columns = values.reshape(len(values), -1).long() + self.offsets
-        return torch.zeros(len(values), self.size, device=values.device).scatter_(1, columns, 1.0)
+        columns = values.reshape(values.shape[0], -1).long() + self.offsets
+        return torch.zeros(values.shape[0], self.size, device=values.device).scatter(
+            1, columns, 1.0
+        )
 
 
 def layout(space: Space) -> dict[KeyPath, object]:
@@ -100,8 +107,8 @@ def layout(space: Space) -> dict[KeyPath, object]:
     for path, leaf in _leaves(space):
         if isinstance(leaf, spaces.Box):
             leaves[path] = (leaf.shape, _is_image(leaf))
-        else:
-            leaves[path] = leaf
+        else:  # MultiBinary(4) does not equal MultiBinary([4])
+            leaves[path] = leaf.shape if isinstance(leaf, spaces.MultiBinary) else leaf
     return leaves
 
 
@@ -128,11 +135,36 @@ def _is_image(space: spaces.Box) -> bool:
     return min(_channels_first(torch.empty(1, *space.shape)).shape[2:]) >= _SMALLEST_IMAGE
 
 
+def has_grid(space: Space) -> bool:
+    return any(isinstance(leaf, spaces.Box) and _is_grid(leaf) for _, leaf in _leaves(space))
+
+
+def _is_grid(space: spaces.Box) -> bool:
+    """Cells of small whole numbers. MiniGrid declares bytes, and only its size tells."""
+    if space.dtype.kind not in "biu" or len(space.shape) not in (2, 3) or space.low.min() < 0:
+        return False
+    sides = _codes(torch.zeros(1, *space.shape)).shape[2:]
+    return min(sides) >= _SMALLEST_IMAGE and (space.high.max() < 255 or max(sides) <= _LARGEST_GRID)
+
+
+def _codes(grids: Tensor) -> Tensor:
+    """The logarithm keeps small codes apart, and large ones in range."""
+    if grids.ndim == 3:
+        grids = grids[:, None]
+    elif grids.shape[3] <= grids.shape[1] or grids.shape[1] == grids.shape[2]:  # channels are last
+        grids = grids.movedim(-1, 1)
+    return grids.float().log1p()
+
+
+def _pixels(images: Tensor) -> Tensor:
+    return _channels_first(images) / 255
+
+
 def _channels_first(images: Tensor) -> Tensor:
     """From grey or colour frames, stacked or not. A last axis of at most 4 is colour."""
     if images.ndim > 3 and images.shape[-1] <= 4:
         images = images.movedim(-1, -3)
-    return images.reshape(len(images), -1, *images.shape[-2:])
+    return images.reshape(images.shape[0], -1, *images.shape[-2:])
 
 
 def _at(obs: Tree, path: KeyPath) -> Tensor:
@@ -143,7 +175,7 @@ def _at(obs: Tree, path: KeyPath) -> Tensor:
 
 def _flat(rows: Tensor) -> Tensor:
     if rows.ndim != 2:
-        rows = rows.reshape(len(rows), -1)
+        rows = rows.reshape(rows.shape[0], -1)
     return rows.float()
 
 

@@ -1,24 +1,34 @@
-"""The agent for control tasks: an actor and a critic, each a small network of its own."""
+"""The agent for control tasks: an actor and a critic, each a small network."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ppo_gym import limits
-from ppo_gym.agents.control.distributions import Categorical, Gaussian, distribution_for
-from ppo_gym.agents.control.features import Features, Inputs, layout
-from ppo_gym.agents.control.networks import Network
+from ppo_gym.agents.categorical import masked
+from ppo_gym.agents.control.closed_form import MLPGradient
+from ppo_gym.agents.control.distributions import (
+    Categorical,
+    Gaussian,
+    MultiCategorical,
+    distribution_for,
+)
+from ppo_gym.agents.control.features import Features, has_grid, layout
+from ppo_gym.agents.control.masks import check_can_mask, check_not_empty
+from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.settings import MLPSettings
+from ppo_gym.compute.actions import MASK, leaves, parts_of
 from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.compute.tensors import Tree
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.settings import checked
 
 
@@ -28,14 +38,20 @@ class MLPAgent(nn.Module):
     Args:
         observation_space: Of a single env: Box, Discrete, MultiDiscrete or MultiBinary, or a Dict
             or Tuple of those.
-        action_space: Of a single env: Box, Discrete, MultiDiscrete or MultiBinary.
+        action_space: Of a single env, of the same kinds.
         seed: Fixes the first weights.
         critic: `"none"` builds no critic, which suits grpo and rloo.
         hidden_sizes: Widths of the hidden layers, in the actor and in the critic.
         activation: What follows each hidden layer.
         norm_obs: Normalise Box observations by their running mean and variance.
         log_std_init: For Box actions, the log of their first standard deviation.
-        fast_paths: Sample actions in NumPy where that is quicker. Off, every pass is in torch.
+        recurrent: Give the policy and the critic a memory of the episode, `memory_size` wide.
+        action_mask: Choose among the actions that the observation's `"action_mask"` allows.
+        shared_trunk: The actor and the critic share their CNN and their memory.
+        cnn: For images from 36 pixels a side. With `cnn_precision="auto"` it may run in bf16.
+        grids: Read a small grid of integers as codes, with a CNN. Left out, it is off, and warns
+            if there is one.
+        fast_paths: Sample and take gradients in NumPy where that is quicker.
 
     Raises:
         InputError: For a space that it cannot handle, a bad value or an unknown keyword.
@@ -55,6 +71,13 @@ class MLPAgent(nn.Module):
         activation: Literal["tanh", "relu"] = MLPSettings.activation,
         norm_obs: bool = MLPSettings.norm_obs,
         log_std_init: float = MLPSettings.log_std_init,
+        recurrent: Literal["lstm", "gru"] | None = MLPSettings.recurrent,
+        memory_size: int = MLPSettings.memory_size,
+        action_mask: bool = MLPSettings.action_mask,
+        shared_trunk: bool = MLPSettings.shared_trunk,
+        cnn: Literal["dqn", "a3c"] = MLPSettings.cnn,
+        cnn_precision: Literal["fp32", "auto"] = MLPSettings.cnn_precision,
+        grids: bool | None = None,
         fast_paths: bool = MLPSettings.fast_paths,
         **unknown: object,
     ) -> None:
@@ -65,6 +88,13 @@ class MLPAgent(nn.Module):
                 "activation": activation,
                 "norm_obs": norm_obs,
                 "log_std_init": log_std_init,
+                "recurrent": recurrent,
+                "memory_size": memory_size,
+                "action_mask": action_mask,
+                "shared_trunk": shared_trunk,
+                "cnn": cnn,
+                "cnn_precision": cnn_precision,
+                "grids": False if grids is None else grids,
                 "fast_paths": fast_paths,
                 **unknown,
             }
@@ -73,7 +103,15 @@ class MLPAgent(nn.Module):
         self._observation_space = observation_space
         self._action_space = action_space
         self._seed = seed = checked("seed", seed, int)
-        self.features = Features(observation_space, self.settings.norm_obs)
+        if action_mask:
+            check_can_mask(observation_space, action_space)
+        if grids is None and has_grid(observation_space):
+            message = (
+                "These observations look like a grid of codes. To read them so, pass grids=True."
+            )
+            warnings.warn(message, InputWarning, stacklevel=2)
+        mask = (MASK,) if action_mask else None
+        self.features = Features(observation_space, self.settings.norm_obs, bool(grids), mask)
         self.distribution = distribution_for(action_space, self.settings.log_std_init)
         self.defaults: dict[str, int] = {}
         if not self.features.image_shapes:
@@ -84,31 +122,68 @@ class MLPAgent(nn.Module):
         with seeded(seed, torch.device("cpu"), 1), explaining_memory(self.memory_advice):
             # The small last layer starts the policy near uniform, whatever the observation.
             self.actor = Network(self.features, self.distribution.size, self.settings, 0.01)
-            self.critic: Network | None = None
-            if critic == "separate":
+            self.critic: Network | Head | None = None
+            if critic == "separate" and shared_trunk:
+                self.critic = Head(self.actor.size, self.settings)
+            elif critic == "separate":
                 self.critic = Network(self.features, 1, self.settings, 1.0)
+        # A state is the actor's and then, if it has a trunk of its own, the critic's.
+        self._state_size = self.actor.memory.state_size if self.actor.memory else 0
+        trunks = 2 if isinstance(self.critic, Network) else 1
+        self.initial_state = torch.zeros(trunks * self._state_size) if recurrent else None
+        self._as_built = list(map(type, self.modules()))
 
     def act(
         self, obs: Tree, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         if "sampler" not in cache:
             cache["sampler"] = self._new_sampler()
         return cache["sampler"](obs, deterministic)
 
     def evaluate(self, batch: Tree, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self.features(batch)
-        log_prob, entropy = self.distribution.score(self.actor(inputs), actions)
-        return log_prob, entropy, self._value(inputs)
+        obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
+        inputs, (of_actor, of_critic) = self.features(obs), self._split(state)
+        encoded = self.actor.replay(inputs, of_actor, batch)
+        log_prob, entropy = self.distribution.score(self._outputs(encoded, obs), actions)
+        if isinstance(self.critic, Network):
+            encoded = self.critic.replay(inputs, of_critic, batch)
+        return log_prob, entropy, self._value(encoded)
 
     def value(self, batch: Tree) -> Tensor:
-        return self._value(self.features(batch))
+        obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
+        trunk = self.critic if isinstance(self.critic, Network) else self.actor
+        return self._value(trunk.replay(self.features(obs), self._split(state)[1], batch))
+
+    def step(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What the distribution is made from, the value, and the next state."""
+        inputs, (of_actor, of_critic) = self.features(obs), self._split(state)
+        encoded, state = self.actor.step(inputs, of_actor)
+        outputs = self._outputs(encoded, obs)
+        if isinstance(self.critic, Network):
+            encoded, of_critic = self.critic.step(inputs, of_critic)
+            if state is not None and of_critic is not None:
+                state = torch.cat([state, of_critic], 1)
+        return outputs, self._value(encoded), state
 
     def update_statistics(self, batch: Tree) -> None:
-        self.features.update_statistics(batch)
+        self.features.update_statistics(batch.observation if self._state_size else batch)
+
+    def closed_form(self, gradients: list[Tensor]) -> MLPGradient | None:
+        weights, distribution = list(self.parameters()), self.distribution
+        if not (
+            self._suits_numpy()
+            and isinstance(distribution, Categorical | Gaussian)
+            and isinstance(self.critic, Network)
+            and len(gradients) == len(weights)  # none is frozen
+        ):
+            return None
+        networks, is_tanh = (self.actor.mlp, self.critic.mlp), self.settings.activation == "tanh"
+        by_weight: dict[Tensor, Tensor] = dict(zip(weights, gradients, strict=True))
+        return MLPGradient(self.features, networks, distribution, by_weight, is_tanh)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         same_layout = layout(observation_space) == layout(self._observation_space)
-        if not same_layout or action_space != self._action_space:
+        if not same_layout or _parts(action_space) != _parts(self._action_space):
             raise InputError(
                 f"This agent was built for {self._observation_space} and {self._action_space}, "
                 f"but the env has {observation_space} and {action_space}. Build it from "
@@ -119,23 +194,60 @@ class MLPAgent(nn.Module):
         critic = "none" if self.critic is None else "separate"
         return {"settings": {"seed": self._seed, "critic": critic, **vars(self.settings)}}
 
-    def _new_sampler(self) -> Callable[[Tree, bool], tuple[Tensor, Tensor]]:
+    def _new_sampler(self) -> Callable[[Tree, bool], tuple[Tensor, ...]]:
         """For one rollout: NumPy where it is allowed and can do the job, and otherwise torch."""
-        if (
-            self.settings.fast_paths
-            and self.features.is_one_box
-            and isinstance(self.distribution, Categorical | Gaussian)
-            and next(self.parameters()).is_cpu
-            and not self.is_sharded  # FSDP2 frees the weights between passes
-        ):
-            activation = self.settings.activation
-            return NumpyActor(self.features, self.actor, activation, self.distribution)
+        distribution = self.distribution
+        is_simple = self.features.is_one_box and isinstance(distribution, Categorical | Gaussian)
+        if is_simple and self._suits_numpy():
+            assert isinstance(distribution, Categorical | Gaussian)
+            return NumpyActor(self.features, self.actor, self.settings.activation, distribution)
         return self._sample_in_torch
 
-    def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, Tensor]:
-        return self.distribution.sample(self.actor(self.features(obs)), deterministic)
+    def _suits_numpy(self) -> bool:
+        """Whether it is two plain MLPs on the CPU, that no subclass or script has changed."""
+        settings, modules = self.settings, list(self.modules())
+        is_hooked = any(x._forward_hooks or x._forward_pre_hooks for x in modules)
+        return (
+            settings.fast_paths
+            and not (settings.recurrent or settings.action_mask or self.features.image_shapes)
+            and not self.is_sharded  # FSDP2 frees the weights between passes
+            and all(x.is_cpu and x.dtype == torch.float32 for x in self.parameters())
+            and type(self) is MLPAgent
+            and not (is_hooked or "evaluate" in vars(self))
+            and list(map(type, modules)) == self._as_built
+        )
 
-    def _value(self, inputs: Inputs) -> Tensor:
+    def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, ...]:
+        own, state = (obs["observation"], obs["state"]) if self._state_size else (obs, None)
+        if self.settings.action_mask:
+            choices = self.distribution
+            counts = choices.counts if isinstance(choices, MultiCategorical) else [choices.size]
+            check_not_empty(own[MASK], counts)
+        if state is None and not self.settings.shared_trunk:  # values are cheaper all at once
+            encoded, _ = self.actor.step(self.features(own), None)
+            return self.distribution.sample(self._outputs(encoded, own), deterministic)
+        outputs, value, state = self.step(own, state)
+        if state is not None:
+            obs["next_state"] = state
+        return *self.distribution.sample(outputs, deterministic), value
+
+    def _split(self, state: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """The actor's and the critic's, which are the same in a shared trunk."""
+        if state is None:
+            return None, None
+        return state[:, : self._state_size], state[:, -self._state_size :]
+
+    def _outputs(self, encoded: Tensor, obs: Tree) -> Tensor:
+        outputs = self.actor.mlp(encoded)
+        if not self.settings.action_mask:
+            return outputs
+        return masked(outputs, obs[MASK].reshape(outputs.shape) != 0)
+
+    def _value(self, encoded: Tensor) -> Tensor:
         if self.critic is None:
-            return inputs.vector.new_zeros(len(inputs.vector))
-        return self.critic(inputs).squeeze(-1)
+            return encoded.new_zeros(encoded.shape[0])
+        return self.critic.mlp(encoded).squeeze(-1)
+
+
+def _parts(space: Space) -> list[object]:
+    return [x.shape if isinstance(x, spaces.MultiBinary) else x for x in leaves(parts_of(space))]

@@ -1,47 +1,100 @@
 """The small networks of control tasks, with the orthogonal first weights usual in PPO."""
 
 import math
+from contextlib import nullcontext
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from ppo_gym.agents.control.features import Features, Inputs
+from ppo_gym.agents.control.memory import Memory
 from ppo_gym.agents.control.settings import MLPSettings
+from ppo_gym.compute.devices import has_fast_bf16
+from ppo_gym.compute.recurrence import Sequences
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 _IMAGE_FEATURES = 256
-# Each layer's channels, kernel, stride and padding. The first are those of Mnih et al. (2015).
-_LARGE_IMAGE_LAYERS = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
+# Each layer's channels, kernel, stride and padding.
+_LARGE_IMAGE_LAYERS = {
+    "dqn": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),  # Mnih et al. (2015)
+    "a3c": ((16, 8, 4, 0), (32, 4, 2, 0)),  # Mnih et al. (2016)
+}
 _SMALL_IMAGE_LAYERS = ((16, 3, 1, 1), (32, 3, 2, 1))
 _LARGE_IMAGE = 36  # pixels on a side: the least that the large layers can take
 
 
-class Network(nn.Module):
-    """An MLP over the vector and over what a CNN makes of each image."""
+class Trunk(nn.Module):
+    """The vector and what a CNN makes of each image, and beside them what it remembers of them."""
+
+    def __init__(self, features: Features, settings: MLPSettings) -> None:
+        super().__init__()
+        self.cnns = nn.ModuleList(_cnn(shape, settings.cnn) for shape in features.image_shapes)
+        self.size = features.size + _IMAGE_FEATURES * len(self.cnns)
+        self.may_round = settings.cnn_precision == "auto"
+        self.memory: Memory | None = None
+        if settings.recurrent:
+            to_memory = _orthogonal(nn.Linear(self.size, settings.memory_size))
+            self.to_memory = nn.Sequential(to_memory, _ACTIVATIONS[settings.activation]())
+            self.memory = Memory(settings.recurrent, settings.memory_size)
+            self.size += settings.memory_size
+
+    def step(self, inputs: Inputs, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Its output, and the next state."""
+        x = self._encoded(inputs)
+        if self.memory is None or state is None:
+            return x, None
+        recalled, state = self.memory.step(self.to_memory(x), state)
+        return torch.cat([x, recalled], 1), state
+
+    def replay(self, inputs: Inputs, state: Tensor | None, steps: Sequences) -> Tensor:
+        x = self._encoded(inputs)
+        if self.memory is None or state is None:
+            return x
+        return torch.cat([x, self.memory.replay(self.to_memory(x), state, steps)], 1)
+
+    def _encoded(self, inputs: Inputs) -> Tensor:
+        if not inputs.images:
+            return inputs.vector
+        device = inputs.vector.device
+        rounds = self.may_round and has_fast_bf16(device)
+        with torch.autocast(device.type, torch.bfloat16) if rounds else nullcontext():
+            encoded = [cnn(image) for cnn, image in zip(self.cnns, inputs.images, strict=True)]
+        return torch.cat([inputs.vector, *(x.float() for x in encoded)], 1)
+
+
+class Network(Trunk):
+    """A trunk of its own, and an MLP on it."""
 
     def __init__(
         self, features: Features, outputs: int, settings: MLPSettings, last_gain: float
     ) -> None:
-        super().__init__()
-        self.cnns = nn.ModuleList(map(_cnn, features.image_shapes))
-        sizes = (features.size + _IMAGE_FEATURES * len(self.cnns), *settings.hidden_sizes)
-        self.mlp = nn.Sequential()
-        for fan_in, fan_out in pairwise(sizes):
-            self.mlp.append(_orthogonal(nn.Linear(fan_in, fan_out)))
-            self.mlp.append(_ACTIVATIONS[settings.activation]())
-        self.mlp.append(_orthogonal(nn.Linear(sizes[-1], outputs), last_gain))
+        super().__init__(features, settings)
+        self.mlp = _mlp(self.size, outputs, settings, last_gain)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        if not inputs.images:
-            return self.mlp(inputs.vector)
-        encoded = [cnn(image) for cnn, image in zip(self.cnns, inputs.images, strict=True)]
-        return self.mlp(torch.cat([inputs.vector, *encoded], 1))
+        """Of a network without memory."""
+        return self.mlp(self._encoded(inputs))
 
 
-def _cnn(shape: tuple[int, ...]) -> nn.Sequential:
+class Head(nn.Module):
+    """An MLP on the actor's trunk."""
+
+    def __init__(self, inputs: int, settings: MLPSettings) -> None:
+        super().__init__()
+        self.mlp = _mlp(inputs, 1, settings, 1.0)
+
+
+def _mlp(inputs: int, outputs: int, settings: MLPSettings, last_gain: float) -> nn.Sequential:
+    sizes, mlp = (inputs, *settings.hidden_sizes), nn.Sequential()
+    for fan_in, fan_out in pairwise(sizes):
+        mlp.extend([_orthogonal(nn.Linear(fan_in, fan_out)), _ACTIVATIONS[settings.activation]()])
+    return mlp.append(_orthogonal(nn.Linear(sizes[-1], outputs), last_gain))
+
+
+def _cnn(shape: tuple[int, ...], kind: str) -> nn.Sequential:
     channels, *sides = shape
-    layers = _LARGE_IMAGE_LAYERS if min(sides) >= _LARGE_IMAGE else _SMALL_IMAGE_LAYERS
+    layers = _LARGE_IMAGE_LAYERS[kind] if min(sides) >= _LARGE_IMAGE else _SMALL_IMAGE_LAYERS
     cnn = nn.Sequential()
     for width, kernel, stride, padding in layers:
         cnn.extend([_orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()])

@@ -18,5 +18,21 @@ class MLPSettings(Settings):
     """Normalise Box observations by their running mean and variance. Images are only scaled."""
     log_std_init: float = setting(0.0, at_least=-20, at_most=20)
     """For Box actions: the log of their first standard deviation."""
+    recurrent: Literal["lstm", "gru"] | None = None
+    """Give the policy and the critic a memory of the episode."""
+    memory_size: int = setting(64, at_least=1, at_most=4096)
+    """The width of that memory."""
+    action_mask: bool = False
+    """Choose among the legal actions alone. The env says which in info["action_mask"], in that key
+    of its observation, or by action_masks()."""
+    shared_trunk: bool = False
+    """The actor and the critic share their CNN and their memory."""
+    cnn: Literal["dqn", "a3c"] = "dqn"
+    """For images from 36 pixels a side. The second has under half of the arithmetic."""
+    cnn_precision: Literal["fp32", "auto"] = "fp32"
+    """auto runs the CNN in bf16 on a device that has the instructions."""
+    grids: bool = False
+    """Read a small grid of integers as codes, with a CNN. The command line and make turn it on for
+    an env that has one."""
     fast_paths: bool = True
-    """Sample actions in NumPy where that is quicker. Off, every pass is in torch."""
+    """Sample and take gradients in NumPy where that is quicker. Off, every pass is in torch."""

@@ -7,9 +7,9 @@ from itertools import takewhile
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from ppo_gym.agents.language.tokens import TokenBatch, extends
+from ppo_gym.agents.language.packing import Packing
+from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.models.causal_lm import blocks_of, replacing_forward
 
 
@@ -19,7 +19,6 @@ class ActivationCache:
     def __init__(self, trunk: nn.Module) -> None:
         self.trunk = trunk
         self.blocks = _frozen_blocks(trunk)
-        self.frozen_fraction = len(self.blocks) / len(blocks_of(trunk))
         self._frozen_weights = [weight for weight in trunk.parameters() if not weight.requires_grad]
         self._recorded_versions = self._weight_versions()
         self._newest: dict[int, np.ndarray] = {}  # by env
@@ -27,27 +26,14 @@ class ActivationCache:
         self._earlier: dict[bytes, list[Tensor]] = {}  # by their key in a `TokenBatch`
         self._all: dict[bytes, list[Tensor]] = {}  # built when it is first needed
 
-    @contextmanager
-    def capturing(self) -> Iterator[list[Tensor]]:
-        """Yields a list that gets the last frozen block's output in each forward pass."""
-        outputs: list[Tensor] = []
-
-        def capture(block: nn.Module, args: object, output: Tensor) -> None:
-            outputs.append(output.clone())  # the next block may work in place
-
-        with self.blocks[-1].register_forward_hook(capture):
-            yield outputs
-
     def record(self, env: int, tokens: np.ndarray, output: Tensor) -> None:
-        """`output` is of all `tokens`, padded on the left, or of those new since the last call."""
-        if len(output) < len(tokens):
-            self._outputs[env].append(output)
-        else:
-            if env in self._newest and not extends(tokens, self._newest[env]):
-                self._earlier[self._newest[env].tobytes()] = self._outputs[env]
-            self._outputs[env] = [output[-len(tokens) :].clone()]
-        self._newest[env] = tokens
-        self._all = {}
+        """`output` is of the last of `tokens`. Those before them began the env's last sequence."""
+        known, pieces = len(tokens) - len(output), self._outputs.get(env, [])
+        if pieces and known < len(self._newest[env]):
+            self._earlier[self._newest[env].tobytes()] = pieces
+            pieces = [torch.cat(pieces)[:known]]
+        pieces.append(output)
+        self._newest[env], self._outputs[env], self._all = tokens, pieces, {}
 
     def covers(self, batch: TokenBatch) -> bool:
         """Whether all of it is recorded, and no frozen weight was changed or unfrozen since."""
@@ -56,11 +42,10 @@ class ActivationCache:
         return self._weight_versions() == self._recorded_versions
 
     @contextmanager
-    def replaying(self, batch: TokenBatch) -> Iterator[None]:
-        """Around a plain pass over a batch that it `covers`. The frozen blocks compute nothing."""
+    def replaying(self, batch: TokenBatch, packing: Packing) -> Iterator[None]:
+        """Around a packed pass over a batch that it `covers`. The frozen blocks compute nothing."""
         rows = [torch.cat(self._by_key()[key]) for key in batch.keys]
-        length = batch.input_ids.shape[1]
-        output = torch.stack([pad(row, (0, 0, 0, length - len(row))) for row in rows])
+        output = torch.cat([rows[x.sequence][x.start :][: x.length] for x in packing.runs])[None]
 
         def replay(*args: object, **kwargs: object) -> Tensor:
             return output

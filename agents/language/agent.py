@@ -149,12 +149,20 @@ class LanguageAgent(nn.Module):
         sequences = unpadded(obs)
         checks.check_length(max(map(len, sequences)), self._context_length)
         checks.check_token_ids(sequences, self._num_embeddings)
+        if "weights" not in cache:
+            cache["weights"] = [] if self.is_sharded else list(self.parameters())
+        if (versions := [weight._version for weight in cache["weights"]]) != cache.get("versions"):
+            cache.pop("decoder", None), cache.pop("head", None)  # they hold copies and keys
+            cache["versions"] = versions
         # This may run the bf16 trial, whose decoder would displace ours if it came second.
         with self._autocast():
             if "decoder" not in cache:
                 cache["decoder"] = self._passes.new_decoder(self._trunk, self.is_sharded)
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
-        log_probs = self._log_probs(hidden, allowed_ids(obs, hidden.device))
+        if "head" not in cache:
+            cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
+        with cache["head"]():
+            log_probs = self._log_probs(hidden, allowed_ids(obs, hidden.device))
         if self.settings.top_k or self.settings.top_p < 1:
             obs[KEPT_IDS] = scoring.likeliest(log_probs, self.settings.top_k, self.settings.top_p)
             log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, obs[KEPT_IDS])

@@ -4,7 +4,9 @@ Every shortcut of a language agent starts in this file, so without it none is ta
 """
 
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,25 +14,41 @@ from transformers import PreTrainedModel
 
 from ppo_gym.agents.language import self_check
 from ppo_gym.agents.language.activation_cache import ActivationCache
+from ppo_gym.agents.language.attention import WithinPass, packed_pass
 from ppo_gym.agents.language.decoding import CachedDecoder
+from ppo_gym.agents.language.engine import Engine, Forward
+from ppo_gym.agents.language.forwards import LeanForward, OwnForward
+from ppo_gym.agents.language.packing import Packing, padded
 from ppo_gym.agents.language.passes import Decoder, PlainPasses
-from ppo_gym.agents.language.prefix_sharing import shared_prefix_pass
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.compute.devices import keep_freed_memory
+from ppo_gym.compute.tensors import to_device
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import fast_layers, lora
 from ppo_gym.models.bf16 import with_bf16_backward
 from ppo_gym.models.pretrained import quiet_transformers
+from ppo_gym.models.products import copied_layers
 
-_MIN_TOKENS_SAVED = 64  # by prefix sharing, to pay for its second pass
+_MOST_WEIGHTS_COPIED = 2**29  # in fp32, which is 2 GB
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """Which shortcuts give the model's own numbers."""
+
+    packing: bool
+    engine: bool
+    lean: bool
+    replay: bool
+    own_cache: bool
 
 
 class FastPasses:
     """Patches `model` in place, and finds out which shortcuts give its own numbers.
 
     `trunks` are the policy's, and the critic's if it has one. Under gradient checkpointing or
-    sharding memory is short, so activations and rounded weights are not kept.
+    sharding memory is short, so neither activations nor copies of weights are kept.
     """
 
     def __init__(
@@ -39,54 +57,69 @@ class FastPasses:
         self._gradient_checkpointing = settings.gradient_checkpointing
         self._plain = PlainPasses(settings.gradient_checkpointing)
         self._activations: ActivationCache | None = None  # of the latest rollout
-        policy_trunk, *critic_trunks = trunks
         _patch_policy(model, settings)
-        for trunk in critic_trunks:
+        for trunk in trunks[1:]:
             if settings.critic_model is None:
                 _patch_policy(trunk, settings)  # it is a copy of the policy's trunk
             else:
                 fast_layers.speed_up(trunk)
         keep_freed_memory()
 
-        self._can_share_prefix = self._can_replay = False
-        with quiet_transformers():
-            self._has_kv_cache = self_check.kv_cache_works(policy_trunk)
-            if self._has_kv_cache:
-                self._can_share_prefix = all(map(self_check.prefix_sharing_works, trunks))
-                self._can_replay = self_check.replay_works(policy_trunk)
-        if not self._has_kv_cache:
-            message = f"{type(policy_trunk).__name__} is sampled without a cache, which is slower."
+        self._verdicts: dict[tuple[int, torch.device], _Verdict] = {}
+        verdict = [self._verdict(trunk) for trunk in trunks][0]  # noqa: RUF015
+        if not (verdict.engine or verdict.own_cache):
+            message = f"{type(trunks[0]).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=3)
 
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         self._activations = None
-        if not self._has_kv_cache:
-            return self._plain.new_decoder(trunk, is_sharded)
-        if is_sharded:
+        # Sharded, a check would need every rank, and so the first one stands.
+        verdict = next(iter(self._verdicts.values())) if is_sharded else self._verdict(trunk)
+        if is_sharded or not verdict.engine:
+            if not verdict.own_cache:
+                return self._plain.new_decoder(trunk, is_sharded)
             # All ranks must run the trunk equally often, however long their prompts are.
-            return CachedDecoder(trunk, chunked_prefill=False)
-        if self._gradient_checkpointing:
-            return CachedDecoder(trunk)
-        if self._can_replay:
+            return CachedDecoder(trunk, chunked_prefill=not is_sharded)
+        last_frozen = None
+        if verdict.replay and not self._gradient_checkpointing:
             activations = ActivationCache(trunk)
             if activations.blocks:  # a script may have unfrozen them since the check
-                self._activations = activations
-        return CachedDecoder(trunk, activations=self._activations, round_weights=True)
+                self._activations, last_frozen = activations, activations.blocks[-1]
+        forward: Forward
+        dtype = self._dtype_of_copies(trunk)
+        if dtype and verdict.lean and LeanForward.fits(trunk):
+            forward = LeanForward(trunk, dtype, last_frozen)
+        else:
+            forward = OwnForward(trunk, dtype, last_frozen)
+        return Engine(forward, trunk.device, self._activations)
+
+    def new_head(
+        self, model: PreTrainedModel, is_sharded: bool
+    ) -> Callable[[], AbstractContextManager[None]]:
+        head = model.get_output_embeddings()
+        if is_sharded or head is None or model.device.type != "cpu":
+            return nullcontext
+        return copied_layers(head, self._dtype_of_copies(head))
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         if is_sharded:
             return self._plain.hidden(trunk, batch, is_sharded)
+        recomputes = self._gradient_checkpointing and torch.is_grad_enabled()
+        can_pack = batch.tokens and not recomputes and self._verdict(trunk).packing
         with fast_layers.sparse_embedding_gradient(trunk):
-            if self._gradient_checkpointing and torch.is_grad_enabled():
+            if not can_pack:
                 return self._plain.hidden(trunk, batch, is_sharded)
-            if activations := self._activations_for(trunk, batch):
-                with activations.replaying(batch):
-                    return self._plain.hidden(trunk, batch, is_sharded)
-            tokens_saved = batch.shared * (len(batch.input_ids) - 1)
-            if self._can_share_prefix and tokens_saved >= _MIN_TOKENS_SAVED:
-                outputs = shared_prefix_pass(trunk, batch.input_ids, batch.shared)
-                return outputs[batch.sequence, batch.position - batch.shared].float()
-            return self._plain.hidden(trunk, batch, is_sharded)
+            packing, activations = Packing(batch.tokens), self._activations
+            ids, positions, index = (
+                to_device(trunk.device, x).long()
+                for x in (packing.ids, packing.positions, padded(packing.index))
+            )
+            replay: AbstractContextManager[None] = nullcontext()
+            if activations and activations.trunk is trunk and activations.covers(batch):
+                replay = activations.replaying(batch, packing)
+            with replay:
+                outputs = packed_pass(trunk, ids, positions, WithinPass(packing, trunk.device))
+            return outputs.index_select(0, index[batch.sequence, batch.position]).float()
 
     def around_policy(
         self, model: PreTrainedModel, is_sharded: bool
@@ -102,15 +135,38 @@ class FastPasses:
             return with_bf16_backward(model.get_output_embeddings())
         return nullcontext()
 
-    def _activations_for(self, trunk: PreTrainedModel, batch: TokenBatch) -> ActivationCache | None:
-        """The cached activations, if they cover this batch and save more than prefix sharing."""
-        activations = self._activations
-        if activations is None or activations.trunk is not trunk:
+    def _dtype_of_copies(self, module: nn.Module) -> torch.dtype | None:
+        """Of the weights that sampling reads. None where copies would cost more than they give."""
+        weights = list(module.parameters())
+        if self._gradient_checkpointing or any(x.dtype != torch.float32 for x in weights):
             return None
-        shared_fraction = batch.shared / batch.input_ids.shape[1]
-        if activations.frozen_fraction >= shared_fraction and activations.covers(batch):
-            return activations
-        return None
+        if torch.is_autocast_enabled(weights[0].device.type):
+            return torch.bfloat16  # or autocast would round them all again for every token
+        is_small = sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS_COPIED
+        return torch.float32 if is_small and weights[0].is_cpu else None
+
+    def _verdict(self, trunk: PreTrainedModel) -> _Verdict:
+        """Checked on each device that it runs on."""
+        key = id(trunk), trunk.device
+        if key not in self._verdicts:
+            with quiet_transformers(), torch.autocast(trunk.device.type, enabled=False):
+                self._verdicts[key] = self._check(trunk)
+        return self._verdicts[key]
+
+    def _check(self, trunk: PreTrainedModel) -> _Verdict:
+        def engine_works(new_forward: Callable[[], Forward]) -> bool:
+            return self_check.decoder_works(trunk, lambda: Engine(new_forward(), trunk.device))
+
+        packing = self_check.packing_works(trunk)
+        engine = packing and engine_works(lambda: OwnForward(trunk, None, None))
+        lean = engine and LeanForward.fits(trunk)
+        return _Verdict(
+            packing=packing,
+            engine=engine,
+            lean=lean and engine_works(lambda: LeanForward(trunk, None, None)),
+            replay=engine and self_check.replay_works(trunk),
+            own_cache=self_check.decoder_works(trunk, lambda: CachedDecoder(trunk)),
+        )
 
 
 def _patch_policy(model: nn.Module, settings: LanguageSettings) -> None:

@@ -3,6 +3,7 @@
 `fast_passes.py` has the other implementation. The setting `fast_paths` chooses between them.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -29,6 +30,11 @@ class Passes(Protocol):
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         """For a rollout that starts now."""
 
+    def new_head(
+        self, model: PreTrainedModel, is_sharded: bool
+    ) -> Callable[[], AbstractContextManager[None]]:
+        """Likewise: gives a context to run the head in while acting."""
+
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, in fp32."""
 
@@ -51,6 +57,11 @@ class PlainPasses:
 
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         return PlainDecoder(trunk)
+
+    def new_head(
+        self, model: PreTrainedModel, is_sharded: bool
+    ) -> Callable[[], AbstractContextManager[None]]:
+        return nullcontext
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         if self._gradient_checkpointing and torch.is_grad_enabled():

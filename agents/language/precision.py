@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.agents.language.tokens import TokenBatch, TokenStore
+from ppo_gym.compute.devices import has_fast_bf16
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputWarning
 
@@ -66,16 +67,6 @@ class PrecisionChoice:
                 InputWarning,
                 stacklevel=1,
             )
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    """Whether the device has bf16 instructions. Emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type != "cpu":
-        return False
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 @torch.no_grad()

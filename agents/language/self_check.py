@@ -4,69 +4,98 @@ Transformers swallows keywords that a model does not know, so a shortcut that do
 architecture gives wrong numbers more often than an error.
 """
 
+from collections.abc import Callable
+from functools import wraps
+
+import numpy as np
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ppo_gym.agents.language.activation_cache import ActivationCache
+from ppo_gym.agents.language.attention import WithinPass, packed_pass
 from ppo_gym.agents.language.checks import PROBE_TOKENS, agree
-from ppo_gym.agents.language.decoding import CachedDecoder
-from ppo_gym.agents.language.passes import plain_pass
-from ppo_gym.agents.language.prefix_sharing import shared_prefix_pass
+from ppo_gym.agents.language.engine import Engine
+from ppo_gym.agents.language.forwards import OwnForward
+from ppo_gym.agents.language.packing import Packing
+from ppo_gym.agents.language.passes import Decoder, PlainDecoder, plain_pass
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.models.pretrained import text_config_value
 
+_SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
 
-@torch.no_grad()
-def kv_cache_works(trunk: PreTrainedModel) -> bool:
-    """Whether cached decoding, with padding and with a row that finishes, equals a plain pass."""
+
+def _false_if_it_raises(check: Callable[..., bool]) -> Callable[..., bool]:
+    @wraps(check)
+    def guarded(*args: object) -> bool:
+        try:
+            with torch.no_grad():
+                return check(*args)
+        except Exception:
+            return False
+
+    return guarded
+
+
+@_false_if_it_raises
+def decoder_works(trunk: PreTrainedModel, new_decoder: Callable[[], Decoder]) -> bool:
+    """Whether it equals a plain pass, with rows of unequal length and one that finishes."""
     expected = plain_pass(trunk, torch.tensor(PROBE_TOKENS[None], device=trunk.device))[0]
-    decoder = CachedDecoder(trunk)
-    try:
-        for length_by_env in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
-            lengths = length_by_env.values()
-            hidden = decoder.last_hidden([PROBE_TOKENS[:n] for n in lengths], list(length_by_env))
-            if not agree(hidden, expected[[n - 1 for n in lengths]]):
-                return False
-    except Exception:
-        return False
+    decoder = new_decoder()
+    for length_by_env in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
+        lengths = length_by_env.values()
+        hidden = decoder.last_hidden([PROBE_TOKENS[:n] for n in lengths], list(length_by_env))
+        if not agree(hidden, expected[[n - 1 for n in lengths]]):
+            return False
     return True
 
 
-@torch.no_grad()
-def prefix_sharing_works(trunk: PreTrainedModel) -> bool:
-    """Whether a shared prefix can go through the key-value cache, gradients included."""
-    if _rope_depends_on_length(trunk):
+@_false_if_it_raises
+def packing_works(trunk: PreTrainedModel) -> bool:
+    """Whether tokens meet only in an attention that we can stand in for."""
+    kinds = set(text_config_value(trunk.config, "layer_types") or ())
+    is_plain = kinds <= {"full_attention", "sliding_attention"} and not _rope_depends_on_length(
+        trunk
+    )
+    if not is_plain or trunk.config.get_text_config()._attn_implementation != "sdpa":
         return False
-    ids = torch.tensor(PROBE_TOKENS, device=trunk.device).repeat(2, 1)
-    try:
-        layers = trunk(input_ids=ids[:, :1], use_cache=True).cache.layers
-        outputs = shared_prefix_pass(trunk, ids, prefix_length=2)
-    except Exception:
+    packing, windows = Packing(_SEQUENCES), set()
+    within = WithinPass(packing, trunk.device)
+
+    def attend(
+        layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        windows.add(window)
+        return within(layer, q, k, v, scale, window)
+
+    outputs = packed_pass(trunk, *_inputs(packing, trunk), attend)
+    # A short trial cannot show a window that the model would have put only into its mask.
+    window = text_config_value(trunk.config, "sliding_window")
+    if window and kinds != {"full_attention"} and not any(windows):
         return False
-    # Only attention will do: a recurrent state is overwritten in place, which loses its gradient.
-    is_attention = all(type(x) in (DynamicLayer, DynamicSlidingWindowLayer) for x in layers)
-    return is_attention and agree(outputs, plain_pass(trunk, ids)[:, 2:])
+    expected = PlainDecoder(trunk).last_hidden(_SEQUENCES, [0, 1, 2])
+    return agree(outputs[[int(index[-1]) for index in packing.index]], expected)
 
 
-@torch.no_grad()
+@_false_if_it_raises
 def replay_works(trunk: PreTrainedModel) -> bool:
     """Whether it has frozen blocks, and their output is all that the later ones need of them."""
-    if _rope_depends_on_length(trunk):
-        return False
     ids = torch.tensor(PROBE_TOKENS[None], device=trunk.device)
     batch = TokenBatch(ids, ids, ids, keys=(PROBE_TOKENS.tobytes(),))
-    try:
-        activations = ActivationCache(trunk)
-        if not activations.blocks:
-            return False
-        CachedDecoder(trunk, activations=activations).last_hidden([PROBE_TOKENS], [0])
-        plain_pass(trunk, ids.flip(1))  # overwrites whatever else one block leaves for another
-        with activations.replaying(batch):
-            replayed = plain_pass(trunk, ids)
-    except Exception:
+    activations, packing = ActivationCache(trunk), Packing([PROBE_TOKENS])
+    if not activations.blocks:
         return False
-    return agree(replayed, plain_pass(trunk, ids))
+    forward = OwnForward(trunk, None, activations.blocks[-1])
+    Engine(forward, trunk.device, activations).last_hidden([PROBE_TOKENS], [0])
+    plain_pass(trunk, ids.flip(1))  # overwrites whatever else one block leaves for another
+    with activations.replaying(batch, packing):
+        replayed = packed_pass(trunk, *_inputs(packing, trunk), WithinPass(packing, trunk.device))
+    return agree(replayed, plain_pass(trunk, ids)[0])
+
+
+def _inputs(packing: Packing, trunk: PreTrainedModel) -> tuple[Tensor, Tensor]:
+    ids, positions = torch.tensor(np.stack([packing.ids, packing.positions]), device=trunk.device)
+    return ids, positions
 
 
 def _rope_depends_on_length(trunk: PreTrainedModel) -> bool:

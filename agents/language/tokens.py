@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from ppo_gym.agents.language.packing import padded
 from ppo_gym.compute.tensors import to_device
 from ppo_gym.errors import InputError
 
@@ -21,7 +22,7 @@ class TokenBatch:
     input_ids: Tensor  # [sequences, length], padded on the right
     sequence: Tensor  # [steps]
     position: Tensor  # [steps]
-    shared: int = 0  # the length of the prefix that all sequences share, before the first step
+    tokens: tuple[np.ndarray, ...] = ()  # each sequence as far as these steps go, on the host
     keys: tuple[bytes, ...] = ()  # each sequence in full, to look it up without the device
     allowed: Tensor | None = None  # [steps, ids]: the legal ones, if any step has a mask
 
@@ -53,16 +54,14 @@ class TokenStore:
     def batch(self, rows: np.ndarray) -> TokenBatch:
         used, sequence = np.unique([self._sequence[row] for row in rows], return_inverse=True)
         position = np.array([self._position[row] for row in rows])
-        input_ids = np.zeros((len(used), position.max() + 1), np.int64)
-        for padded, index in zip(input_ids, used, strict=True):
-            tokens = self._sequences[index][: len(padded)]
-            padded[: len(tokens)] = tokens
-        is_common = (input_ids == input_ids[0]).all(0)[: position.min()]
+        last = np.zeros(len(used), int)
+        np.maximum.at(last, sequence, position)
+        tokens = tuple(self._sequences[i][: end + 1] for i, end in zip(used, last, strict=True))
         return TokenBatch(
-            input_ids=to_device(self._device, input_ids),
+            input_ids=to_device(self._device, padded(tokens)),
             sequence=to_device(self._device, sequence),
             position=to_device(self._device, position),
-            shared=int(is_common.cumprod().sum()),
+            tokens=tokens,
             keys=tuple(self._sequences[index].tobytes() for index in used),
             allowed=_padded([self._allowed[row] for row in rows if self._allowed], self._device),
         )
@@ -88,12 +87,9 @@ def allowed_ids(obs: Mapping[str, Tensor], device: torch.device) -> Tensor | Non
 
 def _padded(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
     """With -1. None if no row is restricted."""
-    if not (width := max(map(len, allowed), default=0)):
+    if not any(map(len, allowed)):
         return None
-    padded = np.full((len(allowed), width), -1, np.int64)
-    for row, ids in zip(padded, allowed, strict=True):
-        row[: len(ids)] = ids
-    return to_device(device, padded)
+    return to_device(device, padded([ids + 1 for ids in allowed]) - 1)
 
 
 def extends(tokens: np.ndarray, earlier: np.ndarray) -> bool:

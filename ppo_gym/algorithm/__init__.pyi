@@ -6,6 +6,7 @@ from .advantages import normalize as normalize
 from .advantages import reinforce as reinforce
 from .advantages import rloo as rloo
 from .agent import Agent as Agent
+from .agent import Sequences as Sequences
 from .agent import Store as Store
 from .declarations import needs as needs
 from .losses import PolicyBatch as PolicyBatch

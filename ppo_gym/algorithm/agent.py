@@ -9,8 +9,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.compute import ranks, sharding
 from ppo_gym.compute.observations import Batch, StackedStore, Store
+from ppo_gym.compute.recurrence import Sequences as Sequences
+from ppo_gym.compute.recurrence import SequenceStore
 from ppo_gym.compute.tensors import Tree
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import Hooks
@@ -58,12 +62,17 @@ class AgentHooks(Hooks):
     """The `PPOConfig` settings that suit this agent."""
     check_spaces: Callable[[Space, Space], None] | None = None
     """Given an env's observation space and action space, raises if they do not fit."""
-    new_store: Callable[[], Store] = StackedStore
-    """Makes the store of a rollout's observations."""
+    initial_state: Tensor | None = None
+    """Gives it memory: `act` gets each env's `state` and `episode_start` beside its `observation`,
+    in a dict, and adds the `next_state`. `evaluate` and `value` get `Sequences`."""
+    new_store: Callable[[], Store] | None = None
+    """Makes the store of a rollout's observations, in place of the usual one."""
     observes_on_cpu: bool = False
     """`act` and the store get observations on the CPU, wherever the agent is."""
     log_prob: Callable[[Batch, Tensor], Tensor] | None = None
     """The first result of `evaluate`, where that alone is cheaper."""
+    closed_form: Callable[[list[Tensor]], "ClosedForm | None"] | None = None
+    """Given where the gradient of each trained weight is to go, a way to it without autograd."""
     update_statistics: Callable[[Batch], None] | None = None
     """Called with a rollout's observations after its update."""
     describe: Callable[[], Values] = dict
@@ -76,6 +85,15 @@ class AgentHooks(Hooks):
     """Set by PPO, once it has split the weights over the ranks."""
     memory_advice: str = ""
     """What to say, besides PPO's own settings, when memory runs out."""
+
+    def store(self) -> Store:
+        usual = StackedStore if self.initial_state is None else SequenceStore
+        return (self.new_store or usual)()
+
+
+ClosedForm = Callable[[Batch, Tensor, PolicyBatch, PPOConfig], dict[str, Tensor]]
+"""From observations and actions: writes the gradient of the mean of the built-in loss, and gives
+each step's `log_ratio`, `entropy`, `policy_loss` and `value_loss`."""
 
 
 def check_agent(agent: Agent, needs_critic: bool) -> None:

@@ -12,6 +12,7 @@ from ppo_gym.algorithm.env import Info
 from ppo_gym.algorithm.stepping import Final, Transition
 from ppo_gym.compute.batching import renumber
 from ppo_gym.compute.observations import Batch, Store, as_batch, to_tensors
+from ppo_gym.compute.recurrence import States
 from ppo_gym.compute.tensors import Tree, take
 from ppo_gym.errors import InputWarning
 
@@ -56,7 +57,7 @@ class RolloutBuffer:
 
     def __init__(
         self,
-        num_envs: int,
+        states: States,
         new_store: Callable[[], Store],
         device: torch.device,
         store: Store | None = None,
@@ -64,10 +65,10 @@ class RolloutBuffer:
         """A `store` of earlier rollouts keeps their rows, and `side_by_side` joins them."""
         self.store = store or new_store()
         self.bootstrap_store = new_store()  # the observation after each step that `needs_bootstrap`
-        self._device = device
+        self._device, self._states = device, states
         self._choices: list[tuple[Tensor, ...]] = []
         self._transitions: list[Transition] = []
-        self._clocks = [np.zeros(num_envs, int)]  # at each transition, and at the next
+        self._clocks = [np.zeros(len(states.is_first), int)]  # at each transition, and at the next
         self._finals: dict[tuple[int, int], Final] = {}  # by step and env
 
     def add_actions(self, obs: Tree, env_ids: np.ndarray, choice: tuple[Tensor, ...]) -> None:
@@ -78,7 +79,12 @@ class RolloutBuffer:
     def add_transition(self, transition: Transition) -> None:
         clock = self._clocks[-1]
         for env, final in transition.finals.items():
+            env_ids = np.array([env])
+            if not transition.terminated[env]:  # with the state as it is before the restart
+                obs = self._states.attached(as_batch(final.obs, self._device), env_ids)
+                final = final._replace(obs=obs)
             self._finals[clock[env], env] = final
+            self._states.restart(env_ids)
         self._transitions.append(transition)
         self._clocks.append(clock + ~transition.waiting)
 
@@ -152,12 +158,11 @@ class RolloutBuffer:
         return row
 
     def _keep_bootstrap_observations(self, last_obs: Tree) -> None:
-        for t, env in np.argwhere(self.needs_bootstrap.numpy()):
-            env_ids = np.array([env])
-            if final := self._finals.get((t, env)):
-                self.bootstrap_store.add(as_batch(final.obs, self._device), env_ids)
-            else:
-                self.bootstrap_store.add(to_tensors(last_obs, env_ids, self._device), env_ids)
+        for row, (t, env) in enumerate(np.argwhere(self.needs_bootstrap.numpy())):
+            final, env_ids = self._finals.get((t, env)), np.array([env])
+            if final is None:
+                obs = self._states.attached(to_tensors(last_obs, env_ids, self._device), env_ids)
+            self.bootstrap_store.add(final.obs if final else obs, np.array([row]))  # each by itself
 
     def _lay_out_choices(self) -> None:
         def laid_out(by_row: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ppo_gym.algorithm.stepping import Stepper
 from ppo_gym.compute import ranks
 from ppo_gym.compute.normalizers import EpisodeTotals
 from ppo_gym.compute.observations import Store, to_tensors
+from ppo_gym.compute.recurrence import States
 from ppo_gym.compute.seeding import derive_seed
 from ppo_gym.compute.sharding import lockstep
 from ppo_gym.errors import InputError
@@ -31,6 +32,9 @@ class Collector:
         self.on_rollout: Callable[[np.ndarray, int | None], None] | None = None
         self._agent = agent
         self._config = config
+        self.states = States(
+            AgentHooks.of(agent).initial_state, envs.num_envs, observation_device(agent)
+        )
         self.scores = EpisodeTotals(envs.num_envs)
         self.lengths = EpisodeTotals(envs.num_envs)
         self.starts = 0  # of episodes or groups so far, on all ranks
@@ -68,7 +72,7 @@ class Collector:
     @property
     def longest_episode(self) -> int:
         envs, limit = self.stepper.envs.unwrapped, self._config.episode_step_limit
-        own = EnvHooks.of(envs).max_episode_steps or (envs.spec and envs.spec.max_episode_steps)
+        own = EnvHooks.of(envs).max_episode_steps or getattr(envs.spec, "max_episode_steps", None)
         return min(own or limit, limit)
 
     def _play(self, store: Store | None = None) -> RolloutBuffer:
@@ -99,10 +103,11 @@ class Collector:
         resets = whole_episodes or stepper.obs is None
         if resets:
             stepper.reset(seed, config.group_size)
+            self.states.restart(np.arange(stepper.envs.num_envs))
         stepper.seconds = 0.0
-        buffer = RolloutBuffer(stepper.envs.num_envs, hooks.new_store, device, store)
+        buffer = RolloutBuffer(self.states, hooks.store, device, store)
         cache: dict[str, object] = {}
-        dummy_obs = to_tensors(stepper.obs, _FIRST_ENV, device)
+        dummy_obs = self.states.attached(to_tensors(stepper.obs, _FIRST_ENV, device), _FIRST_ENV)
 
         def dummy_pass() -> None:
             agent.act(dummy_obs, _FIRST_ENV, {}, True)
@@ -111,9 +116,10 @@ class Collector:
             for _ in range(config.num_steps or config.episode_step_limit):
                 env_ids, actions = stepper.live.nonzero()[0], _NO_ACTIONS
                 if len(env_ids):
-                    obs = to_tensors(stepper.obs, env_ids, device)
+                    obs = self.states.attached(to_tensors(stepper.obs, env_ids, device), env_ids)
                     announce_pass()
                     choice = agent.act(obs, env_ids, cache, deterministic)
+                    self.states.advance(obs, env_ids)
                     buffer.add_actions(obs, env_ids, choice)
                     actions = choice[0].cpu().numpy()  # the step's one wait for the device
                 buffer.add_transition(stepper.step(actions))

@@ -58,6 +58,8 @@ class PPOConfig(Settings):
     """Estimate them again before each epoch, with the critic as it is then."""
     norm_adv: bool = overridable(True)
     """Normalise advantages: per minibatch, or per rollout if minibatches hold whole episodes."""
+    reward_bound: float | None = overridable(None, above=0)
+    """Learn from rewards clipped to plus or minus this. Logged returns stay the env's own."""
     norm_reward: bool = overridable(False)
     """Divide rewards by the running standard deviation of their discounted sum."""
 

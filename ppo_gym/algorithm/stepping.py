@@ -4,10 +4,10 @@ from time import perf_counter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from gymnasium import Space, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from ppo_gym.algorithm.env import EnvHooks, Info, Metadata, ResetOptions, StepInfo
+from ppo_gym.compute.actions import Filler
 from ppo_gym.compute.tensors import Tree, map_leaves
 from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
 
@@ -60,27 +60,29 @@ class Stepper:
     def reset(self, seed: int, group_size: int = 1) -> None:
         """Start an episode in every env, env i from `seed + i // group_size`."""
         options = dict(ResetOptions(may_idle=True)) if self._idles else None
-        if group_size == 1:
-            self.obs, _ = self.envs.reset(seed=seed, options=options)
-        else:
-            seeds: Any = [seed + i // group_size for i in range(self.envs.num_envs)]
-            try:
-                self.obs, _ = self.envs.reset(seed=seeds, options=options)
-            except InputError:
-                raise
-            except Exception as error:
+        seeds: Any = [seed + i // group_size for i in range(self.envs.num_envs)]
+        try:
+            self.obs, _ = self.envs.reset(seed=seed if group_size == 1 else seeds, options=options)
+        except InputError:
+            raise
+        except Exception as error:
+            if group_size > 1:
                 raise InputError(
                     f"Groups need a seed for each env, which this vector env refused "
                     f'({brief(error)}). Make it with vectorization_mode="sync".'
                 ) from error
-        self.envs.action_space.seed(seed)
-        self._ignored_actions = self.envs.action_space.sample()
+            if seed < 2**31:
+                raise
+            self.obs, _ = self.envs.reset(seed=(seed + 2**29) % 2**30)  # it takes 32-bit seeds
+        self._filler = Filler(self.envs, seed)
         self.live = np.ones(self.envs.num_envs, bool)
         self.waiting = ~self.live
 
     def step(self, live_actions: np.ndarray) -> Transition:
         """Step with one action for each live env."""
-        actions, started = self._pad(live_actions), perf_counter()
+        is_played = self._whole_episodes and not self._idles  # else a restart ignores it
+        actions = self._filler.around(live_actions, self.live, self.obs, is_played)
+        started = perf_counter()
         try:
             self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
         except (ValueError, TypeError) as error:
@@ -117,34 +119,18 @@ class Stepper:
             self.live = ~done  # a finished env spends the next step on its reset
         return transition
 
-    def _pad(self, live_actions: np.ndarray) -> np.ndarray:
-        space = self.envs.single_action_space
-        live_actions = within_bounds(live_actions, space)
-        if len(live_actions) == self.envs.num_envs:
-            return live_actions
-        # Random filler: repeating the action that ended an episode could end another every step.
-        # An env that restarts or idles ignores it, so there one draw will do.
-        fresh = self._whole_episodes and not self._idles
-        actions = self.envs.action_space.sample() if fresh else self._ignored_actions.copy()
-        if len(live_actions):
-            actions[self.live] = live_actions
-        return actions
-
-    def _final(self, env: int, infos: Info) -> Final:
-        if self._mode == AutoresetMode.SAME_STEP:
-            return Final(infos["final_obs"][env], _info_of(env, infos.get("final_info", {})))
-        return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos))
+    def _final(self, env: int, infos: Info | list[Info]) -> Final:
+        if self._mode != AutoresetMode.SAME_STEP:
+            return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos))
+        if isinstance(infos, list):
+            return Final(infos[env]["final_obs"], infos[env].get("final_info", {}))
+        return Final(infos["final_obs"][env], _info_of(env, infos.get("final_info", {})))
 
 
-def within_bounds(actions: np.ndarray, space: Space) -> np.ndarray:
-    """Actions as the env takes them: of its dtype and, in a `Box`, clipped to its bounds."""
-    if isinstance(space, spaces.Box) and len(actions):
-        actions = actions.clip(space.low, space.high)
-    return actions.astype(space.dtype, copy=False)
-
-
-def _info_of(env: int, infos: Info) -> Info:
+def _info_of(env: int, infos: Info | list[Info]) -> Info:
     """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
+    if isinstance(infos, list):  # under DictInfoToList
+        return infos[env]
     return {
         key: _info_of(env, value) if isinstance(value, dict) else value[env]
         for key, value in infos.items()

@@ -11,10 +11,24 @@ import torch
 from torch import Tensor
 
 from ppo_gym.algorithm.advantages import normalize
-from ppo_gym.algorithm.agent import Agent, AgentHooks, critic_weights, device_of, module_of
+from ppo_gym.algorithm.agent import (
+    Agent,
+    AgentHooks,
+    ClosedForm,
+    critic_weights,
+    device_of,
+    module_of,
+)
 from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.losses import PolicyBatch, PolicyLoss, kl_loss, step_weights, value_loss
+from ppo_gym.algorithm.losses import (
+    PolicyBatch,
+    PolicyLoss,
+    clipped_loss,
+    kl_loss,
+    step_weights,
+    value_loss,
+)
 from ppo_gym.compute import ranks
 from ppo_gym.compute.batching import micro_batches, minibatches
 from ppo_gym.compute.optimizer import Optimizer
@@ -112,6 +126,7 @@ class Learner:
 
         log = UpdateLog(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.zero_grad()  # a script may have left gradients
+        closed_form = None if critic_only else self._closed_form(batch)
         for epoch in range(config.update_epochs):
             is_new = epoch == 0 or config.recompute_advantages
             if is_new and epoch > 0:
@@ -122,8 +137,13 @@ class Learner:
                 minibatch = _select(batch, steps)
                 if config.norm_adv and single_steps:
                     minibatch = _normalized(minibatch)
-                self._backward(buffer, steps, minibatch, log)
-                norm = self.optimizer.step(learning_rate, only=trained)
+                if closed_form:
+                    actions = take(buffer.actions, steps)
+                    log.add(**closed_form(buffer.batch(steps), actions, minibatch, config))
+                    norm = self.optimizer.step_flat(learning_rate)
+                else:
+                    self._backward(buffer, steps, minibatch, log)
+                    norm = self.optimizer.step(learning_rate, only=trained)
                 if math.isfinite(norm):
                     log.keep_minibatch(norm)
                 else:
@@ -134,6 +154,20 @@ class Learner:
         if not critic_only:
             self._update_statistics(buffer)
         return log.means()
+
+    def _closed_form(self, batch: PolicyBatch) -> ClosedForm | None:
+        """The agent's, if it has one and the loss is the plain one."""
+        config, offer = self._config, AgentHooks.of(self._agent).closed_form
+        extras = self._kl_coef, config.dual_clip, config.mask_truncated, config.micro_batch_size
+        is_plain = self._policy_loss is clipped_loss and config.loss_reduction == "step"
+        if (
+            not (offer and is_plain)
+            or any(extras)
+            or batch.returns is None
+            or ranks.world_size() > 1
+        ):
+            return None
+        return offer(self.optimizer.flat_gradients())
 
     def _update_statistics(self, buffer: RolloutBuffer) -> None:
         """After the epochs, so that their ratios start at 1."""
@@ -149,7 +183,8 @@ class Learner:
         if minibatch.is_masked is not None:
             episode = episode.masked_fill(minibatch.is_masked, -1)
         weights = ranks.apply_globally(self._weights, episode)
-        parts = micro_batches(steps, buffer.units, self._config.micro_batch_size)
+        size, has_groups = self._config.micro_batch_size, self._config.group_size > 1
+        parts = micro_batches(steps, buffer.units, size, in_order=has_groups)
 
         def dummy_pass() -> None:
             first, unlogged = np.zeros(1, int), UpdateLog(0, 0)

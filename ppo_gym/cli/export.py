@@ -6,7 +6,9 @@ from typing import Literal
 
 from ppo_gym.cli.flags import Group, parse
 
-_DESCRIPTION = "Write a trained language model as a plain transformers folder, with a model card."
+_DESCRIPTION = """\
+Write a trained language model as a plain transformers folder with a model card, or a control \
+policy as one file that runs without ppo-gym."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +16,7 @@ class _Flags:
     run_dir: Path
     """The folder that training printed."""
     out_dir: Path
-    """A new or empty folder."""
+    """A new or empty folder or, for a control run, a new .onnx or .pt2 file."""
     checkpoint: str = "last"
     """last, best (by evaluation), or the number of an iteration."""
     adapter: bool = False
@@ -28,4 +30,4 @@ def run(args: list[str]) -> None:
 
     from ppo_gym.recipes.exporting import export
 
-    print(f"Exported to {export(**typed)}. Load it with AutoModelForCausalLM.from_pretrained.")
+    print(export(**typed))

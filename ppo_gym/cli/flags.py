@@ -27,7 +27,7 @@ _OWN_METAVARS = {
     **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
     **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "seed": "INT"},
     **{"source": "RUN_DIR_OR_MODEL", "replies": "FILE", "against": "CHECKPOINT_RUN_OR_MODEL"},
-    **{"reward": "REWARD", "preset": "NAME", "device": "DEVICE"},
+    **{"reward": "REWARD", "wrap": "WRAPPER", "preset": "NAME", "device": "DEVICE"},
 }
 
 
@@ -145,7 +145,7 @@ def _metavar(name: str, annotation: object) -> str:
     for kind in alternatives(annotation):
         if get_origin(kind) is Literal:
             words += get_args(kind)
-        elif get_origin(kind) is tuple and name not in ("reward", "tools", "run_dirs"):
+        elif get_origin(kind) is tuple and name not in ("reward", "tools", "wrap", "run_dirs"):
             return f"{_metavar(name, get_args(kind)[0])}..."
         elif name in _OWN_METAVARS:
             return _OWN_METAVARS[name]

@@ -87,7 +87,7 @@ def _show_help(typed: Values) -> None:
         groups = [*_shared({}), *_for_control({}), *_for_text({})]
     else:
         env, is_text = typed["env_id"], is_text_env(spec) or "model" in typed
-        usual = spec.id if spec.id in presets.PRESETS else "none" if is_text else "discrete"
+        usual = presets.name_for(spec.id) or ("none" if is_text else "discrete")
         if is_text and not is_text_env(spec):
             usual = "few-replies"
         name = typed.get("preset") or usual
@@ -95,6 +95,8 @@ def _show_help(typed: Values) -> None:
         if name == "discrete":
             note += ' An env with Box actions takes "continuous".'
         preset = presets.preset(name)
+        if typed.get("recurrent") and "preset" not in typed:
+            preset = presets.with_memory(preset)
         recipe = RECIPES.get(typed.get("recipe", ""), {})
         defaults = preset.agent | {"num_envs": presets.usual_num_envs(preset, is_text)}
         if is_text:
@@ -129,7 +131,7 @@ def _shared(defaults: Values) -> list[Group]:
 
 def _for_control(defaults: Values) -> list[Group]:
     return [
-        Group("control env", EnvSettings),
+        Group("control env", EnvSettings, repeated={"wrap": str}),
         Group("network", MLPSettings, defaults=defaults),
     ]
 

@@ -16,12 +16,17 @@ def minibatches(units: np.ndarray, count: int, rng: np.random.Generator) -> list
     return _split(np.arange(len(units)), part_of_unit[units])
 
 
-def micro_batches(steps: np.ndarray, units: np.ndarray, size: int | None) -> list[np.ndarray]:
-    """Positions within `steps`, in sets of at most `size` units."""
+def micro_batches(
+    steps: np.ndarray, units: np.ndarray, size: int | None, in_order: bool = False
+) -> list[np.ndarray]:
+    """Positions within `steps`, in sets of at most `size` units. `in_order` keeps neighbours
+    together, such as the episodes of a group, whose common start an agent may compute once."""
     positions = np.arange(len(steps))
     if size is None:
         return [positions]
     _, unit, lengths = np.unique(units[steps], return_inverse=True, return_counts=True)
+    if in_order:
+        return _split(positions, unit // size)
     rank = lengths.argsort(kind="stable").argsort()  # like with like, so that little is padding
     return _split(positions, rank[unit] // size)
 

@@ -53,3 +53,13 @@ def keep_freed_memory() -> None:
         # Larger ones still go back: kept, chunks of logits leave gigabytes of unusable holes.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the device has bf16 instructions. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -40,6 +40,8 @@ class Optimizer:
         if not self.weights:
             raise InputError(f"{type(module).__name__} has no weights to train. Unfreeze some.")
         self.steps = 0
+        self._flat = torch.empty(0)
+        self._flat_groups: dict[tuple[float, float], list[_State]] = {}
         self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
         # For each weight: what its learning rate is multiplied by, and its decay.
         self._options = {
@@ -82,6 +84,29 @@ class Optimizer:
             for (factor, decay), some in alike.items():
                 for group in _dense_groups(some):
                     self._adam(group, factor * learning_rate, decay, excess)
+        return norm
+
+    def flat_gradients(self) -> list[Tensor]:
+        """One for each weight, all in one piece of memory. `step_flat` reads them."""
+        weights = list(self.weights.values())
+        self._flat = weights[0].new_zeros(sum(weight.numel() for weight in weights))
+        parts = self._flat.split([weight.numel() for weight in weights])
+        views = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+        self._flat_groups = defaultdict(list)
+        for (name, weight), view in zip(self.weights.items(), views, strict=True):
+            state = _State(weight.detach(), view, *self._moments[name])
+            self._flat_groups[self._options[name]].append(state)
+        return views
+
+    def step_flat(self, learning_rate: float) -> float:
+        """`step`, for one process whose gradients are in `flat_gradients`."""
+        norm = float(torch.linalg.vector_norm(self._flat))
+        if math.isfinite(norm):
+            self.steps += 1
+            if (excess := (norm + 1e-6) / self._max_grad_norm) > 1:
+                self._flat /= excess
+            for (factor, decay), group in self._flat_groups.items():
+                self._adam(group, factor * learning_rate, decay, 1)
         return norm
 
     def zero_grad(self) -> None:

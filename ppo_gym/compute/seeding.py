@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
+
+_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 
 
 def derive_seed(*numbers: int) -> int:
@@ -22,6 +26,7 @@ def seeded(seed: int, device: torch.device, num_threads: int | None = None) -> I
         (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         torch.set_num_threads(num_threads or threads)
         try:
-            yield
+            with _pools().limit(limits=num_threads, user_api="blas"):  # NumPy's
+                yield
         finally:
             torch.set_num_threads(threads)

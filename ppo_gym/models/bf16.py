@@ -1,4 +1,4 @@
-"""Two shortcuts for bf16 on the CPU, beyond what autocast does."""
+"""A shortcut for bf16 on the CPU, beyond what autocast does: the head's backward pass."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,37 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
 
 from ppo_gym.models.causal_lm import replacing_forward
 from ppo_gym.models.fast_layers import is_linear
 
 _VOCABULARY_CHUNK = 4096  # tokens rounded at once, few enough to stay in the CPU's cache
-
-
-class RoundedWeights:
-    """A trunk's linear weights in bf16. Autocast would round them all again for every token."""
-
-    def __init__(self, trunk: nn.Module) -> None:
-        self._forwards = {x: _rounded_forward(x) for x in trunk.modules() if is_linear(x)}
-
-    def in_use(self) -> AbstractContextManager[None]:
-        return replacing_forward(self._forwards, self._forwards.__getitem__)
-
-
-def _rounded_forward(layer: nn.Linear | Conv1D) -> Callable[[Tensor], Tensor]:
-    fp32_forward = layer.forward
-    weight = layer.weight.detach().bfloat16()
-    if isinstance(layer, Conv1D):
-        weight = weight.T
-
-    def forward(x: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled("cpu"):  # a model may turn it off around a delicate layer
-            return fp32_forward(x)
-        return linear(x, weight, layer.bias)
-
-    return forward
 
 
 def with_bf16_backward(head: nn.Module) -> AbstractContextManager[None]:

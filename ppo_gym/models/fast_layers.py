@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-_MIN_ONEDNN_WIDTH = 256  # below this, a call to oneDNN costs more than it saves
+MIN_ONEDNN_WIDTH = 256  # below this, a call to oneDNN costs more than it saves
 
 
 def speed_up(model: nn.Module) -> None:
@@ -52,7 +52,7 @@ def _is_stock_linear(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D]:
 
 
 def _use_onednn(layer: nn.Linear | Conv1D) -> None:
-    if min(layer.weight.shape) < _MIN_ONEDNN_WIDTH:
+    if min(layer.weight.shape) < MIN_ONEDNN_WIDTH:
         return
     if isinstance(layer, Conv1D) and not layer.weight.requires_grad:
         _store_column_major(layer.weight)  # oneDNN wants [outputs, inputs] to be contiguous

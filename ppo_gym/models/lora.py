@@ -156,6 +156,22 @@ def fuse_layers(model: nn.Module) -> None:
             layer.forward = MethodType(_fused_forward, layer)
 
 
+def term_of(module: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """A and the scaled B, if `fuse_layers` has fused this layer and its adapter is in use."""
+    forward, layer = vars(module).get("forward"), cast("LoraLinear", module)
+    is_fused = isinstance(forward, MethodType) and forward.__func__ is _fused_forward
+    if not (is_fused and _is_in_use(layer)):
+        return None
+    [name] = layer.lora_A
+    down, up = (cast(Tensor, x[name].weight).detach() for x in (layer.lora_A, layer.lora_B))
+    return down, up * layer.scaling[name]
+
+
+def _is_in_use(layer: "LoraLinear") -> bool:
+    is_active = list(layer.lora_A) == layer.active_adapters and not layer.disable_adapters
+    return is_active and not (layer.training or layer.merged)
+
+
 def _is_plain(layer: "LoraLinear") -> bool:
     """Whether it is one adapter on a linear layer, with no bias and no variant such as DoRA."""
     return (
@@ -167,8 +183,7 @@ def _is_plain(layer: "LoraLinear") -> bool:
 
 
 def _fused_forward(self: "LoraLinear", x: Tensor, *args: object, **kwargs: object) -> Tensor:
-    is_active = list(self.lora_A) == self.active_adapters and not self.disable_adapters
-    if self.training or self.merged or args or kwargs or not is_active:
+    if args or kwargs or not _is_in_use(self):
         return type(self).forward(self, x, *args, **kwargs)
     [name] = self.lora_A
     down = cast(Tensor, self.lora_A[name].weight)  # [rank, inputs]

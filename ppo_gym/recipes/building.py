@@ -1,6 +1,7 @@
 """From one run's settings to its `PPO`, with the cheap checks before the slow loads."""
 
 import gc
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -11,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from ppo_gym import agents
+from ppo_gym.agents.control.features import has_grid
 from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.agent import Agent, AgentHooks
@@ -18,7 +20,7 @@ from ppo_gym.algorithm.config import PPOConfig, estimator_needs
 from ppo_gym.compute.devices import choose_device
 from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.envs.settings import TextSettings
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes import presets
@@ -30,6 +32,7 @@ from ppo_gym.recipes.environments import (
     is_text_env,
     make_env,
     make_envs,
+    offers_mask,
     try_a_step,
     vector_kwargs,
 )
@@ -88,10 +91,12 @@ def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
             f"out{way_out}."
         )
     preset = presets.preset(_preset_name(given, spec))
+    if given.get("recurrent") and given.get("preset") is None:
+        preset = presets.with_memory(preset)
     given = {"num_envs": presets.usual_num_envs(preset, is_text)} | given
     if given.get("preset") in presets.CLEANRL:
         given = _as_in_cleanrl(given, preset)
-    task = _text_task(given, preset, spec) if is_text else _control_task(given, preset)
+    task = _text_task(given, preset, spec) if is_text else _control_task(given, preset, spec)
     return given, preset, task
 
 
@@ -124,9 +129,9 @@ def _preset_name(given: Values, spec: EnvSpec) -> str:
         return asked or (spec.id if spec.id in presets.PRESETS else "none")
     if asked not in (None, "cleanrl"):
         return str(asked)
-    if asked is None and spec.id in presets.PRESETS:
-        return spec.id
-    kwargs = vector_kwargs(EnvSettings(**EnvSettings.among(given)), needs_own_seeds=False)
+    if asked is None and (own := presets.name_for(spec.id)):
+        return own
+    kwargs = vector_kwargs(spec, EnvSettings(**EnvSettings.among(given)))
     with closing(make_envs(given["env_id"], 1, kwargs)) as probe:
         continuous = isinstance(probe.single_action_space, spaces.Box)
     if asked == "cleanrl":
@@ -171,14 +176,19 @@ def _agent_settings(given: Values, preset: presets.Preset, agent_class: str) -> 
     return preset.agent | inherited | given
 
 
-def _control_task(given: Values, preset: presets.Preset) -> _Task:
+def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:
     settings = MLPSettings.among(_agent_settings(given, preset, MLP_AGENT))
     config = _config(given, preset, {})
     env = EnvSettings(**EnvSettings.among(given))
-    kwargs = vector_kwargs(env, needs_own_seeds=config.group_size > 1)
-    if env.env_kwargs:
+    kwargs = vector_kwargs(spec, env, config.group_size > 1, settings.get("action_mask", False))
+    if env.env_kwargs or env.wrap:
         try_a_step(given["env_id"], kwargs)
+    if "action_mask" not in given and offers_mask(given["env_id"], kwargs):
+        message = f"{spec.id} says which actions are legal. To take only those, add --action-mask."
+        warnings.warn(message, InputWarning, stacklevel=1)
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
+    is_new = given.get("init_from") is None  # and else it keeps its parent's network
+    settings.setdefault("grids", is_new and has_grid(envs.single_observation_space))
     return envs, partial(
         agents.MLPAgent,
         envs.single_observation_space,

@@ -24,7 +24,8 @@ from ppo_gym.recipes.environments import (
     held_out_envs,
     make_renderer,
 )
-from ppo_gym.recipes.loading import Policy, load
+from ppo_gym.recipes.loading import load
+from ppo_gym.recipes.policy import Policy
 from ppo_gym.recipes.rebuilding import check_is_ppo, rebuild_envs
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS
 from ppo_gym.runs.folder import RunFolder

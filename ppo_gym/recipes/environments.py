@@ -16,11 +16,15 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym import limits
 from ppo_gym.algorithm.env import EnvHooks
+from ppo_gym.compute.actions import mask_size
 from ppo_gym.data.locations import portable_source
 from ppo_gym.envs.registration import GYMNASIUM, TEXT_VECTOR_ENV
-from ppo_gym.envs.user_code import import_module, names_code
+from ppo_gym.envs.suites import suite_of
+from ppo_gym.envs.user_code import import_location, names_code
+from ppo_gym.envs.wrappers import mask_of
 from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
 from ppo_gym.recipes.settings import EnvSettings
+from ppo_gym.recipes.wrapping import ACTION_MASK, NamedWrapper
 from ppo_gym.settings import Values
 
 _MOST_EVAL_ENVS = 20
@@ -33,17 +37,22 @@ _PATHS, _DATA = ("tokenizer", *_CODE), ("prompts", "eval_prompts")
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """The registration of an id. `module:Id` imports the module first, from here too."""
-    module, _, name = env_id.rpartition(":")
-    if module:
+    """The registration of an id. `module:Id` or `file.py:Id` imports that first, and there an env's
+    class may stand for its id."""
+    location, _, name = env_id.rpartition(":")
+    if location:
         try:
-            import_module(module)
-        except Exception as error:
+            named = vars(import_location(location)).get(name)
+        except (Exception, SystemExit) as error:
             raise InputError(
-                f'Cannot import "{module}" for the env {name} ({brief(error)}). Install it, or '
+                f'Cannot import "{location}" for the env {name} ({brief(error)}). Install it, or '
                 "run the command in its folder."
             ) from error
+        if isinstance(named, type) and issubclass(named, gym.Env):
+            return EnvSpec(name, entry_point=named)
     try:
+        if family := suite_of(name):
+            return family.spec(name)
         namespace, base, version = parse_env_id(name)
         if version is None:
             name = get_env_id(namespace, base, find_highest_version(namespace, base))
@@ -60,19 +69,26 @@ def is_text_env(spec: EnvSpec) -> bool:
     return spec.vector_entry_point == TEXT_VECTOR_ENV
 
 
-def vector_kwargs(settings: EnvSettings, needs_own_seeds: bool) -> Values:
-    """For `gymnasium.make_vec`."""
+def vector_kwargs(
+    spec: EnvSpec, settings: EnvSettings, needs_own_seeds: bool = False, masks: bool = False
+) -> Values:
+    """For `make_envs`."""
     kwargs = dict(settings.env_kwargs or {})
     if reserved := kwargs.keys() & _OF_MAKE_VEC:
         raise InputError(
             f'"{min(reserved)}" is no argument of the env itself. Leave it out: see --help.'
         )
     mode: str | None = settings.vectorization_mode
-    if needs_own_seeds or settings.autoreset_mode not in (None, "next-step"):
-        if mode == "native":
+    family = suite_of(spec.id)
+    wrappers = [*(settings.wrap or (family.wrappers if family else ())), *[ACTION_MASK] * masks]
+    if wrappers:
+        kwargs["wrappers"] = [str(NamedWrapper.parse(x)) for x in wrappers]
+    if needs_own_seeds or wrappers or settings.autoreset_mode not in (None, "next-step"):
+        if mode == "native" or spec.entry_point is None:
             raise InputError(
                 "A native vector env has one seed and its own way to restart, so it takes no "
-                "groups and no --autoreset-mode. Use --vectorization-mode sync."
+                "groups, wrappers, masks or --autoreset-mode. Use --vectorization-mode sync, on an "
+                "env that has a single version."
             )
         mode = mode or "sync"
     if mode is not None:
@@ -89,16 +105,35 @@ def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
         kwargs = kwargs | {key: _absolute(kwargs[key]) for key in _PATHS if key in kwargs}
         kwargs |= {x: portable_source(kwargs[x]) for x in _DATA if isinstance(kwargs.get(x), str)}
     with _making(spec), _signals_for_workers(kwargs.get("vectorization_mode") == "async"):
-        envs = gym.make_vec(spec, num_envs, **kwargs)
-    if ":" in env_id and envs.spec:
-        envs.spec.id = env_id  # the run must record the module, which a spec forgets
+        wrappers = {"wrappers": _wrappers(kwargs)} if "wrappers" in kwargs else {}
+        envs = gym.make_vec(spec, num_envs, **kwargs | wrappers)
+    if envs.spec and wrappers:
+        envs.spec.kwargs["wrappers"] = list(kwargs["wrappers"])  # by name, to be recorded
+    if envs.spec and ":" in env_id:  # the run must record the module, which a spec forgets
+        location, _, name = env_id.rpartition(":")
+        is_file = location.endswith(".py")
+        envs.spec.id = (
+            f"{os.path.abspath(os.path.expanduser(location))}:{name}" if is_file else env_id
+        )
     return envs
 
 
 def make_env(env_id: str, kwargs: Values) -> gym.Env:
+    """A single env, from the arguments of a vector env."""
     spec = find_spec(env_id)
     with _making(spec):
-        return gym.make(spec, **kwargs)
+        env = gym.make(spec, **{key: x for key, x in kwargs.items() if key not in _OF_MAKE_VEC})
+        for wrapper in _wrappers(kwargs):
+            env = wrapper(env)
+    return env
+
+
+def offers_mask(env_id: str, kwargs: Values) -> bool:
+    if find_spec(env_id).vector_entry_point or ACTION_MASK in kwargs.get("wrappers", ()):
+        return False
+    with closing(make_env(env_id, kwargs)) as env, _making(find_spec(env_id)):
+        obs, info = env.reset(seed=0)
+        return mask_size(env.action_space) is not None and mask_of(env, obs, info) is not None
 
 
 def close_envs(envs: VectorEnv) -> None:
@@ -153,16 +188,13 @@ def try_a_step(env_id: str, kwargs: Values) -> None:
 def make_renderer(env_id: str, kwargs: Values) -> gym.Env:
     """A single env that draws pictures, from the arguments of a vector env."""
     spec = find_spec(env_id)
-    own = {key: value for key, value in kwargs.items() if not key.startswith("vector")}
     refusal = InputError(f"{env_id} draws no pictures, so it cannot be filmed. Leave out --video.")
-    if is_text_env(spec):
+    if is_text_env(spec) or spec.entry_point is None:
         raise refusal
-    with _making(spec):
-        with gym.make(spec, **own) as plain:
-            if "rgb_array" not in plain.metadata.get("render_modes", ()):
-                raise refusal
-        own["render_mode"] = "rgb_array"
-        return gym.make(spec, **own)
+    with make_env(env_id, kwargs) as plain:
+        if "rgb_array" not in plain.metadata.get("render_modes", ()):
+            raise refusal
+    return make_env(env_id, kwargs | {"render_mode": "rgb_array"})
 
 
 def held_out_envs(envs: VectorEnv, episodes: int, num_envs: int | None = None) -> VectorEnv | None:
@@ -179,8 +211,9 @@ def held_out_envs(envs: VectorEnv, episodes: int, num_envs: int | None = None) -
 
 def code_named(env_id: str, kwargs: Values) -> list[str]:
     """The files and modules that making this env would import, beyond its registered ones."""
+    wrappers = [x.location for x in _wrappers(kwargs) if not x.is_trusted]
     if ":" in env_id:
-        return [env_id.rpartition(":")[0]]
+        return [env_id.rpartition(":")[0], *wrappers]
     spec = find_spec(env_id)
     changed = [
         kwargs[key] for key in _CODE if key in kwargs and kwargs[key] != spec.kwargs.get(key)
@@ -188,7 +221,11 @@ def code_named(env_id: str, kwargs: Values) -> list[str]:
     code = [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
     if spec.id == GYMNASIUM:  # the env that it plays may name code in its turn
         code += code_named(kwargs["task"], kwargs.get("env_kwargs") or {})
-    return code
+    return code + wrappers
+
+
+def _wrappers(kwargs: Values) -> list[NamedWrapper]:
+    return list(map(NamedWrapper.parse, kwargs.get("wrappers", ())))
 
 
 def _check_count(num_envs: int, spec: EnvSpec, mode: str | None) -> None:

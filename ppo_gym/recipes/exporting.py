@@ -1,4 +1,4 @@
-"""A language run becomes a plain transformers folder."""
+"""A language run becomes a plain transformers folder, and a control run one file."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from ppo_gym.recipes.loading import load
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import MLP_AGENT
-from ppo_gym.runs.paths import check_empty, user_path
+from ppo_gym.runs.paths import check_empty, check_new_file, user_path
 
 
 def export(
@@ -20,16 +20,18 @@ def export(
     checkpoint: str | int = "last",
     adapter: bool = False,
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
-) -> Path:
+) -> str:
+    """Says what it wrote."""
     out = user_path(out_dir)
-    check_empty(out)
     folder = RunFolder.open(run_dir)
     config = folder.config
     if config.get("agent", {}).get("class") == MLP_AGENT:
-        raise InputError(
-            f"{run_dir} trained no language model, so there is nothing to export. Use its agent "
-            "with ppo_gym.load(run_dir).predict(observation)."
-        )
+        if adapter or dtype != "fp32":
+            raise InputError("--adapter and --dtype are for language models. Leave them out.")
+        return _export_control(folder, out, checkpoint)
+    if out.suffix.lower() in (".onnx", ".pt2"):
+        raise InputError("Only a run of MLPAgent is exported as one file. Name a folder.")
+    check_empty(out)
     agent = load(run_dir, checkpoint=checkpoint).agent
     assert isinstance(agent, agents.LanguageAgent)
     with writing.scratch_folder(out if out.exists() else out.parent) as partial:
@@ -46,4 +48,23 @@ def export(
         out.mkdir(exist_ok=True)
         for file in partial.iterdir():
             writing.rename(file, out / file.name)
-    return out
+    return f"Exported to {out}. Load it with AutoModelForCausalLM.from_pretrained."
+
+
+def _export_control(folder: RunFolder, out: Path, checkpoint: str | int) -> str:
+    from ppo_gym.agents.control import deployment
+
+    suffix = out.suffix.lower()
+    if suffix not in deployment.SUFFIXES:
+        raise InputError(
+            f"{folder.path} trained no language model, and its policy is exported as one file. "
+            "Name it OUT.onnx or OUT.pt2."
+        )
+    out = check_new_file(out, "export", deployment.SUFFIXES)
+    deployment.check_can_write(suffix)
+    policy = load(folder.path, checkpoint=checkpoint)
+    assert isinstance(policy.agent, agents.MLPAgent)
+    with writing.new_file(out) as partial:
+        spaces = policy.observation_space, policy.action_space
+        signature = deployment.write_program(policy.agent, *spaces, partial, suffix)
+    return f"Exported to {out}. {signature}"

@@ -1,10 +1,12 @@
 """Tuned settings for the envs that we know."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.envs.suites import suite_of
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Values
 
@@ -27,7 +29,7 @@ _COLUMNS = (
     "total_timesteps", "num_steps", "update_epochs", "num_minibatches", "learning_rate",
     "gamma", "gae_lambda", "ent_coef",
 )
-REWARD, BOTH = {"reward"}, {"reward", "obs"}
+NEITHER, REWARD, BOTH = set[str](), {"reward"}, {"reward", "obs"}
 _CONTROL = {
     #                  envs   budget  steps epochs minib. rate  gamma lambda entropy  std  normalise
     "CartPole-v1":    (64,   100_000,   32,    8,    4,   2e-3, 0.99,  0.9,   0.0,    0.0, REWARD),
@@ -35,27 +37,48 @@ _CONTROL = {
     "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, BOTH),
     "Pendulum-v1":    (16,   280_000,  128,   10,    8,   2e-3, 0.95,  0.9,   0.0,    0.0, BOTH),
     "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0, BOTH),
-    "HalfCheetah-v5": (16,   400_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7, BOTH),
-    "Hopper-v5":      (16,   700_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
+    "HalfCheetah-v5": (16,   600_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7, BOTH),
+    "Hopper-v5":      (16,   800_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
+    "Walker2d-v5":    (16,   997_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
+    "Taxi-v4":        (32,   300_000,   64,    4,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, REWARD),
+    # For the suites:
+    "atari":          (16, 1_495_000,   64,    3,    4,   1e-3, 0.99,  0.9,   0.01,   0.0, NEITHER),
+    "minigrid":       (16,    97_000,   64,    4,    4,   1e-3, 0.99,  0.95,  0.0,    0.0, NEITHER),
+    "minatar":        (32, 3_000_000,   64,    4,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, REWARD),
+    "popgym":         (32, 1_000_000,   64,    4,    4,   2e-3, 0.99,  0.9,   0.003,  0.0, BOTH),
     # For any other env, by its kind of action:
     "discrete":       (16,   500_000,  128,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, BOTH),
     "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
 }
 # fmt: on
+_RECOMPUTE = {"recompute_advantages": True}
+_FURTHER: dict[str, Values] = {
+    "Hopper-v5": _RECOMPUTE,
+    "Walker2d-v5": _RECOMPUTE,
+    "atari": {
+        **{"shared_trunk": True, "hidden_sizes": (), "cnn": "a3c", "cnn_precision": "auto"},
+        **{"reward_bound": 1.0, "vf_coef": 1.0, "eval_episodes": 20, "episode_step_limit": 27_000},
+        "eval_every": 10**9,  # a game takes thousands of steps, so only the first and the last
+    },
+    "minigrid": {"shared_trunk": True},
+    "minatar": {"shared_trunk": True, "hidden_sizes": ()},
+    "popgym": {"recurrent": "gru"},
+}
 
 
-def _control(num_envs: int, *row: Any) -> Preset:
+def _control(further: Values, num_envs: int, *row: Any) -> Preset:
     *values, log_std, normalised = row
-    settings: Values = dict(zip(_COLUMNS, values, strict=True))
+    settings: Values = dict(zip(_COLUMNS, values, strict=True)) | PPOConfig.among(further)
     return Preset(
         num_envs=num_envs,
-        agent={"norm_obs": "obs" in normalised, "log_std_init": log_std},
+        agent={"norm_obs": "obs" in normalised, "log_std_init": log_std}
+        | MLPSettings.among(further),
         config=PPOConfig(norm_reward="reward" in normalised, clip_vloss=False, **settings),
     )
 
 
 PRESETS = {
-    **{name: _control(*row) for name, row in _CONTROL.items()},
+    **{name: _control(_FURTHER.get(name, {}), *row) for name, row in _CONTROL.items()},
     "ppo_gym/Sentiment-v0": Preset(
         num_envs=32,
         agent={"model": "distilbert/distilgpt2", "train_blocks": 2},
@@ -122,6 +145,24 @@ def preset(name: str) -> Preset:
     if name not in PRESETS:
         raise InputError(f'There is no preset "{name}". Choose one of: {", ".join(PRESETS)}.')
     return copy.deepcopy(PRESETS[name])
+
+
+def name_for(env_id: str) -> str | None:
+    """The env's own preset, or its family's. EnvPool's versions of an env take that env's."""
+    env_id = env_id.removeprefix("EnvPool/")
+    if env_id in PRESETS:
+        return env_id
+    family = suite_of(env_id)
+    return family.preset if family else None
+
+
+def with_memory(tuned: Preset) -> Preset:
+    """Under `recurrent`. A memory has to find small changes, so it needs its inputs at full scale,
+    and more steps of the optimiser."""
+    if tuned.agent.get("recurrent") or tuned.agent.get("shared_trunk"):
+        return tuned
+    config = replace(tuned.config, num_steps=32, learning_rate=2e-3)
+    return Preset(num_envs=16, agent=tuned.agent | {"norm_obs": True}, config=config)
 
 
 def usual_num_envs(preset: Preset, is_text: bool) -> int:

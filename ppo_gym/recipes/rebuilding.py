@@ -94,6 +94,8 @@ def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None =
     if fast_paths is not None:
         settings["fast_paths"] = fast_paths
     if recorded["class"] == MLP_AGENT:
+        if "grids" not in settings:
+            settings["grids"] = False
         observation_space = space_from_json(env["observation_space"])
         return agents.MLPAgent(observation_space, space_from_json(env["action_space"]), **settings)
     if recorded["class"] != LANGUAGE_AGENT or not (settings["model"] and settings["tokenizer"]):

@@ -20,7 +20,7 @@ class RunSettings(Settings):
     """Which runs to make."""
 
     env_id: str | None = None
-    """Any Gymnasium id, or module:Id to import the module that registers it."""
+    """A Gymnasium id, or module:Id or file.py:Id to import what registers it, or file.py:Class."""
     preset: str | None = None
     """Start from another env's preset, or from "cleanrl", or from "none"."""
     recipe: RecipeName | None = None
@@ -45,6 +45,9 @@ class EnvSettings(Settings):
     env_kwargs: dict | None = None
     """Arguments for the env, as in g=3.7 max_episode_steps=100. A value is a Python or JSON
     literal, or else text."""
+    wrap: tuple[str, ...] = ()
+    """A wrapper for each env, as module:Wrapper or file.py:Wrapper, with any arguments in brackets:
+    "gymnasium.wrappers:FrameStackObservation(4)". Repeat it for more, the innermost first."""
     vectorization_mode: Literal["native", "sync", "async"] | None = None
     """The env's own batched version, copies in this process, or a process for each. None takes
     native where there is one that will do, and else sync."""

@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 _ADDED: dict[str, Values] = {
     "ppo": {
         **dict.fromkeys(("stop_at_return", "lr_schedule", "critic_learning_rate", "dual_clip")),
-        **dict.fromkeys(("critic_lambda", "adaptive_lambda")),
+        **dict.fromkeys(("critic_lambda", "adaptive_lambda", "reward_bound")),
         **{"recompute_advantages": False, "mask_truncated": False, "surrogate": "clip"},
         **{"warmup_iterations": 0, "refill_groups": 0, "weight_decay": 0.0},
         **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},

@@ -11,13 +11,15 @@ from ppo_gym.data.locations import is_collection, is_pattern
 from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Values
 
-_NAME_OR_LABEL = re.compile(r"(?<=\.py):\w+$|#[^/\\]*$")  # of `file.py:name` and `model#label`
+_NAME_OR_LABEL = re.compile(r"(?<=\.py):[^\\]+$|#[^/\\]*$")  # of `file.py:name` and `model#label`
 _ROWS = ("prompts", "eval_prompts")  # a list there is the data itself, and names nothing
 
 
 def files_named(config: Values) -> list[str]:
     """The files that the env's arguments or a stage's data name, and that are there."""
     section = config["env"]["kwargs"] if "env" in config else config["data"]
+    if ".py:" in str(env_id := config.get("env", {}).get("id")):
+        section = section | {"env_id": env_id}
     paths = dict.fromkeys(map(_path_in, _texts(section)))
     return [path for path in paths if os.path.exists(path) and not os.path.isdir(path)]
 

@@ -7,8 +7,8 @@ import zlib
 
 import numpy as np
 
-from ppo_gym.algorithm.stepping import Stepper, within_bounds
-from ppo_gym.compute.tensors import map_leaves
+from ppo_gym.algorithm.stepping import Stepper
+from ppo_gym.compute.actions import Composite, for_env, leaves, row_format
 
 
 class ActionLog:
@@ -23,7 +23,11 @@ class ActionLog:
         """`reset_with` is the seed, if the rollout began with a reset."""
         if reset_with is not None:
             self.state = {"seed": reset_with, "rollouts": 0, "bytes": 0, "checksum": 0}
-        data = within_bounds(actions, self._stepper.envs.single_action_space).tobytes()
+        space = self._stepper.envs.single_action_space
+        rows = (
+            actions.astype(np.float32) if isinstance(space, Composite) else for_env(actions, space)
+        )
+        data = rows.tobytes()
         self._unwritten.append(data)
         self.state = self.state | {
             "rollouts": self.state["rollouts"] + 1,
@@ -40,8 +44,9 @@ class ActionLog:
         stepper, space = self._stepper, self._stepper.envs.single_action_space
         if len(written) < state["bytes"]:
             return False
-        actions = np.frombuffer(written, space.dtype, offset=len(written) - state["bytes"])
-        actions = actions.reshape(-1, *space.shape or ())
+        dtype, shape = row_format(space)
+        actions = np.frombuffer(written, dtype, offset=len(written) - state["bytes"])
+        actions = actions.reshape(-1, *shape)
         stepper.reset(state["seed"])
         checksum = 0
         for _ in range(state["rollouts"]):
@@ -56,6 +61,4 @@ class ActionLog:
         return checksum == state["checksum"]
 
     def _checksum(self, so_far: int) -> int:
-        leaves: list[np.ndarray] = []
-        map_leaves(leaves.append, self._stepper.obs)
-        return zlib.crc32(b"".join(leaf.tobytes() for leaf in leaves), so_far)
+        return zlib.crc32(b"".join(leaf.tobytes() for leaf in leaves(self._stepper.obs)), so_far)

@@ -79,7 +79,8 @@ class SFT:
         ids = _padded([tokens.ids for tokens in sequences], 0).to(self._device)
         learned = _padded([tokens.learned for tokens in sequences], 0)[:, 1:].to(self._device)
         sequence, position = learned.nonzero(as_tuple=True)
-        return TokenBatch(ids[:, :-1], sequence, position), ids[:, 1:][learned]
+        inputs = tuple(np.array(tokens.ids[:-1], np.int64) for tokens in sequences)
+        return TokenBatch(ids[:, :-1], sequence, position, inputs), ids[:, 1:][learned]
 
 
 class DPO(SFT):

@@ -6,6 +6,7 @@ import platform
 import subprocess
 from importlib import metadata
 
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import AgentHooks
@@ -51,6 +52,8 @@ def with_provenance(description: Values) -> Values:
 
 def _describe_envs(envs: VectorEnv) -> Values:
     spec = envs.unwrapped.spec
+    if not isinstance(spec, EnvSpec):  # EnvPool has one of its own kind
+        spec = None
     kwargs = dict(spec.kwargs) if spec else {}
     kwargs.pop("num_envs", None)
     plain = _is_plain(kwargs)

@@ -20,7 +20,7 @@ from ppo_gym.settings import Values, name_and_flag
 
 # With another value of one of these, the same weights would be another policy.
 _SHAPE_THE_POLICY = (
-    *("hidden_sizes", "activation", "norm_obs"),
+    *("hidden_sizes", "activation", "norm_obs", "recurrent", "memory_size", "shared_trunk", "cnn"),
     *("train_blocks", "lora_rank", "lora_alpha"),
 )
 

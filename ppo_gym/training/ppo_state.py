@@ -35,6 +35,7 @@ class PPOState:
                 "starts": collector.starts,
                 "scores": collector.scores.running.tolist(),
                 "lengths": collector.lengths.running.tolist(),
+                "states": collector.states.to_json(),
                 "action_log": self.action_log.state,
             },
         }
@@ -54,6 +55,7 @@ class PPOState:
         collector.starts = own["collector"]["starts"]
         collector.scores.running = np.array(own["collector"]["scores"])
         collector.lengths.running = np.array(own["collector"]["lengths"])
+        collector.states.restore(own["collector"].get("states"))
         ppo.kl.totals.running = np.array(own["episode_kls"])
 
         actions = self._journal.read(ACTIONS.format(rank=ranks.rank()))

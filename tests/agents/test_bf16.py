@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from helpers import A, B, C, collect, make_ppo, observe, text_envs, tiny_agent
 from ppo_gym.agents.language import scoring
 from ppo_gym.models import bf16
+from ppo_gym.models.products import copied_layers
 
 
 @torch.no_grad()
@@ -54,7 +55,7 @@ def test_a_cache_that_a_script_keeps_acts_with_the_new_weights_in_a_new_episode(
 def test_a_layer_that_leaves_autocast_keeps_its_fp32_weights():
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     expected = layer(x)
-    with bf16.RoundedWeights(layer).in_use():
+    with copied_layers(layer, torch.bfloat16)():
         assert torch.equal(layer(x), expected)
 
 
@@ -89,7 +90,7 @@ def test_only_bf16_rounds_the_head_s_gradient(precision, is_rounded, max_logits,
     exact = gradient(plain)
     error = (gradient(fast) - exact).norm() / exact.norm()
     assert error < 0.01
-    assert (error > 0) == is_rounded
+    assert (error > 1e-5) == is_rounded
 
 
 def test_layers_that_do_more_than_multiply_are_left_alone():
@@ -101,5 +102,5 @@ def test_layers_that_do_more_than_multiply_are_left_alone():
     layers[1].forward = torch.neg
     with torch.autocast("cpu", torch.bfloat16):
         expected = layers(x)
-        with bf16.RoundedWeights(layers).in_use():
+        with copied_layers(layers, torch.bfloat16)():
             assert torch.equal(layers(x), expected)

@@ -27,7 +27,6 @@ from helpers import (
 )
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language import fast_passes, precision, scoring
-from ppo_gym.agents.language.kv_cache import PreallocatedKVLayer
 from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.models import causal_lm, fast_layers
 from ppo_gym.supervised.objectives import DPO, SFT, RewardModel
@@ -61,13 +60,13 @@ def trunk_of(agent):
     return causal_lm.trunk_of(model)
 
 
-def shapes_fed(agent):
-    """Gets the shape of the ids in each pass of the policy's trunk."""
-    shapes = []
-    trunk_of(agent).register_forward_pre_hook(
-        lambda _, args, kwargs: shapes.append(tuple(kwargs["input_ids"].shape)), with_kwargs=True
+def tokens_fed(agent):
+    """Gets the number of tokens, padding included, in each pass of the policy's trunk."""
+    counts = []
+    trunk_of(agent).get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: counts.append(args[0].numel())
     )
-    return shapes
+    return counts
 
 
 def calls_of_block(agent, index=0):
@@ -303,53 +302,93 @@ def test_adam_clips_and_steps_a_sparse_gradient_like_a_dense_one():
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
-# The key-value cache
+# The engine
+
+KINDS = [
+    ("gpt2", {}),
+    ("gpt_neox", {}),
+    ("gemma3_text", {"sliding_window": 3}),
+    ("llama", {"num_key_value_heads": 1}),
+    ("mistral", {"sliding_window": 3}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+    ("qwen3", {}),
+]
 
 
 @pytest.mark.parametrize(
     ("second", "fed"),
     [
-        ({0: [A, B, C], 1: [C, A]}, (2, 1)),  # one more token each
-        ({0: [A, B, C, C], 1: [C, A, B]}, (2, 2)),  # two more each
-        ({1: [C, A]}, (1, 1)),  # a row has finished
-        ({0: [A, B, C, C, C], 1: [C, A]}, (2, 5)),  # unequal growth
-        ({0: [B, B, C], 1: [C, A]}, (2, 3)),  # an edit
-        ({0: [A], 1: [C, A]}, (2, 2)),  # a reset
-        ({0: [A, B], 1: [C]}, (2, 2)),  # no change
-        ({1: [C, A], 2: [B, B]}, (2, 2)),  # a new row
+        ({0: [A, B, C], 1: [C, A]}, 2),  # one more token each
+        ({0: [A, B, C, C], 1: [C, A, B]}, 4),  # two more each
+        ({1: [C, A]}, 1),  # a row has finished
+        ({0: [A, B, C, C, C], 1: [C, A]}, 4),  # one has had an answer
+        ({0: [B, B, C], 1: [C, A]}, 4),  # an edit
+        ({0: [A], 1: [C, A]}, 2),  # a reset
+        ({0: [A, B], 1: [C]}, 2),  # no change
+        ({1: [C, A], 2: [B, B]}, 3),  # a new row
+        ({2: [B, B, A], 3: [B, B, A], 4: [B, B, C]}, 4),  # new rows that start alike
     ],
 )
-def test_the_cache_never_changes_the_answer(second, fed):
+def test_a_row_costs_only_its_own_new_tokens(second, fed):
     fast, plain = fast_and_plain()
-    steps, shapes = [{0: [A, B], 1: [C]}, second], shapes_fed(fast)
+    steps, counts = [{0: [A, B], 1: [C]}, second], tokens_fed(fast)
     torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
-    assert shapes == [(2, 2), fed]
+    assert sum(counts) == 3 + fed
 
 
-def test_the_cache_grows_past_its_spare_room_and_shares_equal_prompts():
-    fast, plain = fast_and_plain("llama")
-    shapes, layers = shapes_fed(fast), set()
-    trunk_of(fast).register_forward_hook(
-        lambda _, args, output: layers.update(map(type, output.cache.layers))
-    )
-    steps = [{0: [A] + [B] * n, 1: [A] + [C] * n, 2: [B] + [A] * n} for n in range(40)]
+@pytest.mark.parametrize("settings", [{"train_blocks": 1}, {"lora_rank": 2}])
+@pytest.mark.parametrize(("kind", "config"), KINDS)
+def test_rows_that_wait_jump_and_start_again_at_random(kind, config, settings):
+    fast, plain = fast_and_plain(kind, config, **settings)
+    for weight in fast.parameters():
+        if weight.requires_grad:
+            nn.init.normal_(weight, std=0.2)
+    plain.load_state_dict(fast.state_dict())
+    rng, rows, steps = np.random.default_rng(0), {env: [A, B] for env in range(5)}, []
+    for _ in range(30):
+        acting = rng.permutation(5)[: rng.integers(1, 6)].tolist()
+        for env in acting:
+            kept = rows[env] if rng.random() < 0.95 else rows[env][:2]
+            rows[env] = kept + rng.integers(1, 8, rng.choice([1, 1, 1, 9])).tolist()
+        steps.append({env: rows[env] for env in acting})
+    counts, own_code = tokens_fed(fast), calls_of_block(fast)
+    results, store = play(fast, steps)
+    assert max(counts) <= 5 * 11
+    assert bool(own_code) == (
+        kind in ("gpt2", "gpt_neox", "gemma3_text")
+    )  # and else the lean one's
+    torch.testing.assert_close(results, play(plain, steps)[0], atol=2e-5, rtol=0)
+    batch = store.batch(np.arange(sum(map(len, steps))))
+    torch.testing.assert_close(fast.value(batch), plain.value(batch))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}])
+def test_copies_of_wide_layers_sample_as_the_layers_do(kind, settings):
+    fast, plain = fast_and_plain(kind, WIDE_BY_KIND[kind], **settings)
+    steps = [{0: [A] + [B] * n, 1: [A] + [C] * n} for n in range(3)]
     torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
-    assert shapes == [(2, 1)] + [(3, 1)] * 39
-    assert PreallocatedKVLayer in layers
 
 
-@pytest.mark.parametrize(("kind", "config"), [("gpt2", {}), ("gemma2", {"sliding_window": 3})])
-def test_long_prompts_are_read_in_chunks_and_still_replayed(kind, config):
-    fast, plain = fast_and_plain(kind, config, train_blocks=1)
+def test_long_prompts_are_read_in_chunks_and_still_replayed():
+    fast, plain = fast_and_plain(train_blocks=1)
     tokens = np.random.default_rng(0).integers(1, 8, (64, 101)).tolist()
     steps = [{env: row[: n - env] for env, row in enumerate(tokens)} for n in (100, 101)]
-    shapes = shapes_fed(fast)
+    counts = tokens_fed(fast)
     results, store = play(fast, steps)
-    assert shapes == [(64, 64), (64, 36), (64, 1)]
+    assert len(counts) == 3
+    assert max(counts) <= 4096
     torch.testing.assert_close(results, play(plain, steps)[0])
     batch, calls = store.batch(np.arange(128)), calls_of_block(fast)
     torch.testing.assert_close(fast.value(batch), plain.value(batch))
     assert not calls
+
+
+def test_a_model_with_an_attention_of_its_own_keeps_its_own_cache():
+    fast, plain = fast_and_plain("bloom")
+    steps, counts = [{0: [A, B], 1: [C]}, {0: [A, B, C], 1: [C, A]}], tokens_fed(fast)
+    torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
+    assert counts == [4, 2]
 
 
 def test_the_values_given_while_acting_are_the_critic_s():
@@ -360,28 +399,26 @@ def test_the_values_given_while_acting_are_the_critic_s():
     torch.testing.assert_close(values, plain.value(store.batch(np.arange(5))))
 
 
-# Prefix sharing
+# Packing
 
 
-@pytest.mark.parametrize(
-    ("kind", "config"), [("gpt2", {}), ("llama", {}), ("gemma2", {"sliding_window": 3})]
-)
-def test_a_shared_prefix_changes_no_score_or_gradient(kind, config):
+@pytest.mark.parametrize(("kind", "config"), KINDS)
+def test_the_update_computes_no_padding_and_a_shared_start_once(kind, config):
     fast, plain = fast_and_plain(kind, config, critic="separate")
     experience = collect(text_envs(prompts=PREFIXED, max_prompt_tokens=16), fast)
-    fast_shapes, plain_shapes = shapes_fed(fast), shapes_fed(plain)
+    counts = tokens_fed(fast)
     assert_same_update(fast, plain, experience)
-    [(rows, length)] = plain_shapes
-    assert fast_shapes == [(1, len(PREFIX)), (rows, length - len(PREFIX))]
+    sequences = whole_batch(experience).tokens
+    assert counts == [len({tuple(x[: n + 1]) for x in sequences for n in range(len(x))})]
 
 
 def test_nothing_is_reused_where_positions_depend_on_the_length():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     fast, plain = fast_and_plain("llama", {"rope_parameters": rope}, train_blocks=1)
     experience = collect(text_envs(prompts=PREFIXED, max_prompt_tokens=16), fast)
-    shapes, calls = shapes_fed(fast), calls_of_block(fast)
+    counts, calls = tokens_fed(fast), calls_of_block(fast)
     assert_same_update(fast, plain, experience)
-    assert shapes == [whole_batch(experience).input_ids.shape]
+    assert counts == [whole_batch(experience).input_ids.numel()]
     assert len(calls) == 1
 
 
@@ -389,7 +426,7 @@ def test_nothing_is_reused_where_positions_depend_on_the_length():
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"critic": "separate"}])
-@pytest.mark.parametrize(("kind", "config"), [("gpt2", {}), ("gemma2", {"sliding_window": 3})])
+@pytest.mark.parametrize(("kind", "config"), [("gpt2", {}), ("gemma3_text", {"sliding_window": 3})])
 def test_replaying_the_frozen_blocks_changes_no_score_or_gradient(kind, config, settings):
     fast, plain = fast_and_plain(kind, config, train_blocks=1, **settings)
     collect(text_envs(), plain, group_size=2)
@@ -418,11 +455,10 @@ def test_cached_activations_survive_rows_that_jump_finish_and_start_again():
     ]
     _, store = play(fast, steps)
     calls = calls_of_block(fast)
-    # Row 2 is env 2's first episode, which its second has displaced.
-    for rows, expected_calls in (([0, 1, 3, 4, 5, 6, 7, 8], 0), ([0, 1], 0), (range(9), 1)):
+    for rows in ([0, 1], range(9)):
         batch = store.batch(np.array(rows))
         torch.testing.assert_close(fast.value(batch), plain.value(batch))
-        assert len(calls) == expected_calls
+    assert not calls
 
 
 def test_blocks_that_a_script_unfreezes_are_not_replayed():

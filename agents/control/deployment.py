@@ -1,0 +1,100 @@
+"""A control policy as one file that runs without ppo-gym: ONNX, or an exported torch program."""
+
+import copy
+import importlib.util
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from ppo_gym.agents.control.mlp import MLPAgent
+from ppo_gym.agents.control.networks import Trunk
+from ppo_gym.compute.actions import MASK, leaves, parts_of, split_rows
+from ppo_gym.compute.tensors import Tree, map_leaves
+from ppo_gym.errors import InputError
+
+SUFFIXES = (".onnx", ".pt2")
+
+
+class _Program(nn.Module):
+    """Takes each part of a batch of observations, then the state. Gives the likeliest actions as
+    the env takes them, then the next state."""
+
+    def __init__(self, agent: MLPAgent, observation_space: Space, action_space: Space) -> None:
+        super().__init__()
+        self.agent = copy.deepcopy(agent).requires_grad_(False)
+        for module in self.agent.modules():
+            if isinstance(module, Trunk):
+                module.may_round = False
+        self._observation_space, self._action_space = observation_space, action_space
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = iter(inputs)
+        obs = map_leaves(lambda _: next(given), parts_of(self._observation_space))
+        outputs, _, state = self.agent.step(obs, next(given, None))
+        rows, _ = self.agent.distribution.sample(outputs, True)
+        parts = map_leaves(
+            _for_env, split_rows(rows, self._action_space), parts_of(self._action_space)
+        )
+        return (*leaves(parts), state) if state is not None else tuple(leaves(parts))
+
+
+def check_can_write(suffix: str) -> None:
+    if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
+        raise InputError("ONNX needs more packages: pip install onnx onnxscript. Or name a .pt2.")
+
+
+def write_program(
+    agent: MLPAgent, observation_space: Space, action_space: Space, path: Path, suffix: str
+) -> str:
+    """Says what its inputs and outputs are."""
+    inputs = {
+        name: torch.from_numpy(np.ones((2, *(part.shape or ())), _input_dtype(part)))
+        for name, part in _named(parts_of(observation_space), "observation").items()
+    }
+    for name in inputs.keys() & {f"observation.{MASK}"} if agent.settings.action_mask else ():
+        inputs[name] = inputs[name].bool()
+    outputs = list(_named(parts_of(action_space), "action"))
+    if agent.initial_state is not None:
+        inputs["state"] = agent.initial_state.repeat(2, 1)
+        outputs.append("next_state")
+    short = {f"observation.{MASK}": MASK, "observation.observation": "observation"}
+    names = [short.get(name, name) for name in inputs]
+
+    examples, batch = tuple(inputs.values()), {0: torch.export.Dim.DYNAMIC}
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
+        module = _Program(agent, observation_space, action_space).eval()
+        program = torch.export.export(module, examples, dynamic_shapes=((batch,) * len(examples),))
+        if suffix == ".onnx":
+            named = {"input_names": names, "output_names": outputs}
+            torch.onnx.export(program, (), path, external_data=False, verbose=False, **named)  # type: ignore[arg-type]
+        else:
+            with path.open("wb") as file:
+                torch.export.save(program, file)
+    shapes = [
+        f"{name} ({str(x.dtype).removeprefix('torch.')} {['batch', *x.shape[1:]]})".replace("'", "")
+        for name, x in zip(names, examples, strict=True)
+    ]
+    return f"It takes {', '.join(shapes)}, and gives {', '.join(outputs)}."
+
+
+def _input_dtype(space: Space) -> np.dtype:
+    return np.dtype(np.float32 if np.dtype(space.dtype).kind == "f" else space.dtype)
+
+
+def _named(tree: Tree, name: str) -> dict[str, Space]:
+    if not isinstance(tree, dict | tuple):
+        return {name: tree}
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {k: x for key, part in items for k, x in _named(part, f"{name}.{key}").items()}
+
+
+def _for_env(actions: Tensor, space: Space) -> Tensor:
+    if not (isinstance(space, spaces.Box) and space.dtype.kind == "f"):
+        return actions.long()
+    return actions.clamp(*(torch.tensor(x.astype(np.float32)) for x in (space.low, space.high)))
