@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from ppo_gym.errors import InputError
+
 
 class PoolEnvs(VectorEnv):
     """A pool takes its seed when it is made, so a seeded reset makes a new one."""
@@ -14,6 +16,8 @@ class PoolEnvs(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
     def __init__(self, num_envs: int, task: str, **kwargs: Any) -> None:
+        if "batch_size" in kwargs:
+            raise InputError("PPO steps all of a pool's envs together. Leave out batch_size.")
         self.num_envs, self._task, self._kwargs = num_envs, task, kwargs
         self._pool = self._new_pool(0)
         self.single_observation_space = self._pool.observation_space

@@ -8,12 +8,16 @@ from types import ModuleType
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Dict
 
 from ppo_gym.envs.games import suite
+from ppo_gym.envs.wrappers import MiniGridFeatures
 from ppo_gym.errors import InputError
 from ppo_gym.settings import nearest_name
 
 _POOL = "EnvPool/"
+_LARGEST_MINIGRID = 32  # cells on a side. Its pictures are larger
+MINIGRID_FEATURES = "ppo_gym.envs.suites:minigrid_features"
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Suite:
     module: str
     package: str
     preset: str | None = None
-    wrappers: tuple[str, ...] = ()  # unless the user gives others
+    wrappers: tuple[str, ...] = ()  # outside the user's
     find: Callable[[ModuleType, str], EnvSpec] = lambda module, env_id: gym.spec(env_id)
 
     def spec(self, env_id: str) -> EnvSpec:
@@ -51,6 +55,13 @@ def _pool(module: ModuleType, env_id: str) -> EnvSpec:
     return EnvSpec(env_id, vector_entry_point="ppo_gym.envs.pool:PoolEnvs", kwargs={"task": task})
 
 
+def minigrid_features(env: gym.Env) -> gym.Env:
+    """Unless a wrapper of the user's has already made something else of the observation."""
+    parts = env.observation_space.spaces if isinstance(env.observation_space, Dict) else {}
+    has_codes = "image" in parts and max(parts["image"].shape or ()) <= _LARGEST_MINIGRID
+    return MiniGridFeatures(env) if has_codes and "mission" in parts else env
+
+
 SUITES = (
     Suite("ALE/", "ale_py", "ale-py", "atari", find=_atari),
     Suite(
@@ -58,7 +69,7 @@ SUITES = (
         "minigrid",
         "minigrid",
         "minigrid",
-        ("ppo_gym.envs.wrappers:MiniGridFeatures",),
+        (MINIGRID_FEATURES,),
     ),
     Suite("MinAtar/", "minatar.gym", "minatar", "minatar", find=_minatar),
     Suite("popgym-", "popgym", "popgym", "popgym"),

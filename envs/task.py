@@ -109,7 +109,9 @@ class TextTask:
             )
         else:
             row, columns = self._prompts.row(seed, as_chat=self._codec.chat is not None)
-            episode = TextEpisode(row, columns, seed, own_seed, str(row.prompt or row.where))
+            # What answers a reply may read the other columns, so then each row is its own task.
+            start_id = row.where if self._partners else str(row.prompt)
+            episode = TextEpisode(row, columns, seed, own_seed, start_id)
         for partner in reversed(self._partners):  # a dialogue's prompt gets the tools
             if not episode.has_failed:
                 partner.start(episode)
@@ -307,7 +309,7 @@ def _penalty(episode: TextEpisode, settings: TextSettings) -> float:
     penalty = settings.length_penalty * len(episode.reply)
     if not episode.ended:
         penalty += settings.no_end_penalty
-    if stretch := settings.overlong_share * settings.max_new_tokens:
+    if not episode.choices and (stretch := settings.overlong_share * settings.max_new_tokens):
         penalty += max(0, 1 - (settings.max_new_tokens - len(episode.reply)) / stretch)
     return penalty
 

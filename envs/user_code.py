@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ppo_gym.errors import InputError, brief
+from ppo_gym.settings import nearest_name
 
 
 def names_code(source: object) -> bool:
@@ -35,7 +36,8 @@ def import_named(source: str) -> Callable[..., object]:
         ) from error
     named = getattr(module, name, None)
     if not callable(named):
-        found = ", ".join(_defined_in(module)) or "none"
+        nearest = nearest_name(name, dir(module))
+        found = ", ".join(x for x in _defined_in(module) if x[:2] != "__") or nearest or "none"
         raise InputError(
             f'{location} has no function or class "{name}" (found: {found}). '
             "Name one after the colon."

@@ -49,31 +49,33 @@ class ActionMask(gym.Wrapper):
                 f'The env gave no mask. Put it in info["{MASK}"] at each reset and step, or in '
                 "that key of the observation, or give the env a method action_masks()."
             )
-        masked = with_mask(obs, mask)
-        if masked[MASK].shape != (self._size,) or not np.isin(_flat(mask), (0, 1)).all():
+        is_in_parts = isinstance(mask, list | tuple) and np.ndim(mask[0] if mask else 0)
+        flat = np.concatenate(mask, None) if is_in_parts else np.ravel(mask)
+        if flat.size != self._size:
             raise InputError(
-                f"The env's mask is {excerpt(mask)}. Give it {self._size} entries, each true or "
-                f"false: one for each choice of {self.action_space}."
+                f"The env's mask is {excerpt(mask)}. Give it {self._size} entries: one for each "
+                f"choice of {self.action_space}."
             )
-        return masked
+        return with_mask(obs, flat)
 
 
 def mask_of(env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     for source in (obs, info):
         if isinstance(source, dict) and MASK in source:
             return source[MASK]
-    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
+    own = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+    return own() if callable(own) else own
 
 
 def with_mask(obs: Any, mask: Any) -> dict[str, Any]:
-    parts = obs if isinstance(obs, dict) else {"observation": obs}
-    return parts | {MASK: (_flat(mask) != 0).astype(np.int8)}
-
-
-def _flat(mask: Any) -> np.ndarray:
     """Gymnasium gives a `MultiDiscrete` a tuple of masks, and sb3-contrib one long one."""
     is_in_parts = isinstance(mask, tuple) and np.ndim(mask[0]) > 0
-    return np.concatenate(mask, -1) if is_in_parts else np.asarray(mask)
+    flat = np.concatenate(mask, -1) if is_in_parts else np.asarray(mask)
+    if not ((flat == 0) | (flat == 1)).all():
+        raise InputError(
+            f"The mask is {excerpt(mask)}. Give it an entry for each choice, each true or false."
+        )
+    return (obs if isinstance(obs, dict) else {"observation": obs}) | {MASK: flat.astype(np.int8)}
 
 
 class KeepEntries(gym.wrappers.TransformObservation):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ppo_gym.agents.control.mlp import MLPAgent
 from ppo_gym.agents.control.networks import Trunk
-from ppo_gym.compute.actions import MASK, leaves, parts_of, split_rows
-from ppo_gym.compute.tensors import Tree, map_leaves
+from ppo_gym.compute.actions import MASK, parts_of, split_rows
+from ppo_gym.compute.trees import Tree, leaves, map_leaves
 from ppo_gym.errors import InputError
 
 SUFFIXES = (".onnx", ".pt2")
@@ -34,7 +34,7 @@ class _Program(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = iter(inputs)
-        obs = map_leaves(lambda _: next(given), parts_of(self._observation_space))
+        obs = map_leaves(lambda _: next(given), _mask_last(self._observation_space))
         outputs, _, state = self.agent.step(obs, next(given, None))
         rows, _ = self.agent.distribution.sample(outputs, True)
         parts = map_leaves(
@@ -54,7 +54,7 @@ def write_program(
     """Says what its inputs and outputs are."""
     inputs = {
         name: torch.from_numpy(np.ones((2, *(part.shape or ())), _input_dtype(part)))
-        for name, part in _named(parts_of(observation_space), "observation").items()
+        for name, part in _named(_mask_last(observation_space), "observation").items()
     }
     for name in inputs.keys() & {f"observation.{MASK}"} if agent.settings.action_mask else ():
         inputs[name] = inputs[name].bool()
@@ -81,6 +81,11 @@ def write_program(
         for name, x in zip(names, examples, strict=True)
     ]
     return f"It takes {', '.join(shapes)}, and gives {', '.join(outputs)}."
+
+
+def _mask_last(space: Space) -> Tree:
+    parts = parts_of(space)
+    return dict(sorted(parts.items(), key=lambda x: x[0] == MASK)) if type(parts) is dict else parts
 
 
 def _input_dtype(space: Space) -> np.dtype:

@@ -9,8 +9,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
-from ppo_gym.compute.actions import leaves, parts_of, split_rows
-from ppo_gym.compute.tensors import Tree, map_leaves
+from ppo_gym.compute.actions import parts_of, split_rows
+from ppo_gym.compute.trees import Tree, leaves, map_leaves
 from ppo_gym.errors import InputError
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit

@@ -10,8 +10,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ppo_gym.compute.normalizers import RunningMoments
-from ppo_gym.compute.tensors import Tree
-from ppo_gym.errors import InputError
+from ppo_gym.compute.trees import Tree
+from ppo_gym.errors import InputError, excerpt
 
 KeyPath = tuple[str | int, ...]  # the keys that lead to a leaf of a nested observation
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -90,12 +90,20 @@ class _OneHot(nn.Module):
             counts = np.array([space.n], int)
         else:
             counts = space.nvec.ravel().astype(int)
-        self.size = int(counts.sum())
+        self.size, self._space = int(counts.sum()), space
+        self._bounds = counts.cumsum() - counts, counts.cumsum()
         offsets = counts.cumsum() - counts - np.ravel(space.start).astype(int)
         self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         columns = values.reshape(values.shape[0], -1).long() + self.offsets
+        if columns.is_cpu and not torch.compiler.is_exporting():  # elsewhere it would be a wait
+            found, (first, end) = columns.numpy(), self._bounds
+            if len(rows := np.flatnonzero(((found < first) | (found >= end)).any(1))):
+                raise InputError(
+                    f"The observation {excerpt(values[rows[0]].tolist())} is not in {self._space}. "
+                    "Mend the env, or its observation_space."
+                )
         return torch.zeros(values.shape[0], self.size, device=values.device).scatter(
             1, columns, 1.0
         )

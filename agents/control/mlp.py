@@ -24,10 +24,10 @@ from ppo_gym.agents.control.masks import check_can_mask, check_not_empty
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.settings import MLPSettings
-from ppo_gym.compute.actions import MASK, leaves, parts_of
+from ppo_gym.compute.actions import MASK, parts_of
 from ppo_gym.compute.devices import explaining_memory
 from ppo_gym.compute.seeding import seeded
-from ppo_gym.compute.tensors import Tree
+from ppo_gym.compute.trees import Tree, leaves
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.settings import checked
 
@@ -165,6 +165,12 @@ class MLPAgent(nn.Module):
                 state = torch.cat([state, of_critic], 1)
         return outputs, self._value(encoded), state
 
+    def check_mask(self, obs: Tree) -> None:
+        if self.settings.action_mask:
+            choices = self.distribution
+            counts = choices.counts if isinstance(choices, MultiCategorical) else [choices.size]
+            check_not_empty(obs[MASK], counts)
+
     def update_statistics(self, batch: Tree) -> None:
         self.features.update_statistics(batch.observation if self._state_size else batch)
 
@@ -219,10 +225,7 @@ class MLPAgent(nn.Module):
 
     def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, ...]:
         own, state = (obs["observation"], obs["state"]) if self._state_size else (obs, None)
-        if self.settings.action_mask:
-            choices = self.distribution
-            counts = choices.counts if isinstance(choices, MultiCategorical) else [choices.size]
-            check_not_empty(own[MASK], counts)
+        self.check_mask(own)
         if state is None and not self.settings.shared_trunk:  # values are cheaper all at once
             encoded, _ = self.actor.step(self.features(own), None)
             return self.distribution.sample(self._outputs(encoded, own), deterministic)

@@ -30,9 +30,11 @@ class GymnasiumGame:
         **env_kwargs: Any,
     ) -> None:
         if module := task.rpartition(":")[0]:
-            user_code.import_module(module)
+            user_code.import_location(module)
         with OwnRandomness(0).in_use():
-            self._env = env = gym.make(task, disable_env_checker=True, **env_kwargs)
+            self._env = env = gym.make(
+                task.rpartition(":")[2], disable_env_checker=True, **env_kwargs
+            )
         self._wording = user_code.import_named(wording) if isinstance(wording, str) else wording
         self._usual_wording, names = wording_for(env, is_needed=wording is None)
         self._actions: dict[str, int] | None = None
@@ -43,6 +45,7 @@ class GymnasiumGame:
             self._actions = _actions_by_name(task, env.action_space, choices or names)
             # As for an MLP, the observation is all that the policy sees.
             self.env_defaults["history"] = False
+            self.env_defaults["choices"] = tuple(self._actions)  # so that the run records them
         elif not isinstance(env.action_space, spaces.Text):
             raise InputError(
                 f"A language model can play an env whose actions are Discrete or Text, and {task} "

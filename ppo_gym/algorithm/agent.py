@@ -15,7 +15,7 @@ from ppo_gym.compute import ranks, sharding
 from ppo_gym.compute.observations import Batch, StackedStore, Store
 from ppo_gym.compute.recurrence import Sequences as Sequences
 from ppo_gym.compute.recurrence import SequenceStore
-from ppo_gym.compute.tensors import Tree
+from ppo_gym.compute.trees import Tree
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import Hooks
 from ppo_gym.settings import Values

@@ -13,7 +13,8 @@ from ppo_gym.algorithm.stepping import Final, Transition
 from ppo_gym.compute.batching import renumber
 from ppo_gym.compute.observations import Batch, Store, as_batch, to_tensors
 from ppo_gym.compute.recurrence import States
-from ppo_gym.compute.tensors import Tree, take
+from ppo_gym.compute.tensors import take
+from ppo_gym.compute.trees import Tree
 from ppo_gym.errors import InputWarning
 
 

@@ -256,6 +256,8 @@ def _check_consistent(config: PPOConfig) -> None:
         raise InputError(f"Training needs a budget: set {budgets}.")
     if config.adaptive_kl is not None and config.kl_coef == 0:
         raise InputError(f"adaptive_kl scales {name_and_flag('kl_coef')}, so set that above 0.")
+    if config.dual_clip is not None and config.surrogate == "cispo":
+        raise InputError(f"cispo clips no loss. Leave out {name_and_flag('dual_clip')}.")
     if config.group_size > 1 and config.num_steps is not None:
         raise InputError(f"Groups are of whole episodes: set {name_and_flag('num_steps')} to None.")
     if config.num_iterations is not None and config.critic_warmup >= config.num_iterations:

@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from ppo_gym.algorithm.env import EnvHooks, Info, Metadata, ResetOptions, StepInfo
 from ppo_gym.compute.actions import Filler
-from ppo_gym.compute.tensors import Tree, map_leaves
+from ppo_gym.compute.trees import Tree, map_leaves
 from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
 
 

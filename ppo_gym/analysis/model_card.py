@@ -64,6 +64,8 @@ def _listed(values: Values) -> str:
 
 
 def _public(name: str, value: object) -> object:
+    if "env_kwargs" in name and not isinstance(value, int | float | None):
+        return "(not shown)"  # it may be a key to a service
     if isinstance(value, list | tuple):
         return f"{len(value):,} rows" if name in _DATA else [_public(name, x) for x in value]
     if name.startswith(tuple(f"{key}." for key in _DATA)):

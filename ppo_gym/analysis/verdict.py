@@ -1,5 +1,6 @@
 """An evaluation in full: as lines for a person, and as JSON for a script."""
 
+import math
 from pathlib import Path
 
 from ppo_gym.analysis.evaluation import Evaluation
@@ -20,6 +21,8 @@ def lines(evaluation: Evaluation, success_at: float) -> list[str]:
             said.append(f"{k:>5}  {cells[0]:<18}{cells[1]}")
     if gap := evaluation.difference:
         interval = f"95% interval {gap.low:+.3f} to {gap.high:+.3f}"
+        if math.isnan(gap.low):
+            interval = "and a single start gives no interval"
         said += [
             "",
             f"The first less the second, from the same starts: {gap.mean:+.3f}, {interval}",

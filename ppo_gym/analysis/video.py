@@ -10,11 +10,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppo_gym.compute.tensors import Tree
+from ppo_gym.compute.trees import Tree
 from ppo_gym.errors import InputError, brief
 from ppo_gym.runs.paths import check_new_file
 from ppo_gym.writing import new_file
 
+_SMALLEST_PICTURE = 200  # pixels on a side
 _FASTEST_GIF = 25  # frames a second; viewers slow down a GIF that asks for many more
 
 
@@ -40,7 +41,7 @@ class Camera:
             ) from error
 
     def film(self, act: Callable[[Tree], Tree], seed: int, most_steps: int) -> None:
-        frames = islice(self._frames(act, seed), most_steps + 1)
+        frames = map(_as_picture, islice(self._frames(act, seed), most_steps + 1))
         fps = self._env.metadata.get("render_fps") or 30
         write = _write_gif if self._is_gif else _write_mp4
         with new_file(self._path) as partial, self._env:
@@ -53,6 +54,14 @@ class Camera:
         while not (terminated or truncated):
             obs, _, terminated, truncated, _ = self._env.step(act(obs))
             yield self._env.render()
+
+
+def _as_picture(frame: np.ndarray) -> np.ndarray:
+    """MinAtar draws a pixel for each cell, in floats up to 1."""
+    if frame.dtype.kind == "f":
+        frame = (255 * frame.clip(0, 1)).round()
+    scale = max(1, _SMALLEST_PICTURE // max(frame.shape[:2]))
+    return frame.astype(np.uint8).repeat(scale, 0).repeat(scale, 1)
 
 
 def _write_gif(frames: Iterator[np.ndarray], path: Path, fps: float) -> None:

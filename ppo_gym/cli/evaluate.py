@@ -10,6 +10,7 @@ from ppo_gym.cli.train import unescape_stop_strings
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.escapes import for_json_line
 from ppo_gym.recipes.settings import RunSettings, TextSources
+from ppo_gym.settings import checked
 
 _DESCRIPTION = """\
 Play held-out episodes with a run's checkpoint, or with any model. The run is not changed.
@@ -63,6 +64,7 @@ def run(args: list[str]) -> None:
     ]
     typed = parse("eval", args, _DESCRIPTION, groups, ["run_dir"])
     as_json, success_at = typed.pop("json", False), typed.pop("success_at", _Flags.success_at)
+    checked("success_at", success_at, float)
     evaluation = ppo_gym.evaluate(**unescape_stop_strings(typed))
 
     from ppo_gym.analysis import verdict

@@ -30,7 +30,7 @@ One PPO for classic control and language models.
   resume RUN_DIR           continue a run, or extend it
   eval RUN_DIR             play held-out episodes with a trained agent, or with any model
   chat RUN_DIR_OR_MODEL    talk to a language model
-  export RUN_DIR OUT_DIR   write a trained language model as a plain transformers folder
+  export RUN_DIR OUT       write a transformers folder, or a control policy as .onnx or .pt2
   compare RUN_DIR...       set runs side by side, grouped over seeds
 
 The stages before PPO, each with --model M --data FILE --out DIR:

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ppo_gym.compute.tensors import Tree, map_leaves
+from ppo_gym.compute.trees import Tree, leaves, map_leaves
 
 MASK = "action_mask"  # the key of an observation that says which actions are legal
 Composite = spaces.Dict | spaces.Tuple
@@ -21,12 +21,6 @@ def parts_of(space: Space) -> Tree:
     if isinstance(space, spaces.Dict):
         return {key: parts_of(part) for key, part in space.items()}
     return tuple(map(parts_of, space)) if isinstance(space, spaces.Tuple) else space
-
-
-def leaves(tree: Tree) -> list[Tree]:
-    found: list[Tree] = []
-    map_leaves(found.append, tree)
-    return found
 
 
 def row_format(space: Space) -> tuple[np.dtype, tuple[int, ...]]:
@@ -81,14 +75,14 @@ class Filler:
         because the action that ended one episode could end another at every step."""
         if len(rows) == self._count:
             return for_env(rows, self._single)
-        actions = self._drawn(obs) if is_played else map_leaves(np.copy, self._ignored)
+        actions = self.drawn(obs) if is_played else map_leaves(np.copy, self._ignored)
         if len(rows):
             map_leaves(
                 lambda x, given: x.__setitem__(live, given), actions, for_env(rows, self._single)
             )
         return actions
 
-    def _drawn(self, obs: Tree) -> Tree:
+    def drawn(self, obs: Tree) -> Tree:
         actions, space = self._space.sample(), self._single
         mask = obs.get(MASK) if isinstance(obs, dict) else None
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):

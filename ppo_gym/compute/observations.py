@@ -5,7 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ppo_gym.compute.tensors import Tree, map_leaves, take, to_device
+from ppo_gym.compute.tensors import take, to_device
+from ppo_gym.compute.trees import Tree, map_leaves
 
 Batch = Any
 """Some steps' observations, in whatever form the agent's `Store` gives them."""

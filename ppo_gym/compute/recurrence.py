@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ppo_gym.compute.observations import StackedStore
-from ppo_gym.compute.tensors import Tree, take, to_device
+from ppo_gym.compute.tensors import take, to_device
+from ppo_gym.compute.trees import Tree
 from ppo_gym.errors import InputError
 
 

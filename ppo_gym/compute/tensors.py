@@ -1,26 +1,10 @@
-"""Small operations on tensors, and on the dicts and tuples that observations nest them in."""
-
-from collections.abc import Callable
-from typing import Any
+"""Small operations on tensors."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-Tree = Any
-"""An array or a tensor, or dicts and tuples of them, nested as a Gymnasium space is."""
-
 _CPU = torch.device("cpu")
-
-
-def map_leaves(function: Callable[..., object], *trees: Tree) -> Tree:
-    """Apply `function` to the arrays that stand at the same place in each of `trees`."""
-    first = trees[0]
-    if isinstance(first, dict):
-        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(*trees, strict=True))
-    return function(*trees)
 
 
 def to_device(device: torch.device, array: np.ndarray) -> Tensor:

@@ -37,6 +37,7 @@ from ppo_gym.recipes.environments import (
     vector_kwargs,
 )
 from ppo_gym.recipes.settings import FOR_CONTROL, FOR_TEXT, EnvSettings, TextSources, given_for
+from ppo_gym.recipes.wrapping import ACTION_MASK
 from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
 from ppo_gym.settings import Values, flag
 from ppo_gym.training.parent import check_same_policy, open_parent
@@ -186,8 +187,13 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
     if "action_mask" not in given and offers_mask(given["env_id"], kwargs):
         message = f"{spec.id} says which actions are legal. To take only those, add --action-mask."
         warnings.warn(message, InputWarning, stacklevel=1)
-    envs = make_envs(given["env_id"], given["num_envs"], kwargs)
     is_new = given.get("init_from") is None  # and else it keeps its parent's network
+    if not is_new:
+        then = open_parent(given["init_from"])[0].config["env"]["kwargs"].get("wrappers", [])
+        if lost := [x for x in then if x not in kwargs.get("wrappers", ()) and x != ACTION_MASK]:
+            message = f"The run that this starts from had --wrap {lost[0]}, and this one has not."
+            warnings.warn(message, InputWarning, stacklevel=1)
+    envs = make_envs(given["env_id"], given["num_envs"], kwargs)
     settings.setdefault("grids", is_new and has_grid(envs.single_observation_space))
     return envs, partial(
         agents.MLPAgent,

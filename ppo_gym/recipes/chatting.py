@@ -10,6 +10,7 @@ from ppo_gym.recipes.loading import load
 from ppo_gym.recipes.speaking import Speaker
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import user_path
+from ppo_gym.settings import checked
 
 _USUAL_REPLY = 256  # tokens, for a model that is no run
 
@@ -27,6 +28,7 @@ class ChatSession:
         device: str = "auto",
         trust_code: bool = False,
     ) -> None:
+        checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
         if (user_path(source) / "checkpoints").is_dir():
             folder = RunFolder.open(source)
             if "tokenizer" not in folder.config.get("env", {}).get("settings", {}):
@@ -34,6 +36,10 @@ class ChatSession:
             Speaker.of_run(None, folder, trust_code).check_tools()  # before a large model loads
             agent = load(source, device=device, checkpoint=checkpoint).agent
             self._speaker = Speaker.of_run(agent, folder, trust_code)
+        elif checkpoint != "last":
+            raise InputError(
+                f"{source} is no run, so it has no checkpoints. Leave out --checkpoint."
+            )
         else:
             agent = agents.LanguageAgent(source, critic="none").to(choose_device(device))
             self._speaker = Speaker(agent, {"max_new_tokens": _USUAL_REPLY})

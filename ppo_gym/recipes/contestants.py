@@ -88,6 +88,8 @@ class RunTask:
                     f"{self.folder.path} is no text run, so it takes no prompts and no language "
                     "model. Evaluate its env's id with --model."
                 )
+            if samples > 1 and env["id"].startswith("EnvPool/"):
+                raise InputError("EnvPool cannot start several envs alike. Leave out --samples.")
             return env_kwargs | ({"vectorization_mode": "sync"} if samples > 1 else {})
         if env_kwargs:
             changes["env_kwargs"] = (env["kwargs"].get("env_kwargs") or {}) | env_kwargs
@@ -132,7 +134,9 @@ class Contestant:
     load: Callable[[str], tuple[Policy, Reference | None]]  # onto a device
 
 
-def contestant(task: Task, name: str | os.PathLike | int, is_model: bool | None) -> Contestant:
+def contestant(
+    task: Task, name: str | os.PathLike | int, is_model: bool | None, checkpoint: str = "last"
+) -> Contestant:
     """A checkpoint of the task's run, another run, or a model. None tells which by the name."""
     is_checkpoint = str(name) in ("start", "last", "best") or str(name).isdecimal()
     if is_model is False or (is_model is None and is_checkpoint):
@@ -146,7 +150,16 @@ def contestant(task: Task, name: str | os.PathLike | int, is_model: bool | None)
         check_is_ppo(folder)
         agent = folder.config["agent"]
         tokenizer = agent["settings"]["tokenizer"] if agent["class"] == LANGUAGE_AGENT else None
-        return _of_run(folder, "last", tokenizer)
+        if isinstance(task, EnvTask) and task.sampling:
+            raise InputError(
+                f"{name} is a run, and samples as it was trained. Leave out "
+                f"{name_and_flag(min(task.sampling))}, or export it first."
+            )
+        if isinstance(task, RunTask) and tokenizer is None:
+            _check_same_spaces(task.folder, folder)
+        return _of_run(folder, checkpoint, tokenizer)
+    if checkpoint != "last":
+        raise InputError(f"{name} is no run, so it has no checkpoints. Leave out --checkpoint.")
 
     from ppo_gym.models.causal_lm import check_causal, tokenizer_beside  # imports transformers
 
@@ -155,6 +168,20 @@ def contestant(task: Task, name: str | os.PathLike | int, is_model: bool | None)
     source = pinned(str(name), revision if is_model else None)
     check_causal(source)
     return Contestant(tokenizer_beside(source), partial(_load_model, source, settings))
+
+
+def _check_same_spaces(ours: RunFolder, theirs: RunFolder) -> None:
+    def shapes(space: object) -> object:
+        if not isinstance(space, dict):
+            return space
+        return {key: shapes(x) for key, x in space.items() if key not in ("low", "high")}
+
+    for kind in ("observation_space", "action_space"):
+        if shapes(ours.config["env"][kind]) != shapes(theirs.config["env"][kind]):
+            raise InputError(
+                f"{theirs.path} cannot play the env of {ours.path}: it was trained on another env, "
+                "or with other wrappers or masks. Evaluate each by itself."
+            )
 
 
 def _of_run(folder: RunFolder, checkpoint: str, tokenizer: str | None) -> Contestant:

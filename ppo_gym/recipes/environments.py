@@ -16,7 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym import limits
 from ppo_gym.algorithm.env import EnvHooks
-from ppo_gym.compute.actions import mask_size
+from ppo_gym.compute.actions import Filler, mask_size
 from ppo_gym.data.locations import portable_source
 from ppo_gym.envs.registration import GYMNASIUM, TEXT_VECTOR_ENV
 from ppo_gym.envs.suites import suite_of
@@ -80,7 +80,7 @@ def vector_kwargs(
         )
     mode: str | None = settings.vectorization_mode
     family = suite_of(spec.id)
-    wrappers = [*(settings.wrap or (family.wrappers if family else ())), *[ACTION_MASK] * masks]
+    wrappers = [*settings.wrap, *(family.wrappers if family else ()), *[ACTION_MASK] * masks]
     if wrappers:
         kwargs["wrappers"] = [str(NamedWrapper.parse(x)) for x in wrappers]
     if needs_own_seeds or wrappers or settings.autoreset_mode not in (None, "next-step"):
@@ -131,9 +131,10 @@ def make_env(env_id: str, kwargs: Values) -> gym.Env:
 def offers_mask(env_id: str, kwargs: Values) -> bool:
     if find_spec(env_id).vector_entry_point or ACTION_MASK in kwargs.get("wrappers", ()):
         return False
-    with closing(make_env(env_id, kwargs)) as env, _making(find_spec(env_id)):
+    with suppress(Exception), closing(make_env(env_id, kwargs)) as env:  # it is only for a hint
         obs, info = env.reset(seed=0)
         return mask_size(env.action_space) is not None and mask_of(env, obs, info) is not None
+    return False
 
 
 def close_envs(envs: VectorEnv) -> None:
@@ -176,10 +177,9 @@ def try_a_step(env_id: str, kwargs: Values) -> None:
         closing(make_envs(env_id, 1, kwargs)) as envs,
         _making(find_spec(env_id)),
     ):
-        envs.reset(seed=0)
-        envs.action_space.seed(0)
+        obs, _ = envs.reset(seed=0)
         try:
-            envs.step(envs.action_space.sample())
+            envs.step(Filler(envs, 0).drawn(obs))
         except (ValueError, TypeError) as error:
             explain_batching_error(error)
             raise

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from ppo_gym import limits
@@ -61,11 +62,13 @@ def evaluate(
     file = None if replies is None else check_new_file(replies, "--replies", (".jsonl",))
     check_names(settings, DECLARED)
     task: Task
+    if model is None and not user_path(run_dir).exists() and str(run_dir) in gym.registry:
+        raise InputError(f"{run_dir} is an env. Name a run's folder, or add a model with --model.")
     if model is None or user_path(run_dir).is_dir():
         task = RunTask(run_dir, gather_settings(settings), trust_code)
     else:
         task = EnvTask(str(run_dir), gather_settings(settings), trust_code)
-    first = contestant(task, model or checkpoint, is_model=model is not None)
+    first = contestant(task, model or checkpoint, model is not None, str(checkpoint))
     second = None if against is None else contestant(task, against, is_model=None)
     camera = None if video is None else Camera(Path(video), task.renderer)
 
@@ -112,6 +115,9 @@ class _Play:
         if prompts and (task.plays_every_prompt or self.samples > 1):
             starts = prompts if task.plays_every_prompt else min(prompts, starts)
         total = (self.episodes or starts) * self.samples
+        plays_groups = self.samples == 1 and EnvHooks.of(envs).compares_groups
+        if task.plays_every_prompt and plays_groups and not self.episodes:
+            total *= config.group_size
         limits.EVAL_EPISODES.check(
             total, "With its samples, the evaluation has", "Lower --episodes."
         )

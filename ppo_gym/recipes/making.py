@@ -33,7 +33,8 @@ class SeedRuns:
         if not run.seed:
             raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
         limits.SEEDS.check(len(run.seed), "seed (--seed) has at least", "Give fewer.")
-        self._spec, self._jobs = find_spec(run.env_id), run.jobs
+        spec, self._jobs = find_spec(run.env_id), run.jobs
+        self._specs = [] if ":" in run.env_id else [spec]  # each job imports the others itself
         self._run_dir = given.get("run_dir")
         self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
         if len(self.settings) > 1 and self._run_dir is not None:
@@ -61,7 +62,7 @@ class SeedRuns:
         if self._jobs > 1 and "mlflow" in self.settings[0].get("log_to", ()):
             create_mlflow_store()
         jobs = {f"seed {x['seed']}": partial(_train, x, options) for x in self.settings}
-        return run_jobs(jobs, self._jobs, [self._spec])
+        return run_jobs(jobs, self._jobs, self._specs)
 
 
 @overload

@@ -12,7 +12,7 @@ from ppo_gym.algorithm.agent import Agent, AgentHooks, observation_device
 from ppo_gym.compute.actions import MASK, for_env, parts_of
 from ppo_gym.compute.observations import to_tensors
 from ppo_gym.compute.recurrence import States
-from ppo_gym.compute.tensors import Tree, map_leaves
+from ppo_gym.compute.trees import Tree, map_leaves
 from ppo_gym.data.messages import Prompt
 from ppo_gym.envs.wrappers import with_mask
 from ppo_gym.errors import InputError, brief, excerpt
@@ -73,6 +73,7 @@ class Policy:
         own = (
             (obs, None) if self.agent.initial_state is None else (obs["observation"], obs["state"])
         )
+        self.agent.check_mask(own[0])
         probabilities = self.agent.distribution.probabilities(self.agent.step(*own)[0])
         return unbatch(map_leaves(lambda x: x.cpu().numpy(), probabilities))
 
@@ -136,14 +137,21 @@ class Policy:
             is_known = isinstance(self.agent, agents.MLPAgent) and wanted is not None
             if is_known and not is_batch and np.size(value) != np.prod(wanted or ()):
                 raise ValueError(f"the shape {shape}")
+            if is_known and (array := np.asarray(value)).dtype.kind == "f":
+                if np.isnan(array).any():
+                    raise ValueError("it has a NaN")
+                if np.dtype(part.dtype).kind in "iu" and (array % 1).any():
+                    raise ValueError("it has fractions, and pixels are scaled here")
 
         try:
             if isinstance(space, spaces.Dict | spaces.Tuple) or space.shape is not None:
                 map_leaves(count, parts_of(space), observation)
+            if len(counts) > 1:
+                raise ValueError("its parts and its mask must have as many rows")
             [rows] = counts or {None}
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(
                 f"This is no observation of {excerpt(space)}, and no batch of them ({brief(error)})"
-                ". Wrap the env as the run did."
+                ". Pass what the run's env gave, after its wrappers."
             ) from error
         return rows

@@ -12,7 +12,7 @@ from ppo_gym.compute.observations import as_batch
 from ppo_gym.data.messages import Messages, Prompt, checked_prompt
 from ppo_gym.errors import InputError
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.settings import Values
+from ppo_gym.settings import Values, checked
 
 if TYPE_CHECKING:
     from ppo_gym.envs.text_env import TextEnv
@@ -21,7 +21,6 @@ _KEPT = (
     *("chat_template", "chat_template_kwargs", "system_prompt", "max_new_tokens"),
     *("stop_strings", "keep_special_tokens", "max_turns", "call_timeout"),
 )
-_CODE = ("tools", "environment_factory")
 _LONGEST_PROMPT = 8192
 
 
@@ -41,12 +40,17 @@ class Speaker:
         settings["end_tokens"] = [x for x in recorded["end_tokens"] if x < env["action_space"]["n"]]
         settings["choices"] = recorded.get("choices", ())
         if recorded.get("tools"):
-            if not env["rebuildable"]:
+            if env["kwargs"].get("environment_factory"):
+                missing = (
+                    f"The tools of {folder.path} belong to an environment, which needs a row of "
+                    "the task. Use ppo-gym eval --replies, or pass generate(tools=[...])."
+                )
+            elif not env["rebuildable"]:
                 missing = f"The tools of {folder.path} are from a script. Pass them as tools=[...]."
             elif not trust_code:
                 missing = f"{folder.path} has tools, which are code. To run them, add --trust-code."
             else:
-                settings |= {name: env["kwargs"][name] for name in _CODE if name in env["kwargs"]}
+                settings["tools"] = env["kwargs"].get("tools", ())
         return cls(agent, settings, missing)
 
     @property
@@ -64,6 +68,7 @@ class Speaker:
         tools: Sequence[Callable[..., object]] | None = None,
     ) -> Messages:
         """All that follows the prompt: any calls and their results, and last the reply."""
+        checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
         self._prompt = checked_prompt(prompt, "The prompt")
         env, cache = self._env(max_new_tokens, tools), dict[str, Any]()
         observation, info = env.reset()
@@ -96,7 +101,7 @@ class Speaker:
             settings, tokenizer = dict(self._settings), self.agent.tokenizer
             settings |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
             settings |= {"tools": tools} if tools else {}
-            if not any(map(settings.get, _CODE)):
+            if not settings.get("tools"):
                 settings["max_turns"] = 1
             context = context_beside(tokenizer)
             room = max(context - settings["max_new_tokens"], context // 2)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import gymnasium as gym
 
+from ppo_gym.envs.suites import MINIGRID_FEATURES
 from ppo_gym.envs.user_code import import_named
 from ppo_gym.errors import InputError, brief, excerpt
 
@@ -43,17 +44,14 @@ class NamedWrapper:
     @property
     def is_trusted(self) -> bool:
         """Whether a stranger's run may name it."""
+        if str(self) == MINIGRID_FEATURES:
+            return True
         if self.location not in (*_OURS, _GYMNASIUMS) or self.name in _WRITE_OR_SHOW:
             return False
         named = self._named()
         return isinstance(named, type) and issubclass(named, gym.Wrapper)
 
     def __call__(self, env: gym.Env) -> gym.Env:
-        if self.location.startswith(_GYMNASIUMS) and self.name in _UNSAVED:
-            raise InputError(
-                f"{self.name} keeps statistics that no checkpoint holds, so the policy would not "
-                f"work afterwards. Use {_UNSAVED[self.name]} in its place."
-            )
         args, kwargs = self._arguments()
         try:
             wrapped = self._named()(env, *args, **kwargs)
@@ -66,6 +64,14 @@ class NamedWrapper:
             raise InputError(
                 f"The wrapper {self.name} gave {excerpt(wrapped)}. Make it give an env."
             )
+        layer = wrapped
+        while isinstance(layer, gym.Wrapper) and layer is not env:
+            if (kind := type(layer).__name__) in _UNSAVED:
+                raise InputError(
+                    f"{kind} keeps statistics that no checkpoint holds, so the policy would not "
+                    f"work afterwards. Use {_UNSAVED[kind]} in its place."
+                )
+            layer = layer.env
         return wrapped
 
     def _named(self) -> Callable[..., object]:

@@ -8,7 +8,8 @@ import zlib
 import numpy as np
 
 from ppo_gym.algorithm.stepping import Stepper
-from ppo_gym.compute.actions import Composite, for_env, leaves, row_format
+from ppo_gym.compute.actions import Composite, for_env, row_format
+from ppo_gym.compute.trees import leaves
 
 
 class ActionLog:

@@ -20,7 +20,8 @@ def space_to_json(space: Space) -> Values:
             return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
         case spaces.Dict():
             parts = {key: space_to_json(part) for key, part in space.items()}
-            return {"type": "Dict", "spaces": parts}
+            numbers = {"int_keys": keys} if (keys := [x for x in parts if type(x) is int]) else {}
+            return {"type": "Dict", "spaces": parts, **numbers}  # JSON makes text of keys
         case spaces.Tuple():
             return {"type": "Tuple", "spaces": [space_to_json(part) for part in space]}
     return {"type": type(space).__name__}
@@ -41,7 +42,9 @@ def space_from_json(data: Values) -> Space:
             )
             return spaces.Box(low, high, dtype=data["dtype"])
         case "Dict":
-            return spaces.Dict([(key, space_from_json(x)) for key, x in data["spaces"].items()])
+            keys = {str(key): key for key in data.get("int_keys", ())}
+            parts = data["spaces"].items()
+            return spaces.Dict([(keys.get(key, key), space_from_json(x)) for key, x in parts])
         case "Tuple":
             return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
     return Space()

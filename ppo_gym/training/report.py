@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from numbers import Real
@@ -16,7 +17,7 @@ from ppo_gym.algorithm.env import FinalInfo
 from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.analysis.trace import Trace, Tracer
 from ppo_gym.compute import ranks
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.training.trainer import Trainer
 
 
@@ -61,6 +62,13 @@ def report_on(
         metrics["charts/left_out"] = left_out / (left_out + len(episodes))
     if ppo.config.refill_groups:
         metrics["charts/dropped"] = sum(ranks.all_gather(len(buffer.dropped))) / len(episodes)
+    if batch.is_masked is not None and batch.is_masked.all():
+        warnings.warn(
+            "Every episode of a rollout ran into its limit, so under mask_truncated it taught "
+            "nothing. Raise max_new_tokens (--max-new-tokens), or the env's time limit.",
+            InputWarning,
+            stacklevel=1,
+        )
     speed = {
         "time/envs": ppo.collector.stepper.seconds,
         "time/total": ppo.seconds,

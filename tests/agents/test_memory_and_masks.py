@@ -17,7 +17,7 @@ import ppo_gym
 from control_envs import Doors
 from helpers import Countdown, make_ppo, mlp_for, vector, weights_of
 from ppo_gym import InputError
-from ppo_gym.compute.actions import leaves
+from ppo_gym.compute.trees import leaves
 from ppo_gym.envs import ActionMask
 
 DOORS, WORKSHOP = (f"{control_envs.__file__}:{name}" for name in ("Doors", "Workshop"))

@@ -146,3 +146,17 @@ def test_a_control_run_does_not_talk(cli, refusal):
     assert "no language model" in refusal("chat run")
     with pytest.raises(ppo_gym.InputError, match="predict"):
         ppo_gym.load("run").generate("Hello")
+
+
+def test_every_new_prompt_is_played_under_a_reward_that_compares_groups(cli, train_text):
+    Path("check.py").write_text("def score(completions, group_ids): return [0.0] * len(group_ids)")
+    Path("new.txt").write_text("gg\nff\nee")
+    cli(f"{train_text} --reward check.py:score --recipe grpo")
+    evaluation = ppo_gym.evaluate("run", prompts="new.txt", trust_code=True)
+    assert {x.info["prompt"] for x in evaluation.episodes} == {"gg", "ff", "ee"}
+
+
+def test_a_run_that_plays_as_a_model_keeps_its_checkpoints_and_its_sampling(run, refusal):
+    task = "eval ppo_gym/Text-v0 --prompts prompts.txt --reward check.py:score --model run"
+    assert "99" in refusal(f"{task} --checkpoint 99")
+    assert "samples as it was trained" in refusal(f"{task} --temperature 2")

@@ -113,3 +113,23 @@ def test_a_run_may_not_name_a_wrapper_that_writes(cli, refusal):
         config.read_text().replace("TimeAwareObservation", "RecordVideo('elsewhere')")
     )
     assert "--trust-code" in refusal("eval run")
+
+
+def test_a_grid_of_floats_is_filmed(cli):
+    cli(f"train MinAtar/Breakout-v1 {SHORT} --num-iterations 1 --run-dir run")
+    cli("eval run --video game.gif")
+    assert Image.open("game.gif").size == (200, 200)
+
+
+def test_a_function_cannot_bring_in_a_normaliser(refusal):
+    Path("mine.py").write_text(
+        "from gymnasium.wrappers import *\n"
+        "def usual(env): return TimeLimit(NormalizeObservation(env), 9)"
+    )
+    assert "--norm-obs" in refusal("train CartPole-v1 --wrap mine.py:usual")
+
+
+def test_a_category_out_of_range_is_refused():
+    agent = MLPAgent(gym.spaces.MultiDiscrete([3, 3]), gym.spaces.Discrete(2))
+    with pytest.raises(ppo_gym.InputError, match="not in MultiDiscrete"):
+        agent.value(torch.tensor([[3, 1]]))

@@ -1,0 +1,23 @@
+"""The dicts and tuples that observations and actions nest their arrays in. It needs no torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+Tree = Any
+"""An array or a tensor, or dicts and tuples of them, nested as a Gymnasium space is."""
+
+
+def map_leaves(function: Callable[..., object], *trees: Tree) -> Tree:
+    """Apply `function` to the arrays that stand at the same place in each of `trees`."""
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees)
+
+
+def leaves(tree: Tree) -> list[Tree]:
+    found: list[Tree] = []
+    map_leaves(found.append, tree)
+    return found
