@@ -14,6 +14,7 @@ config = PPOConfig(
     learning_rate=3.5e-4,
     gae_lambda=1.0,
     kl_coef=0.007,
+    adam_epsilon=1e-8,
     eval_episodes=64,
     seed=1,
 )

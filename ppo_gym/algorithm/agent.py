@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.losses import PolicyBatch
-from ppo_gym.compute import ranks, sharding
+from ppo_gym.compute import sharding
 from ppo_gym.compute.observations import Batch, StackedStore, Store
 from ppo_gym.compute.recurrence import Sequences as Sequences
 from ppo_gym.compute.recurrence import SequenceStore
@@ -116,15 +116,9 @@ def place(agent: Agent, device: torch.device, shard: bool) -> None:
     module, hooks = module_of(agent), AgentHooks.of(agent)
     # Dropout would make the same action's probability differ between sampling and the update.
     module.eval()
-    if hooks.is_sharded:
-        return
-    shard = shard and ranks.world_size() > 1
-    module.to("cpu" if shard else device)  # whole, it may not fit on the device
-    ranks.broadcast([*module.parameters(), *module.buffers()])
-    if shard:
+    if not hooks.is_sharded:
         passes = ["act", "evaluate", "value"] + (["log_prob"] if hooks.log_prob else [])
-        sharding.shard(module, hooks.blocks_to_shard(), passes, device)
-        vars(module)["is_sharded"] = True
+        sharding.place(module, device, hooks.blocks_to_shard if shard else None, passes)
 
 
 def module_of(agent: Agent) -> nn.Module:

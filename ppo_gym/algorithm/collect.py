@@ -19,6 +19,7 @@ from ppo_gym.compute.observations import Store, to_tensors
 from ppo_gym.compute.recurrence import States
 from ppo_gym.compute.seeding import derive_seed
 from ppo_gym.compute.sharding import lockstep
+from ppo_gym.compute.tensors import check_finite
 from ppo_gym.errors import InputError
 
 _NO_ACTIONS, _FIRST_ENV = np.empty(0), np.zeros(1, int)
@@ -128,7 +129,7 @@ class Collector:
         buffer.finish(stepper.obs, whole_episodes)
         if self.on_rollout and not whole_episodes:
             self.on_rollout(buffer.all_actions.cpu().numpy(), seed if resets else None)
-        _check_finite(buffer)
+        check_finite(buffer.rewards, buffer.log_probs)
         buffer.episodes = self._finished_episodes(buffer)
         return buffer
 
@@ -140,18 +141,3 @@ class Collector:
             Episode(float(scores[i]), int(lengths[i]), buffer.final_infos[i])
             for i in np.flatnonzero(buffer.valid.numpy()[ends])
         ]
-
-
-def _check_finite(buffer: RolloutBuffer) -> None:
-    if not buffer.rewards.isfinite().all():
-        t, env = (~buffer.rewards.isfinite()).nonzero()[0].tolist()
-        raise InputError(
-            f"Env {env} gave the reward {float(buffer.rewards[t, env])} at step {t} of a rollout. "
-            "Make the environment return finite rewards."
-        )
-    if not buffer.log_probs.isfinite().all():
-        t, env = (~buffer.log_probs.isfinite()).nonzero()[0].tolist()
-        raise InputError(
-            f"The action of env {env} at step {t} of a rollout has no finite log-prob. Check "
-            "that the env's observations are finite, and lower the learning rate."
-        )

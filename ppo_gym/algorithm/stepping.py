@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from ppo_gym.algorithm.env import EnvHooks, Info, Metadata, ResetOptions, StepInfo
 from ppo_gym.compute.actions import Filler
-from ppo_gym.compute.trees import Tree, map_leaves
+from ppo_gym.compute.trees import Tree, info_of, map_leaves
 from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
 
 
@@ -121,18 +121,7 @@ class Stepper:
 
     def _final(self, env: int, infos: Info | list[Info]) -> Final:
         if self._mode != AutoresetMode.SAME_STEP:
-            return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos))
+            return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), info_of(env, infos))
         if isinstance(infos, list):
             return Final(infos[env]["final_obs"], infos[env].get("final_info", {}))
-        return Final(infos["final_obs"][env], _info_of(env, infos.get("final_info", {})))
-
-
-def _info_of(env: int, infos: Info | list[Info]) -> Info:
-    """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
-    if isinstance(infos, list):  # under DictInfoToList
-        return infos[env]
-    return {
-        key: _info_of(env, value) if isinstance(value, dict) else value[env]
-        for key, value in infos.items()
-        if f"_{key}" in infos and infos[f"_{key}"][env]
-    }
+        return Final(infos["final_obs"][env], info_of(env, infos.get("final_info", {})))

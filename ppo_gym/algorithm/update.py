@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -33,11 +33,9 @@ from ppo_gym.compute import ranks
 from ppo_gym.compute.batching import micro_batches, minibatches
 from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.compute.sharding import lockstep
-from ppo_gym.compute.tensors import take, to_device
+from ppo_gym.compute.tensors import check_shapes, take, to_device
 from ppo_gym.compute.update_log import UpdateLog
 from ppo_gym.errors import InputError, InputWarning
-
-_WAY_OUT = "Lower the learning rate, and check the scale of the rewards and observations."
 
 
 class Learner:
@@ -68,7 +66,7 @@ class Learner:
         """All valid steps of a rollout, with what an advantage estimator made of it."""
         advantages, returns = estimate if isinstance(estimate, tuple) else (estimate, None)
         estimated = [advantages] if returns is None else [advantages, returns]
-        _check_shapes(
+        check_shapes(
             estimated, buffer.valid.shape, "The advantage estimator must give [steps, envs] tensors"
         )
         if returns is not None and values is None:
@@ -150,7 +148,7 @@ class Learner:
                     log.skip_minibatch()
             if config.target_kl is not None and log.last_approx_kl() > config.target_kl:
                 break
-        _report_skipped(log)
+        log.report_skipped()
         if not critic_only:
             self._update_statistics(buffer)
         return log.means()
@@ -215,12 +213,12 @@ class Learner:
         """policy loss + vf_coef x value loss - ent_coef x entropy, at each of `steps`."""
         config, shape = self._config, (len(steps),)
         scores = self._agent.evaluate(buffer.batch(steps), take(buffer.actions, steps))
-        _check_shapes(scores, shape, "agent.evaluate must give one number per step")
+        check_shapes(scores, shape, "agent.evaluate must give one number per step")
         log_prob, entropy, value = scores
 
         result = self._policy_loss(replace(batch, log_prob=log_prob))
         losses, metrics = result if isinstance(result, tuple) else (result, {})
-        _check_shapes([losses], shape, "policy_loss must give one number per step")
+        check_shapes([losses], shape, "policy_loss must give one number per step")
         log.add(**{name: torch.as_tensor(x).flatten() for name, x in metrics.items()})
         log.add(log_ratio=log_prob.detach() - batch.old_log_prob)
         log.add(policy_loss=losses, entropy=entropy)
@@ -248,23 +246,3 @@ def _select(batch: PolicyBatch, steps: np.ndarray) -> PolicyBatch:
 
 def _normalized(batch: PolicyBatch) -> PolicyBatch:
     return replace(batch, advantage=ranks.apply_globally(normalize, batch.advantage))
-
-
-def _report_skipped(log: UpdateLog) -> None:
-    if not log.norms:
-        raise InputError(
-            "The gradient is not finite in any minibatch, so training stopped before it reached "
-            f"the weights. {_WAY_OUT}"
-        )
-    if log.skipped:
-        message = f"A minibatch was skipped because its gradient is not finite. {_WAY_OUT}"
-        warnings.warn(message, InputWarning, stacklevel=1)
-
-
-def _check_shapes(results: Iterable[object], shape: tuple[int, ...], rule: str) -> None:
-    """A `[steps, 1]` result would broadcast against `[steps]` and train on nonsense in silence."""
-    for result in results:
-        if not isinstance(result, Tensor):
-            raise InputError(f"{rule}, of shape {list(shape)}, not a {type(result).__name__}.")
-        if result.shape != shape:
-            raise InputError(f"{rule}, of shape {list(shape)}, not {list(result.shape)}.")

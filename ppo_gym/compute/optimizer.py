@@ -42,7 +42,7 @@ class Optimizer:
         self.steps = 0
         self._flat = torch.empty(0)
         self._flat_groups: dict[tuple[float, float], list[_State]] = {}
-        self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
+        self._max_grad_norm, self.epsilon = max_grad_norm, epsilon
         # For each weight: what its learning rate is multiplied by, and its decay.
         self._options = {
             name: (1.0, weight_decay * (w.ndim > 1)) for name, w in self.weights.items()
@@ -135,7 +135,7 @@ class Optimizer:
             lr=learning_rate,
             beta1=0.9,
             beta2=0.999,
-            eps=self._epsilon,
+            eps=self.epsilon,
             weight_decay=decay,
             decoupled_weight_decay=decay > 0,
             amsgrad=False,

@@ -106,3 +106,18 @@ def _gathered(tensor: "DTensor") -> Tensor:
     padded = own.new_zeros(-(-len(tensor) // ranks.world_size()), *tensor.shape[1:])
     padded[: len(own)] = own
     return ranks.gather_cat(padded)[: len(tensor)].cpu()
+
+
+def place(
+    module: nn.Module,
+    device: torch.device,
+    blocks: Callable[[], list[nn.Module]] | None,
+    passes: list[str],
+) -> None:
+    """With the same weights on every rank or, given `blocks`, split over them."""
+    blocks = blocks if ranks.world_size() > 1 else None
+    module.to("cpu" if blocks else device)  # whole, it may not fit on the device
+    ranks.broadcast([*module.parameters(), *module.buffers()])
+    if blocks:
+        shard(module, blocks(), passes, device)
+        vars(module)["is_sharded"] = True

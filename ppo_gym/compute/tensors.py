@@ -1,8 +1,12 @@
-"""Small operations on tensors."""
+"""Small operations on tensors, and checks of those that come from a user's code."""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ppo_gym.errors import InputError
 
 _CPU = torch.device("cpu")
 
@@ -25,3 +29,28 @@ def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
     saved = module.state_dict(keep_vars=True)
     weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
     return weights | {name: buffer for name, buffer in module.named_buffers() if name in saved}
+
+
+def check_shapes(results: Iterable[object], shape: tuple[int, ...], rule: str) -> None:
+    """A `[steps, 1]` result would broadcast against `[steps]` and train on nonsense in silence."""
+    for result in results:
+        if not isinstance(result, Tensor):
+            raise InputError(f"{rule}, of shape {list(shape)}, not a {type(result).__name__}.")
+        if result.shape != shape:
+            raise InputError(f"{rule}, of shape {list(shape)}, not {list(result.shape)}.")
+
+
+def check_finite(rewards: Tensor, log_probs: Tensor) -> None:
+    """Of a rollout, each `[steps, envs]`."""
+    if not rewards.isfinite().all():
+        t, env = (~rewards.isfinite()).nonzero()[0].tolist()
+        raise InputError(
+            f"Env {env} gave the reward {float(rewards[t, env])} at step {t} of a rollout. "
+            "Make the environment return finite rewards."
+        )
+    if not log_probs.isfinite().all():
+        t, env = (~log_probs.isfinite()).nonzero()[0].tolist()
+        raise InputError(
+            f"The action of env {env} at step {t} of a rollout has no finite log-prob. Check "
+            "that the env's observations are finite, and lower the learning rate."
+        )

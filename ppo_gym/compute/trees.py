@@ -21,3 +21,14 @@ def leaves(tree: Tree) -> list[Tree]:
     found: list[Tree] = []
     map_leaves(found.append, tree)
     return found
+
+
+def info_of(env: int, infos: Tree) -> Tree:
+    """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
+    if isinstance(infos, list):  # under DictInfoToList
+        return infos[env]
+    return {
+        key: info_of(env, value) if isinstance(value, dict) else value[env]
+        for key, value in infos.items()
+        if f"_{key}" in infos and infos[f"_{key}"][env]
+    }

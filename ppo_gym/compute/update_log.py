@@ -1,11 +1,15 @@
 """The losses and diagnostics of one update, kept as tensors and reduced once, at the end."""
 
+import warnings
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from ppo_gym.compute import ranks
+from ppo_gym.errors import InputError, InputWarning
+
+_WAY_OUT = "Lower the learning rate, and check the scale of the rewards and observations."
 
 
 class UpdateLog:
@@ -30,6 +34,16 @@ class UpdateLog:
     def skip_minibatch(self) -> None:
         self.skipped += 1
         self._pending = []
+
+    def report_skipped(self) -> None:
+        if not self.norms:
+            raise InputError(
+                "The gradient is not finite in any minibatch, so training stopped before it "
+                f"reached the weights. {_WAY_OUT}"
+            )
+        if self.skipped:
+            message = f"A minibatch was skipped because its gradient is not finite. {_WAY_OUT}"
+            warnings.warn(message, InputWarning, stacklevel=1)
 
     def last_approx_kl(self) -> float:
         return float(_approx_kl(_all_ranks(self._log_ratios[-1]))) if self._log_ratios else 0.0

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
@@ -49,7 +50,7 @@ def find_spec(env_id: str) -> EnvSpec:
                 "run the command in its folder."
             ) from error
         if isinstance(named, type) and issubclass(named, gym.Env):
-            return EnvSpec(name, entry_point=named)
+            return EnvSpec(name, entry_point=cast(Any, named))
     try:
         if family := suite_of(name):
             return family.spec(name)
@@ -105,7 +106,7 @@ def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
         kwargs = kwargs | {key: _absolute(kwargs[key]) for key in _PATHS if key in kwargs}
         kwargs |= {x: portable_source(kwargs[x]) for x in _DATA if isinstance(kwargs.get(x), str)}
     with _making(spec), _signals_for_workers(kwargs.get("vectorization_mode") == "async"):
-        wrappers = {"wrappers": _wrappers(kwargs)} if "wrappers" in kwargs else {}
+        wrappers: Values = {"wrappers": _wrappers(kwargs)} if "wrappers" in kwargs else {}
         envs = gym.make_vec(spec, num_envs, **kwargs | wrappers)
     if envs.spec and wrappers:
         envs.spec.kwargs["wrappers"] = list(kwargs["wrappers"])  # by name, to be recorded

@@ -13,6 +13,7 @@ import gymnasium as gym
 
 from ppo_gym.algorithm.config import BUDGETS, PPOConfig, merge_layers
 from ppo_gym.algorithm.losses import SURROGATES
+from ppo_gym.envs.suites import suite_of
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
@@ -64,7 +65,7 @@ def resume(
         return _resume(path, changes, callbacks, trust_code)
     each = {run.name: partial(_resume, run, changes, callbacks, trust_code) for run in runs}
     env_id = RunFolder.open(runs[0]).config.get("env", {}).get("id")
-    envs = [gym.registry[env_id]] if env_id in gym.registry else []
+    envs = [gym.registry[env_id]] if env_id in gym.registry and not suite_of(env_id) else []
     return run_jobs(each, checked("jobs", jobs, int, at_least=1), envs)
 
 

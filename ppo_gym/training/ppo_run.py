@@ -3,17 +3,21 @@
 import time
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ppo_gym.algorithm.agent import module_of
 from ppo_gym.algorithm.buffer import Episode
+from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.compute import ranks
 from ppo_gym.compute.sharding import full_tensors
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
 from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.format import read_config
+from ppo_gym.runs.paths import user_path
 from ppo_gym.settings import Values, name_and_flag
 from ppo_gym.training import console
 from ppo_gym.training.callbacks import (
@@ -60,6 +64,8 @@ def train(
     callbacks: Sequence[Callback[Report]],
     allow_changes: bool,
 ) -> Result:
+    if resume and not allow_changes:
+        _keep_usual_epsilon(ppo)
     config, started = ppo.config, time.perf_counter()
     callbacks = checked_callbacks(callbacks)
     if ppo.iteration and not resume:
@@ -93,6 +99,19 @@ def train(
         before = {"before": result.before} if result.before else {}
         session.say(console.summary(before | {"after": result.after}))
     return result
+
+
+def _keep_usual_epsilon(ppo: Trainer) -> None:
+    """A script that takes a preset may now get another epsilon than its run began with."""
+    run_dir, usual = ppo.config.run_dir, PPOConfig().resolved().adam_epsilon
+    if run_dir is None or ppo.config.adam_epsilon == usual:
+        return
+    with suppress(InputError):  # claiming the folder will say what is wrong
+        if read_config(user_path(run_dir)).get("ppo", {}).get("adam_epsilon") == usual:
+            ppo.config = replace(ppo.config, adam_epsilon=usual)
+            ppo.learner.optimizer.epsilon = usual
+            message = f"The run keeps its adam_epsilon of {usual:g}. allow_changes=True changes it."
+            warnings.warn(message, InputWarning, stacklevel=1)
 
 
 class _Run:
