@@ -12,7 +12,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ppo_gym.compute.devices import check_device
+from ppo_gym.compute.devices import choose_device
 from ppo_gym.data.messages import Conversation, Messages, Prompt
 from ppo_gym.envs.judged import JudgeInput
 from ppo_gym.errors import InputError, InputWarning
@@ -40,7 +40,8 @@ class ClassifierReward:
     A model with a chat template reads the episode in that. The weights load at the first call.
 
     - `model`: a name on huggingface.co, or a folder.
-    - `device`: a torch device. None takes this process's CUDA device, or the CPU.
+    - `device`: a torch device. None takes the agent's if this is one of an env's rewards, and
+      otherwise this process's CUDA device or the CPU.
     - `fast_paths`: use faster layers that compute the same. With False, the model stays as
       transformers loads it.
     """
@@ -54,9 +55,11 @@ class ClassifierReward:
     ) -> None:
         self.__name__ = os.path.basename(os.path.normpath(model))
         self._source = portable_name(model)
-        self._device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if device is not None:
-            check_device(device)
+        # With its number, because a worker thread does not know which CUDA device is this rank's.
+        self._device = str(
+            choose_device(device or ("auto" if torch.cuda.is_available() else "cpu"))
+        )
+        self._has_own_device = device is not None
         self._fast_paths = checked("fast_paths", fast_paths, bool)
         config = load_config(model, "reward model")
         kinds = config.architectures or ["ForSequenceClassification"]
@@ -97,6 +100,11 @@ class ClassifierReward:
     def check(self, conversation: Conversation) -> None:
         """Raises if its template cannot show this, without loading the weights."""
         self._input("", "", conversation)
+
+    def follow(self, device: str) -> None:
+        if not self._has_own_device and device != self._device:
+            self._device = device
+            vars(self).pop("_model", None)
 
     def __deepcopy__(self, memo: dict) -> "ClassifierReward":
         return self  # Gymnasium deep-copies an env's arguments whenever its spec is read

@@ -82,10 +82,13 @@ class Rewards:
         self._settings, self._caller = settings, caller
         self._warned = False
 
+    @property
+    def models(self) -> list[ClassifierReward]:
+        return [x for x in self.functions.values() if isinstance(x, ClassifierReward)]
+
     def fingerprints(self) -> list[int]:
         """Of the reward models that are folders."""
-        models = [x for x in self.functions.values() if isinstance(x, ClassifierReward)]
-        return [model.fingerprint for model in models if model.fingerprint is not None]
+        return [model.fingerprint for model in self.models if model.fingerprint is not None]
 
     @property
     def compare_groups(self) -> bool:
@@ -112,9 +115,8 @@ class Rewards:
         return {name for name in names for keys in taken if any(same_name(name, x) for x in keys)}
 
     def check_conversation(self, conversation: Conversation) -> None:
-        for function in self.functions.values():
-            if isinstance(function, ClassifierReward):
-                function.check(conversation)
+        for model in self.models:
+            model.check(conversation)
 
     def __call__(
         self, columns: Columns, chats: Sequence[Conversation | None], groups: Sequence[int]

@@ -49,7 +49,7 @@ class TextSettings(Settings):
     """Share the replies among this many calls of a reward function, side by side. For a
     function that waits on a server or a subprocess."""
     reward_device: str | None = None
-    """The torch device of reward models. None takes this process's CUDA device, or the CPU."""
+    """The torch device of reward models. None takes the agent's."""
     fast_paths: bool = True
     """Give reward models faster layers that compute the same. Without, they stay as transformers
     loads them."""

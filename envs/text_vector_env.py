@@ -132,6 +132,12 @@ class TextVectorEnv(VectorEnv):
             return None
         return tuple(map(self._task.render, self._episodes))
 
+    def set_device(self, device: str) -> None:
+        """PPO tells the agent's, and reward models that were given none follow it."""
+        if self._task.rewards is not None:
+            for model in self._task.rewards.models:
+                model.follow(device)
+
     def set_progress(self, iteration: int, iterations: int) -> None:
         """PPO tells how far it is, and rewards read that from `trainer_state`."""
         if self._task.rewards is not None:

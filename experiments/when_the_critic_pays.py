@@ -19,6 +19,7 @@ from ppo_gym.envs import TextVectorEnv
 
 METHODS = {"PPO": "gae", "GRPO": "grpo", "discounted returns": "reinforce"}
 EPISODES, SEEDS = 32, (1, 2, 3)
+CRITIC_RATE = 3  # times the learning rate, because a new head has all to learn
 DOORS = {"dog": "north", "pen": "south", "car": "east", "tea": "west"}
 DOORS |= {"hat": "south", "sun": "east", "box": "west", "map": "north"}
 WAYS = sorted(set(DOORS.values()))
@@ -36,15 +37,15 @@ class Echo:
 
 
 class Quiz:
-    """Twelve questions, each paid at once. No answer changes what follows."""
+    """Ten questions, each paid at once. No answer changes what follows."""
 
     def start(self, rng):
-        self.words = list(rng.choice(list(DOORS), 12))
-        return f"{self.words[0]}"
+        self.words = list(rng.choice(list(DOORS), 10))
+        return f" {self.words[0]}"
 
     def respond(self, reply):
         is_right = reply.strip() == DOORS[self.words.pop(0)]
-        return f" {self.words[0]}" if self.words else None, is_right / 12
+        return f" {self.words[0]}" if self.words else None, is_right / 10
 
 
 class Rooms:
@@ -66,7 +67,9 @@ class Rooms:
 
 
 def tiny(seed, critic):
-    core = Tokenizer(models.WordLevel({x: i for i, x in enumerate([".", *DOORS, *WAYS])}, "."))
+    core = Tokenizer(
+        models.WordLevel({x: i for i, x in enumerate([".", *DOORS, *WAYS, *"0123456"])}, ".")
+    )
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=".")
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
@@ -81,18 +84,18 @@ def pretrained(seed, critic):
 
 
 ONE_TURN = {"max_new_tokens": 6, "max_turns": 1}
-MANY_TURNS = {"choices": WAYS, "max_new_tokens": 2, "max_turns": 12}
+MANY_TURNS = {"choices": WAYS, "max_new_tokens": 2, "max_turns": 10}
 # fmt: off
 TASKS = {
     #         dialogue  model    episode     score  gamma lambda  iterations  learning rates
     "echo":  (Echo,  tiny,       ONE_TURN,   0.8,   1.0,  0.95,   80,  (1e-3, 3e-3, 1e-2)),
-    "quiz":  (Quiz,  tiny,       MANY_TURNS, 0.8,   0.5,  0.5,    80,  (1e-3, 3e-3, 1e-2)),
-    "rooms": (Rooms, pretrained, MANY_TURNS, 0.7,   0.9,  0.5,    40,  (1e-4, 3e-4, 1e-3)),
+    "quiz":  (Quiz,  pretrained, MANY_TURNS, 0.8,   0.5,  0.5,    40,  (1e-4, 3e-4, 1e-3)),
+    "rooms": (Rooms, tiny,       MANY_TURNS, 0.8,   0.95, 0.5,    80,  (1e-3, 3e-3, 1e-2)),
 }
 # fmt: on
 
 
-def episodes_to_score(task, method, learning_rate, seed):
+def episodes_to_score(task, method, learning_rate, seed, most=math.inf):
     """Until the last 64 training episodes average the score. Infinite if they never do."""
     dialogue, new_agent, episode, score, gamma, gae_lambda, iterations, _ = TASKS[task]
     agent = new_agent(seed, "shared" if method == "PPO" else "none")
@@ -102,6 +105,7 @@ def episodes_to_score(task, method, learning_rate, seed):
         gamma=gamma,
         gae_lambda=gae_lambda,
         learning_rate=learning_rate,
+        critic_rate_factor=CRITIC_RATE,
         anneal_lr=False,
         num_iterations=iterations,
         kl_coef=0.0,
@@ -112,15 +116,26 @@ def episodes_to_score(task, method, learning_rate, seed):
     for report in PPO(envs, agent, config).iterate():
         scores += [episode.score for episode in report.episodes]
         if fmean(scores[-64:]) >= score:
-            return len(scores), -fmean(scores[-64:])
-    return math.inf, -fmean(scores[-64:])  # the last score decides between two that never arrive
+            return len(scores)
+        if len(scores) >= most:
+            break
+    return math.inf
+
+
+def best_rate(task, method):
+    """The middle one goes first, and the others stop once they have lost."""
+    low, middle, high = TASKS[task][-1]
+    counts = {}
+    for rate in (middle, high, low):
+        counts[rate] = episodes_to_score(task, method, rate, 0, min([math.inf, *counts.values()]))
+    return min(counts, key=counts.get)
 
 
 if __name__ == "__main__":
     print("| task | method | learning rate | episodes, by seed | median |\n|---|---|---|---|---|")
     for task in sys.argv[1:] or TASKS:
         for method in METHODS:
-            best = min(TASKS[task][-1], key=lambda rate: episodes_to_score(task, method, rate, 0))
-            counts = [episodes_to_score(task, method, best, seed)[0] for seed in SEEDS]
+            best = best_rate(task, method)
+            counts = [episodes_to_score(task, method, best, seed) for seed in SEEDS]
             listed = "; ".join(f"{count:,}" for count in counts)
             print(f"| {task} | {method} | {best:g} | {listed} | {median(counts):,} |", flush=True)

@@ -1,6 +1,11 @@
 """One PPO for classic control and language models. Importing it registers the `ppo_gym/` envs."""
 
+import os
+
 import lazy_loader
+
+if not os.path.isdir(os.path.join(__path__[0], "envs")):  # a clone without symbolic links
+    __path__.append(os.path.dirname(__path__[0]))
 
 from ppo_gym.envs.registration import register_envs
 from ppo_gym.version import __version__ as __version__

@@ -70,7 +70,7 @@ class PPO:
         wants_values = declared.critic if declared else config.uses_critic
         self._uses_critic = wants_values and agent.critic is not None
 
-        self._device = choose_device(config.device)
+        self._device = choose_device(config.device, AgentHooks.of(agent).prefers_cpu)
         ranks.join(self._device)
         with self._explaining_memory():
             place(agent, self._device, config.shard)

@@ -1,3 +1,4 @@
+import gc
 import signal
 from pathlib import Path
 
@@ -18,6 +19,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 @pytest.fixture(autouse=True)
 def _work_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _keep_collections_short():
+    """Building a run collects garbage, which would walk every library that a test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

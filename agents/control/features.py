@@ -17,6 +17,8 @@ KeyPath = tuple[str | int, ...]  # the keys that lead to a leaf of a nested obse
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 _SMALLEST_IMAGE, _LARGEST_GRID = 5, 16  # on a side
+_PIXEL_EPSILON = 0.05**2  # a pixel that has hardly varied is magnified 20 times at most
+_PIXEL_SAMPLE = 7  # frames are much alike, so the statistics take one in so many
 
 
 class Inputs(NamedTuple):
@@ -28,7 +30,12 @@ class Features(nn.Module):
     """Numbers are flattened and, if asked, normalised. Categories become one-hot."""
 
     def __init__(
-        self, space: Space, normalize: bool, grids: bool = False, skip: KeyPath | None = None
+        self,
+        space: Space,
+        normalize: bool,
+        grids: bool = False,
+        skip: KeyPath | None = None,
+        norm_pixels: bool = False,
     ) -> None:
         super().__init__()
         self._numbers: list[KeyPath] = []
@@ -59,6 +66,11 @@ class Features(nn.Module):
         self.size += numbers
         self.is_one_box = self._numbers == [()]  # of numbers: no image, and nothing nested
         self.normalizer = RunningMoments(numbers) if normalize and numbers else None
+        self.pixel_normalizers = nn.ModuleList(
+            RunningMoments(*sides, channels, epsilon=_PIXEL_EPSILON)
+            for channels, *sides in self.image_shapes
+            if norm_pixels
+        )
 
     def forward(self, obs: Tree) -> Inputs:
         parts = [_flat(_at(obs, path)) for path in self._bits]
@@ -69,6 +81,8 @@ class Features(nn.Module):
                 numbers = self.normalizer(numbers)
             parts.append(numbers)
         images = [read(_at(obs, path)) for path, read in self._images]
+        for i, normalizer in enumerate(self.pixel_normalizers):
+            images[i] = normalizer(images[i].movedim(1, -1)).movedim(-1, 1)
         if not parts:
             return Inputs(images[0].new_empty(images[0].shape[0], 0), images)
         return Inputs(_joined(parts), images)
@@ -76,6 +90,9 @@ class Features(nn.Module):
     def update_statistics(self, obs: Tree) -> None:
         if self.normalizer is not None:
             self.normalizer.update(self._raw_numbers(obs))
+        for normalizer, (path, read) in zip(self.pixel_normalizers, self._images, strict=False):
+            assert isinstance(normalizer, RunningMoments)
+            normalizer.update(read(_at(obs, path)[::_PIXEL_SAMPLE]).movedim(1, -1))
 
     def _raw_numbers(self, obs: Tree) -> Tensor:
         return _joined([_flat(_at(obs, path)) for path in self._numbers])
@@ -165,7 +182,8 @@ def _codes(grids: Tensor) -> Tensor:
 
 
 def _pixels(images: Tensor) -> Tensor:
-    return _channels_first(images) / 255
+    """In memory the channels are last, for which convolutions on a CPU are twice as fast."""
+    return _channels_first(images).movedim(1, -1).contiguous().movedim(-1, 1) / 255
 
 
 def _channels_first(images: Tensor) -> Tensor:

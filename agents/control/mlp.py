@@ -25,11 +25,13 @@ from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.compute.actions import MASK, parts_of
-from ppo_gym.compute.devices import explaining_memory
+from ppo_gym.compute.devices import explaining_memory, keep_freed_memory
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.compute.trees import Tree, leaves
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.settings import checked
+
+_SMALL = 10**6  # weights in the actor
 
 
 class MLPAgent(nn.Module):
@@ -44,11 +46,14 @@ class MLPAgent(nn.Module):
         hidden_sizes: Widths of the hidden layers, in the actor and in the critic.
         activation: What follows each hidden layer.
         norm_obs: Normalise Box observations by their running mean and variance.
+        norm_pixels: Do the same for each pixel of an image.
         log_std_init: For Box actions, the log of their first standard deviation.
-        recurrent: Give the policy and the critic a memory of the episode, `memory_size` wide.
+        recurrent: Give the policy and the critic a memory of the episode.
+        memory_size: The width of that memory.
         action_mask: Choose among the actions that the observation's `"action_mask"` allows.
         shared_trunk: The actor and the critic share their CNN and their memory.
-        cnn: For images from 36 pixels a side. With `cnn_precision="auto"` it may run in bf16.
+        cnn: For images from 36 pixels a side.
+        cnn_precision: `"auto"` runs the CNN in bf16 on a device that has the instructions.
         grids: Read a small grid of integers as codes, with a CNN. Left out, it is off, and warns
             if there is one.
         fast_paths: Sample and take gradients in NumPy where that is quicker.
@@ -70,6 +75,7 @@ class MLPAgent(nn.Module):
         hidden_sizes: Sequence[int] = MLPSettings.hidden_sizes,
         activation: Literal["tanh", "relu"] = MLPSettings.activation,
         norm_obs: bool = MLPSettings.norm_obs,
+        norm_pixels: bool = MLPSettings.norm_pixels,
         log_std_init: float = MLPSettings.log_std_init,
         recurrent: Literal["lstm", "gru"] | None = MLPSettings.recurrent,
         memory_size: int = MLPSettings.memory_size,
@@ -87,6 +93,7 @@ class MLPAgent(nn.Module):
                 "hidden_sizes": hidden_sizes,
                 "activation": activation,
                 "norm_obs": norm_obs,
+                "norm_pixels": norm_pixels,
                 "log_std_init": log_std_init,
                 "recurrent": recurrent,
                 "memory_size": memory_size,
@@ -111,14 +118,19 @@ class MLPAgent(nn.Module):
             )
             warnings.warn(message, InputWarning, stacklevel=2)
         mask = (MASK,) if action_mask else None
-        self.features = Features(observation_space, self.settings.norm_obs, bool(grids), mask)
+        self.features = Features(
+            observation_space, self.settings.norm_obs, bool(grids), mask, norm_pixels
+        )
         self.distribution = distribution_for(action_space, self.settings.log_std_init)
         self.defaults: dict[str, int] = {}
         if not self.features.image_shapes:
             self.defaults["num_threads"] = 1  # threads cost an MLP more than they save
+        elif fast_paths:
+            keep_freed_memory()
         widths = (self.features.size, *self.settings.hidden_sizes, self.distribution.size)
         weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise(widths))
         limits.MLP_WEIGHTS.check(weights, "The actor would have", self.memory_advice)
+        self.prefers_cpu = weights < _SMALL and not self.features.image_shapes
         with seeded(seed, torch.device("cpu"), 1), explaining_memory(self.memory_advice):
             # The small last layer starts the policy near uniform, whatever the observation.
             self.actor = Network(self.features, self.distribution.size, self.settings, 0.01)

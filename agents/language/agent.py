@@ -3,6 +3,8 @@
 import copy
 import os
 from collections.abc import Collection
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -57,6 +59,7 @@ class LanguageAgent(nn.Module):
         train_blocks: Train only this many transformer blocks, from the top, or all weights.
         lora_rank: Train LoRA adapters of this rank, in place of the weights.
         lora_alpha: The adapters are scaled by alpha / rank. None takes twice the rank.
+        frozen_dtype: Of the weights that are not trained. `"bf16"` halves their memory.
         gradient_checkpointing: Compute each block again in the backward pass, to save memory.
         precision: Of the trunk's arithmetic. `"auto"` takes bf16 where it is fast and safe.
         fast_paths: Use a key-value cache, faster layers and other shortcuts. Off, the model is
@@ -69,9 +72,9 @@ class LanguageAgent(nn.Module):
     observes_on_cpu = True  # it compares token ids there, and sends the device only the new ones
     is_sharded = False
     memory_advice = (
-        "Or set --gradient-checkpointing, --lora-rank or --train-blocks, lower --max-new-tokens "
-        "or --max-prompt-tokens, move the reward model with --reward-device, or --shard under "
-        "torchrun."
+        "Or set --gradient-checkpointing, --lora-rank, --train-blocks or --frozen-dtype, lower "
+        "--max-new-tokens or --max-prompt-tokens, move the reward model with --reward-device, or "
+        "--shard under torchrun."
     )
 
     def __init__(
@@ -89,6 +92,7 @@ class LanguageAgent(nn.Module):
         train_blocks: int | Literal["all"] = LanguageSettings.train_blocks,
         lora_rank: int | None = LanguageSettings.lora_rank,
         lora_alpha: float | None = LanguageSettings.lora_alpha,
+        frozen_dtype: Literal["fp32", "bf16"] = LanguageSettings.frozen_dtype,
         gradient_checkpointing: bool = LanguageSettings.gradient_checkpointing,
         precision: Literal["auto", "fp32", "bf16"] = LanguageSettings.precision,
         fast_paths: bool = LanguageSettings.fast_paths,
@@ -106,6 +110,7 @@ class LanguageAgent(nn.Module):
                 "train_blocks": train_blocks,
                 "lora_rank": lora_rank,
                 "lora_alpha": lora_alpha,
+                "frozen_dtype": frozen_dtype,
                 "gradient_checkpointing": gradient_checkpointing,
                 "precision": precision,
                 "fast_paths": fast_paths,
@@ -159,15 +164,19 @@ class LanguageAgent(nn.Module):
             if "decoder" not in cache:
                 cache["decoder"] = self._passes.new_decoder(self._trunk, self.is_sharded)
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
-        if "head" not in cache:
+        allowed = allowed_ids(obs, hidden.device)
+        is_truncated = self.settings.top_k or self.settings.top_p < 1
+        shortlist = None if is_truncated else self._shortlist(allowed)
+        if shortlist is None and "head" not in cache:
             cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
-        with cache["head"]():
-            log_probs = self._log_probs(hidden, allowed_ids(obs, hidden.device))
-        if self.settings.top_k or self.settings.top_p < 1:
+        with cache["head"]() if shortlist is None else nullcontext():
+            log_probs = self._log_probs(hidden, allowed, shortlist)
+        if is_truncated:
             obs[KEPT_IDS] = scoring.likeliest(log_probs, self.settings.top_k, self.settings.top_p)
             log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, obs[KEPT_IDS])
-        tokens = sample_categorical(log_probs, deterministic)
-        log_prob = log_prob_of(log_probs, tokens)
+        choice = sample_categorical(log_probs, deterministic)
+        log_prob = log_prob_of(log_probs, choice)
+        tokens = choice if shortlist is None else shortlist[choice]
         if self.critic is not None and self.critic.trunk is None:
             return tokens, log_prob, self.critic(hidden.float())
         return tokens, log_prob
@@ -243,14 +252,16 @@ class LanguageAgent(nn.Module):
         if adapter and not has_adapter:
             raise InputError("This model was trained without LoRA, so it has no adapter to export.")
         model = self.model
-        if has_adapter and not adapter:
-            model = lora.merged(model)
+        if not adapter:
+            model = in_dtype(lora.merged(model) if has_adapter else model, dtype)
+        elif dtype != "fp32":
+            model = in_dtype(model, dtype)
         if end_tokens is None:
             end_tokens = usual_end_tokens(self.tokenizer)
         sampling = {"do_sample": True, "temperature": self.settings.temperature}
         sampling |= {"top_k": self.settings.top_k or 0, "top_p": self.settings.top_p}
         sampling |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
-        save_model(in_dtype(model, dtype), self.tokenizer, Path(folder), end_tokens, sampling)
+        save_model(model, self.tokenizer, Path(folder), end_tokens, sampling)
 
     @property
     def _lm(self) -> PreTrainedModel:
@@ -272,8 +283,12 @@ class LanguageAgent(nn.Module):
         """The trunk's output, and the scores of the actions."""
         with self._passes.around_policy(self._lm, self.is_sharded):
             hidden = self._hidden(self._trunk, batch)
+            width = self._vocabulary_size
+            if (shortlist := self._shortlist(batch.allowed)) is not None:
+                width, actions = len(shortlist), scoring.places_in(shortlist, actions)
+            log_probs_of = partial(self._log_probs, shortlist=shortlist)
             scores = scoring.score_actions(
-                self._log_probs, hidden, actions, batch.allowed, self._vocabulary_size, with_entropy
+                log_probs_of, hidden, actions, batch.allowed, width, with_entropy
             )
         return hidden, scores
 
@@ -282,14 +297,20 @@ class LanguageAgent(nn.Module):
         with self._autocast():
             return self._passes.hidden(trunk, batch, self.is_sharded)
 
-    def _log_probs(self, hidden: Tensor, allowed: Tensor | None) -> Tensor:
-        """`[rows, vocabulary]`. The logits stay in fp32, where bf16 would do the most harm."""
-        model = self._lm
+    def _shortlist(self, allowed: Tensor | None) -> Tensor | None:
+        return None if self.is_sharded else self._passes.shortlist(self._lm, allowed)
+
+    def _log_probs(
+        self, hidden: Tensor, allowed: Tensor | None, shortlist: Tensor | None
+    ) -> Tensor:
+        """`[rows, vocabulary]`, or over `shortlist`. Logits stay in fp32, where bf16 would do the
+        most harm."""
+        model, width = self._lm, self._vocabulary_size
+        if shortlist is not None and allowed is not None:
+            width, allowed = len(shortlist), scoring.places_in(shortlist, allowed)
         with self._passes.around_head(model, hidden, self.precision):
-            logits = causal_lm.head_of(model)(hidden.float())
-        return scoring.token_log_probs(
-            logits, self._vocabulary_size, self.settings.temperature, allowed
-        )
+            logits = causal_lm.head_of(model, shortlist)(hidden.float())
+        return scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"

@@ -10,6 +10,7 @@ from ppo_gym.agents.language.passes import plain_pass
 from ppo_gym.agents.language.tokens import is_token_space
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.causal_lm import head_of, trunk_of
+from ppo_gym.models.frozen import is_quantized
 from ppo_gym.models.pretrained import quiet_transformers
 
 PROBE_TOKENS = np.array([3, 1, 4, 1, 5, 2])  # low enough for any vocabulary
@@ -27,7 +28,7 @@ def checked_hidden_size(model: PreTrainedModel) -> int:
     try:
         hidden = plain_pass(trunk_of(model), ids)[0]
         own = model(input_ids=prefix, attention_mask=torch.ones_like(prefix), use_cache=False)
-        if agree(head_of(model)(hidden[:4]), own.logits[0]):
+        if agree(head_of(model)(hidden[:4]), own.logits[0], model):
             return hidden.shape[1]
         reason = "its logits change with later tokens, or bypass its head"
     except Exception as error:
@@ -38,11 +39,12 @@ def checked_hidden_size(model: PreTrainedModel) -> int:
     )
 
 
-def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Whether two passes gave the same, up to rounding."""
+def agree(actual: Tensor, expected: Tensor, model: PreTrainedModel) -> bool:
+    """Whether two passes gave the same, up to rounding. Quantised layers round their inputs too."""
     if actual.shape != expected.shape:
         return False
-    return bool((actual - expected).norm() <= 1e-3 * expected.norm())
+    tolerance = 0.05 if is_quantized(model) else 1e-3
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
 
 
 def check_spaces(observation_space: Space, action_space: Space, vocabulary_size: int) -> None:

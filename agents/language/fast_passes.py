@@ -55,7 +55,9 @@ class FastPasses:
         self, model: nn.Module, trunks: list[PreTrainedModel], settings: LanguageSettings
     ) -> None:
         self._gradient_checkpointing = settings.gradient_checkpointing
+        self._model = model
         self._plain = PlainPasses(settings.gradient_checkpointing)
+        self._has_shortlist: bool | None = None  # checked when it is first wanted
         self._activations: ActivationCache | None = None  # of the latest rollout
         _patch_policy(model, settings)
         for trunk in trunks[1:]:
@@ -100,6 +102,17 @@ class FastPasses:
         if is_sharded or head is None or model.device.type != "cpu":
             return nullcontext
         return copied_layers(head, self._dtype_of_copies(head))
+
+    def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
+        """If every row has a mask. On a GPU, finding them would be a wait."""
+        if allowed is None or not allowed.is_cpu or (allowed[:, 0] < 0).any():
+            return None
+        if self._has_shortlist is None:
+            self._has_shortlist = self_check.shortlist_works(model)
+        head, tokens = model.get_output_embeddings(), allowed[allowed >= 0].unique().long()
+        if not self._has_shortlist or head.weight.requires_grad or tokens[-1] >= len(head.weight):
+            return None
+        return tokens if 2 * len(tokens) <= len(head.weight) else None
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         if is_sharded:
@@ -149,6 +162,8 @@ class FastPasses:
         """Checked on each device that it runs on."""
         key = id(trunk), trunk.device
         if key not in self._verdicts:
+            for module in (self._model, trunk):
+                fast_layers.restore_layout(module)
             with quiet_transformers(), torch.autocast(trunk.device.type, enabled=False):
                 self._verdicts[key] = self._check(trunk)
         return self._verdicts[key]

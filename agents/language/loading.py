@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.value_head import check_critic_model
 from ppo_gym.errors import InputError
-from ppo_gym.models import causal_lm, lora
+from ppo_gym.models import causal_lm, frozen, lora
 from ppo_gym.models.pretrained import load_tokenizer, portable_name
 from ppo_gym.models.revisions import pinned, repository
 
@@ -24,7 +24,7 @@ _FINGERPRINT_SAMPLES = 61  # of each weight. Run folders record the result, so t
 
 @dataclass(frozen=True)
 class LoadedPolicy:
-    model: "PreTrainedModel | PeftModel"  # in fp32, with only the weights to train unfrozen
+    model: "PreTrainedModel | PeftModel"  # with only the weights to train unfrozen, and in fp32
     tokenizer: PreTrainedTokenizerBase
     settings: LanguageSettings  # with the rank of an adapter that the model came with
     source: str  # the name that loads this model again, or "" if none does
@@ -48,8 +48,16 @@ def load_policy(
         raise InputError("revision is for a model's name, and this model is loaded already.")
     else:
         name = portable_name(model.name_or_path or "")
-        source = "" if lora.rank_of(model) else name  # an adapted model has its base's name
+        # An adapted or a quantised model has the name of the one that it was made from.
+        source = "" if lora.rank_of(model) or frozen.is_quantized(model) else name
         tokenizer = _tokenizer_for(name, tokenizer)
+    has_adapter = lora.adapter_base(model) if isinstance(model, str) else lora.rank_of(model)
+    trains_all = settings.train_blocks == "all" and not (settings.lora_rank or has_adapter)
+    if trains_all and settings.frozen_dtype != "fp32":
+        raise InputError(
+            "frozen_dtype (--frozen-dtype) is for frozen weights, and here all are trained. Add "
+            "lora_rank (--lora-rank) or train_blocks (--train-blocks), or leave it out."
+        )
     if settings.lora_rank:
         lora.peft()  # raises if it is not installed
     if settings.critic_model is not None:
@@ -58,14 +66,18 @@ def load_policy(
         settings = replace(settings, critic_model=critic_model)
 
     if isinstance(model, str | os.PathLike):
-        model = causal_lm.load_causal(model)
+        model = causal_lm.load_causal(model, settings.frozen_dtype)
     settings = replace(settings, lora_rank=settings.lora_rank or lora.rank_of(model))
-    model.float()
+    if frozen.is_quantized(model) and not settings.lora_rank:
+        raise InputError("Quantised weights cannot be trained. Set lora_rank (--lora-rank).")
+    if settings.frozen_dtype == "fp32":
+        frozen.store(model, "fp32")  # first, or a new adapter would be rounded as the model is
     causal_lm.check_embeddings(len(cast(Tensor, model.get_input_embeddings().weight)), tokenizer)
     if settings.lora_rank:
         model = lora.train_adapter(model, settings.lora_rank, settings.lora_alpha, seed)
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(transformers_model(model, settings), settings.train_blocks)
+    frozen.store(model, settings.frozen_dtype)
     return LoadedPolicy(model, tokenizer, settings, source)
 
 
@@ -83,8 +95,8 @@ def frozen_fingerprint(agent: nn.Module) -> str:
         if not weight.requires_grad and weight.ndim:
             stride = weight.numel() // _FINGERPRINT_SAMPLES + 1
             indices = np.arange(0, weight.numel(), stride)
-            sample = weight[np.unravel_index(indices, weight.shape)]
-            digest.update(sample.cpu().numpy().tobytes())
+            sample = weight.data[np.unravel_index(indices, weight.shape)]
+            digest.update(sample.cpu().float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

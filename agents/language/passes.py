@@ -35,6 +35,9 @@ class Passes(Protocol):
     ) -> Callable[[], AbstractContextManager[None]]:
         """Likewise: gives a context to run the head in while acting."""
 
+    def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
+        """The sorted tokens whose logits are worth computing, or None for all."""
+
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, in fp32."""
 
@@ -62,6 +65,9 @@ class PlainPasses:
         self, model: PreTrainedModel, is_sharded: bool
     ) -> Callable[[], AbstractContextManager[None]]:
         return nullcontext
+
+    def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
+        return None
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         if self._gradient_checkpointing and torch.is_grad_enabled():

@@ -30,6 +30,11 @@ def token_log_probs(
     return logits.log_softmax(-1)
 
 
+def places_in(shortlist: Tensor, ids: Tensor) -> Tensor:
+    """Where each id is in the sorted `shortlist`. Padding stays -1."""
+    return torch.searchsorted(shortlist, ids.long().contiguous()).masked_fill(ids < 0, -1)
+
+
 def likeliest(log_probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """The ids that top-k and then top-p keep in each row, padded with -1."""
     probs, ids = log_probs.exp().topk(min(top_k or log_probs.shape[1], log_probs.shape[1]))

@@ -20,6 +20,7 @@ from ppo_gym.agents.language.forwards import OwnForward
 from ppo_gym.agents.language.packing import Packing
 from ppo_gym.agents.language.passes import Decoder, PlainDecoder, plain_pass
 from ppo_gym.agents.language.tokens import TokenBatch
+from ppo_gym.models.causal_lm import head_of
 from ppo_gym.models.pretrained import text_config_value
 
 _SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
@@ -45,7 +46,7 @@ def decoder_works(trunk: PreTrainedModel, new_decoder: Callable[[], Decoder]) ->
     for length_by_env in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
         lengths = length_by_env.values()
         hidden = decoder.last_hidden([PROBE_TOKENS[:n] for n in lengths], list(length_by_env))
-        if not agree(hidden, expected[[n - 1 for n in lengths]]):
+        if not agree(hidden, expected[[n - 1 for n in lengths]], trunk):
             return False
     return True
 
@@ -74,7 +75,7 @@ def packing_works(trunk: PreTrainedModel) -> bool:
     if window and kinds != {"full_attention"} and not any(windows):
         return False
     expected = PlainDecoder(trunk).last_hidden(_SEQUENCES, [0, 1, 2])
-    return agree(outputs[[int(index[-1]) for index in packing.index]], expected)
+    return agree(outputs[[int(index[-1]) for index in packing.index]], expected, trunk)
 
 
 @_false_if_it_raises
@@ -90,7 +91,18 @@ def replay_works(trunk: PreTrainedModel) -> bool:
     plain_pass(trunk, ids.flip(1))  # overwrites whatever else one block leaves for another
     with activations.replaying(batch, packing):
         replayed = packed_pass(trunk, *_inputs(packing, trunk), WithinPass(packing, trunk.device))
-    return agree(replayed, plain_pass(trunk, ids)[0])
+    return agree(replayed, plain_pass(trunk, ids)[0], trunk)
+
+
+@_false_if_it_raises
+def shortlist_works(model: PreTrainedModel) -> bool:
+    """Whether the head's rows for some tokens give their logits."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):  # as with an adapter on it
+        return False
+    hidden = torch.linspace(-1, 1, 2 * head.in_features).view(2, -1)
+    tokens = torch.tensor([1, 4, head.out_features - 1])
+    return agree(head_of(model, tokens)(hidden), head_of(model)(hidden)[:, tokens], model)
 
 
 def _inputs(packing: Packing, trunk: PreTrainedModel) -> tuple[Tensor, Tensor]:

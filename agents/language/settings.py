@@ -31,11 +31,13 @@ class LanguageSettings(Settings):
     """Train LoRA adapters of this rank on the blocks' linear layers, in place of their weights."""
     lora_alpha: float | None = setting(None, above=0)
     """The adapters are scaled by alpha / rank. None takes twice the rank."""
+    frozen_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights that LoRA or train_blocks leaves frozen. bf16 halves their memory."""
     gradient_checkpointing: bool = False
     """Compute each block again in the backward pass: less memory, more time."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the arithmetic; weights and logits stay in fp32. auto takes bf16 where the device has it
-    and a trial shows that the probability ratio survives it."""
+    """Of the arithmetic; trained weights and logits stay in fp32. auto takes bf16 where the device
+    has it and a trial shows that the probability ratio survives it."""
     fast_paths: bool = True
     """Use a key-value cache, faster layers and other shortcuts that compute the same. Off, the
     model is left unpatched, and every pass is its own forward pass over whole sequences."""

@@ -10,7 +10,7 @@ from transformers import (
 
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.errors import InputError
-from ppo_gym.models import causal_lm, lora
+from ppo_gym.models import causal_lm, frozen, lora
 from ppo_gym.models.pretrained import load_config, load_model, load_tokenizer
 
 # Adam moves a weight by about the learning rate. At a language model's, the bias would need
@@ -73,6 +73,7 @@ def _from_reward_model(settings: LanguageSettings, seed: int) -> Critic:
         trunk = lora.unwrap(adapted)
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(trunk, settings.train_blocks)
+    frozen.store(trunk, settings.frozen_dtype)
     return Critic(head, trunk, is_new=False)
 
 

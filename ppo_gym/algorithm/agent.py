@@ -67,6 +67,8 @@ class AgentHooks(Hooks):
     in a dict, and adds the `next_state`. `evaluate` and `value` get `Sequences`."""
     new_store: Callable[[], Store] | None = None
     """Makes the store of a rollout's observations, in place of the usual one."""
+    prefers_cpu: bool = False
+    """It is too small to gain from a GPU, so `device="auto"` takes the CPU."""
     observes_on_cpu: bool = False
     """`act` and the store get observations on the CPU, wherever the agent is."""
     log_prob: Callable[[Batch, Tensor], Tensor] | None = None

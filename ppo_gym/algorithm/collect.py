@@ -7,7 +7,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from ppo_gym import limits
-from ppo_gym.algorithm.agent import Agent, AgentHooks, observation_device
+from ppo_gym.algorithm.agent import Agent, AgentHooks, device_of, observation_device
 from ppo_gym.algorithm.buffer import Episode, RolloutBuffer
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.env import EnvHooks
@@ -33,9 +33,8 @@ class Collector:
         self.on_rollout: Callable[[np.ndarray, int | None], None] | None = None
         self._agent = agent
         self._config = config
-        self.states = States(
-            AgentHooks.of(agent).initial_state, envs.num_envs, observation_device(agent)
-        )
+        hooks = AgentHooks.of(agent)
+        self.states = States(hooks.initial_state, envs.num_envs, observation_device(agent))
         self.scores = EpisodeTotals(envs.num_envs)
         self.lengths = EpisodeTotals(envs.num_envs)
         self.starts = 0  # of episodes or groups so far, on all ranks
@@ -50,8 +49,10 @@ class Collector:
         if len(counts := set(ranks.all_gather(envs.num_envs))) > 1:
             raise InputError(f"The ranks have {sorted(counts)} envs. Give each the same number.")
         EnvHooks.warn_of_misspellings(envs.unwrapped)
-        if check_spaces := AgentHooks.of(agent).check_spaces:
-            check_spaces(envs.single_observation_space, envs.single_action_space)
+        if set_device := EnvHooks.of(envs.unwrapped).set_device:
+            set_device(str(device_of(agent)))
+        if hooks.check_spaces:
+            hooks.check_spaces(envs.single_observation_space, envs.single_action_space)
 
     def next_rollout(self, iteration: int, progress: float) -> RolloutBuffer:
         """The next one with a valid step. Seeds count episodes, so none is played twice."""

@@ -138,7 +138,7 @@ class PPOConfig(Settings):
     seed: int = setting(1, at_least=0, below=2**63)
     """Fixes the episodes, the sampled actions and the minibatches."""
     device: str = "auto"
-    """A torch device. auto takes CUDA, then MPS, then the CPU."""
+    """A torch device. auto takes CUDA, then MPS, then the CPU. A small MLP stays on the CPU."""
     shard: bool = False
     """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
     run_dir: str | Path | None = None

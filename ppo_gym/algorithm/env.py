@@ -20,6 +20,8 @@ class EnvHooks(Hooks):
 
     set_progress: Callable[[int, int], None] | None = None
     """Told the iterations so far and those expected in all, before each rollout."""
+    set_device: Callable[[str], None] | None = None
+    """Told the agent's torch device, for any model of its own."""
     describe: Callable[[], Values] = dict
     """Its settings, for the run's `config.json`."""
     held_out: Callable[[], VectorEnv] | None = None

@@ -12,6 +12,7 @@ from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_war
 from ppo_gym.escapes import for_terminal
 from ppo_gym.version import __version__
 
+_STAGES = ("sft", "reward-model", "dpo")
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.run,
     "resume": resume.run,
@@ -19,7 +20,7 @@ _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "chat": chat.run,
     "export": export.run,
     "compare": compare.run,
-    **{stage: partial(stages.run, stage=stage) for stage in ("sft", "reward-model", "dpo")},
+    **{stage: partial(stages.run, stage=stage) for stage in _STAGES},
 }
 _HELP = """\
 usage: ppo-gym COMMAND [flags]
@@ -61,7 +62,7 @@ def _run(command: str, *args: str) -> None:
     try:
         if command not in _COMMANDS:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
-        if command not in ("train", "resume"):
+        if command not in ("train", "resume", *_STAGES):
             check_single_process(f"ppo-gym {command}")
         with warnings.catch_warnings():
             show_warnings_plainly()

@@ -13,8 +13,10 @@ from ppo_gym.errors import InputError, brief
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, prefers_cpu: bool = False) -> torch.device:
     """Under torchrun, each rank of a host takes the CUDA device with its own number."""
+    if name == "auto" and prefers_cpu:
+        name = "cpu"
     if name == "auto":
         has_mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"

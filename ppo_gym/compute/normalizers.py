@@ -17,15 +17,17 @@ class RunningMoments(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, epsilon: float = EPSILON) -> None:
         super().__init__()
+        self.epsilon = epsilon
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
 
     def forward(self, rows: Tensor) -> Tensor:
         """clip((x - mean) / std, -10, 10). This changes no statistic."""
-        return ((rows - self.mean) * (self.variance + EPSILON).rsqrt()).clamp(-LARGEST, LARGEST)
+        scale = (self.variance + self.epsilon).rsqrt()
+        return (rows - self.mean).mul_(scale).clamp_(-LARGEST, LARGEST)
 
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:

@@ -44,11 +44,11 @@ class _Root(nn.Module):
         super().__init__()
         self.module, self._is_running = module, False
 
-    def run(self, method: Callable[..., object], *args: object) -> object:
+    def run(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         if self._is_running:
-            return method(*args)
+            return method(*args, **kwargs)
         # The arguments are bound first, or FSDP2 would hand the method a copy of its cache.
-        return self(partial(method, *args))
+        return self(partial(method, *args, **kwargs))
 
     def forward(self, call: Callable[[], object]) -> object:
         self._is_running = True

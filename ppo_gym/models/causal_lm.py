@@ -54,16 +54,17 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
     _check_block_count(train_blocks, text_config_value(config, "num_hidden_layers"))
 
 
-def load_causal(name: str | os.PathLike) -> "PreTrainedModel | PeftModel":
+def load_causal(name: str | os.PathLike, dtype: str = "fp32") -> "PreTrainedModel | PeftModel":
     """The model, or if `name` is an adapter, its base model with that adapter."""
     base = lora.adapter_base(name)
     source = portable_name(base or name)
     if _is_wrapper(load_config(source, "model")):
-        model = load_model(AutoModelForImageTextToText, source, "model").requires_grad_(False)
+        model = load_model(AutoModelForImageTextToText, source, "model", dtype=dtype)
+        model.requires_grad_(False)
         for part in (model.get_decoder(), model.get_output_embeddings()):
             part.requires_grad_()
     else:
-        model = load_model(AutoModelForCausalLM, source, "model")
+        model = load_model(AutoModelForCausalLM, source, "model", dtype=dtype)
     if base is None:
         return model
     rows = lora.embedding_rows(name, model)
@@ -155,11 +156,12 @@ def copy_trainable(trunk: PreTrainedModel) -> PreTrainedModel:
     return copy.deepcopy(trunk, frozen)
 
 
-def head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
+def head_of(model: PreTrainedModel, tokens: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """The function from trunk outputs `[n, hidden]` to logits `[n, vocabulary]`.
 
     It is the model's own forward pass with the trunk taken out, because `lm_head` alone would
     miss what some models do around it (Gemma caps its logits; Cohere and Granite scale theirs).
+    Given `tokens`, a linear head gives the logits of those alone.
     """
     headless = copy.copy(model)
     headless._modules = dict(model._modules)
@@ -167,6 +169,11 @@ def head_of(model: PreTrainedModel) -> Callable[[Tensor], Tensor]:
     for name, module in model._modules.items():
         if module is trunk:
             headless._modules[name] = cast(nn.Module, _IdentityTrunk(trunk))
+        elif tokens is not None and module is model.get_output_embeddings():
+            weight, bias = (
+                x if x is None else x[tokens].float() for x in (module.weight, module.bias)
+            )
+            headless._modules[name] = partial(nn.functional.linear, weight=weight, bias=bias)  # type: ignore[assignment]
     return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits.squeeze(0)
 
 

@@ -47,6 +47,14 @@ def transpose_frozen_weights(model: nn.Module) -> None:
             _store_column_major(module.weight)
 
 
+def restore_layout(model: nn.Module) -> None:
+    """Off the CPU, weights go back to the row-major layout that other libraries are tuned for."""
+    for module in model.modules():
+        is_layer = isinstance(module, nn.Linear | Conv1D)
+        if is_layer and not (module.weight.is_cpu or module.weight.is_contiguous()):
+            module.weight.data = module.weight.data.contiguous()
+
+
 def _is_stock_linear(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D]:
     return type(module) in _ONEDNN_LAYERS
 

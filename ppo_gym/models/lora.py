@@ -17,6 +17,7 @@ from transformers.utils import find_adapter_config_file
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.fast_layers import is_linear
+from ppo_gym.models.frozen import is_quantized
 from ppo_gym.models.revisions import pinned, repository, revision_of
 
 if TYPE_CHECKING:
@@ -143,7 +144,12 @@ def _state_space_mixers(model: nn.Module, config: "LoraConfig") -> list[str]:
 
 def merged(model: nn.Module) -> PreTrainedModel:
     """A plain model with the adapter added in. Merging works in place, hence the copy."""
-    return cast("PeftModel", copy.deepcopy(model)).merge_and_unload()
+    if is_quantized(model):
+        raise InputError(
+            "Merging into quantised weights would round the adapter away. Export it alone, with "
+            "adapter=True (--adapter)."
+        )
+    return cast("PeftModel", copy.deepcopy(model).float()).merge_and_unload()
 
 
 def fuse_layers(model: nn.Module) -> None:

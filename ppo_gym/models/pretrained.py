@@ -27,6 +27,7 @@ from ppo_gym import writing
 from ppo_gym.data.chat import Chat
 from ppo_gym.data.template import TemplateError
 from ppo_gym.errors import InputError, brief
+from ppo_gym.models.frozen import DTYPES
 from ppo_gym.models.revisions import repository, revision_of
 from ppo_gym.settings import checked
 
@@ -70,8 +71,9 @@ def load_model(
     name: str | os.PathLike,
     role: str,
     new_head: dict[str, object] | None = None,
+    dtype: str = "fp32",
 ) -> PreTrainedModel:
-    """In fp32, whatever the checkpoint holds. A checkpoint that lacks a weight is refused.
+    """In `dtype`, whatever the checkpoint holds. A checkpoint that lacks a weight is refused.
 
     `new_head` holds changes to the config. With it, the head may start from random weights.
     """
@@ -80,7 +82,7 @@ def load_model(
         options |= {"ignore_mismatched_sizes": True, **new_head}
     with _loading(name, role):
         loaded = auto_class.from_pretrained(
-            repository(name), dtype=torch.float32, output_loading_info=True, **options
+            repository(name), dtype=DTYPES[dtype], output_loading_info=True, **options
         )
     model, report = cast(tuple[PreTrainedModel, dict[str, list[str]]], loaded)
     missing = sorted(report["missing_keys"])
@@ -128,10 +130,12 @@ def save_model(
 
 
 def in_dtype(model: ModelT, dtype: str) -> ModelT:
-    """A copy with its weights rounded, or the model itself in fp32."""
-    if checked("dtype", dtype, Literal["fp32", "bf16", "fp16"]) == "fp32":
+    """A copy with all its weights in `dtype`, or the model itself if they are."""
+    checked("dtype", dtype, Literal["fp32", "bf16", "fp16"])
+    wanted = DTYPES.get(dtype, torch.float16)
+    if all(weight.dtype == wanted for weight in model.parameters()):
         return model
-    rounded = copy.deepcopy(model).to(torch.bfloat16 if dtype == "bf16" else torch.float16)
+    rounded = copy.deepcopy(model).to(wanted)
     if not all(weight.isfinite().all() for weight in rounded.parameters()):
         raise InputError("A weight is too large for fp16. Use --dtype bf16.")
     return rounded

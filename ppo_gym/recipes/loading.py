@@ -2,7 +2,7 @@
 
 import os
 
-from ppo_gym.algorithm.agent import Agent, module_of
+from ppo_gym.algorithm.agent import Agent, AgentHooks, module_of
 from ppo_gym.compute.devices import choose_device
 from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.recipes.policy import Policy
@@ -29,7 +29,8 @@ def load(
     A run folder runs no code, so only built-in agents are rebuilt. For your own, pass one as
     `agent`, built as it was for training. `generate` imports its tools only with `trust_code`.
     """
-    folder, where = RunFolder.open(run_dir), choose_device(device)
+    folder = RunFolder.open(run_dir)
+    choose_device(device)  # to refuse it before a large model loads
     check_is_ppo(folder)
     chosen, parent = None, folder.config.get("parent")
     if checkpoint != "start":
@@ -43,7 +44,7 @@ def load(
             agent = rebuild_agent(folder, _IN_A_SCRIPT)
     if chosen is not None:
         chosen.load(WEIGHTS, trained_tensors(module_of(agent)))
-    module_of(agent).to(where).eval()
+    module_of(agent).to(choose_device(device, AgentHooks.of(agent).prefers_cpu)).eval()
     speaks = "tokenizer" in folder.config["env"]["settings"] and hasattr(agent, "tokenizer")
     speaker = Speaker.of_run(agent, folder, trust_code) if speaks else None
     return Policy(agent, action_space, observation_space, speaker)

@@ -42,7 +42,7 @@ _CONTROL = {
     "Walker2d-v5":    (16,   997_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
     "Taxi-v4":        (32,   300_000,   64,    4,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, REWARD),
     # For the suites:
-    "atari":          (16, 1_495_000,   64,    3,    4,   1e-3, 0.99,  0.9,   0.01,   0.0, NEITHER),
+    "atari":          (16, 1_000_000,   64,    3,    4,   1e-3, 0.99,  0.9,   0.01,   0.0, NEITHER),
     "minigrid":       (16,    97_000,   64,    4,    4,   1e-3, 0.99,  0.95,  0.0,    0.0, NEITHER),
     "minatar":        (32, 3_000_000,   64,    4,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, REWARD),
     "popgym":         (32, 1_000_000,   64,    4,    4,   2e-3, 0.99,  0.9,   0.003,  0.0, BOTH),
@@ -57,6 +57,7 @@ _FURTHER: dict[str, Values] = {
     "Walker2d-v5": _RECOMPUTE,
     "atari": {
         **{"shared_trunk": True, "hidden_sizes": (), "cnn": "a3c", "cnn_precision": "auto"},
+        "norm_pixels": True,
         **{"reward_bound": 1.0, "vf_coef": 1.0, "eval_episodes": 20, "episode_step_limit": 27_000},
         "eval_every": 10**9,  # a game takes thousands of steps, so only the first and the last
     },

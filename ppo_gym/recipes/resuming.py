@@ -88,7 +88,7 @@ def _resume(
         folder.close()
     folder.checkpoints.check_none_lost()
     is_ppo = "ppo" in folder.config
-    own = [*StageSettings.names(), "shard"]
+    own = [*StageSettings.names()]
     if is_ppo:
         own = [*PPOConfig.names(), "fast_paths", *OF_CALLS]
     if foreign := [name for name in changes if name not in own]:

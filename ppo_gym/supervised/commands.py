@@ -2,16 +2,19 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.compute import ranks
 from ppo_gym.compute.devices import choose_device, explaining_memory
-from ppo_gym.compute.launch import check_single_process
+from ppo_gym.compute.sharding import full_tensors
+from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.data.locations import portable_source
 from ppo_gym.data.sources import DataSource
 from ppo_gym.models import lora
@@ -95,19 +98,16 @@ def run_stage(
     if preview:
         print(read_examples(model, data, eval_data, settings).preview())
         return Result(out, {})
-    check_single_process(stage)
-    device, recorded = choose_device(settings.device), None
-    if resume and (out / STAGE_RUN / "config.json").exists():
-        check_own_folder(run := RunFolder.open(out), out)
-        recorded = run.config.get("data", {}).get("fingerprint")
-    elif not (resume and out.is_dir() and os.listdir(out) == [STAGE_RUN]):
-        check_empty(out)
+    ranks.join(device := choose_device(settings.device))
+    recorded = ranks.on_rank_zero(partial(_check_out, out, resume))
     examples = read_examples(model, data, eval_data, settings)
     training, held_out = examples.training, examples.held_out
 
     learning_rate = settings.learning_rate or _usual_rate(model, settings)
     with explaining_memory(_MEMORY_ADVICE):
-        objective = _objective(model, examples.tokenizer, settings, device)
+        new_objective = partial(_objective, model, examples.tokenizer, settings)
+        objective = new_objective()
+        objective.place(device, settings.shard)
         loop = Loop(objective, settings, learning_rate, training, held_out)
     description = {
         "stage": {
@@ -127,7 +127,11 @@ def run_stage(
     with open_session(folder, objective.model, loop.optimizer, settings) as session:
         with explaining_memory(_MEMORY_ADVICE):
             metrics = loop.train(session, callbacks)
-        publish(objective.export, out, loop.iteration)
+        export = objective.export
+        if loop.is_sharded:
+            weights = full_tensors(trained_tensors(objective.model))
+            export = partial(_export_whole, new_objective, weights)
+        ranks.on_rank_zero(partial(publish, export, out, loop.iteration))
     session.say(
         f"Trained on {len(training):,} rows for {loop.iteration} steps in "
         f"{time.perf_counter() - started:.0f} s. The model is in {out}"
@@ -140,15 +144,35 @@ def run_stage(
     return Result(out, metrics, stopped_early=loop.progress < 1)
 
 
+def _check_out(out: Path, resume: bool) -> int | None:
+    """Gives the fingerprint of the data, if there is a run to resume."""
+    if resume and (out / STAGE_RUN / "config.json").exists():
+        check_own_folder(run := RunFolder.open(out), out)
+        return run.config.get("data", {}).get("fingerprint")
+    if not (resume and out.is_dir() and os.listdir(out) == [STAGE_RUN]):
+        check_empty(out)
+    return None
+
+
 def _objective(
-    model: str, tokenizer: PreTrainedTokenizerBase, settings: StageSettings, device: torch.device
+    model: str, tokenizer: PreTrainedTokenizerBase, settings: StageSettings
 ) -> Objective:
     if isinstance(settings, RewardModelSettings):
-        return RewardModel(model, tokenizer, settings, device)
+        return RewardModel(model, tokenizer, settings)
     if isinstance(settings, DPOSettings):
-        return DPO(model, settings, device)
+        return DPO(model, settings)
     assert isinstance(settings, SFTSettings)
-    return SFT(model, settings, device)
+    return SFT(model, settings)
+
+
+@torch.no_grad()
+def _export_whole(
+    new_objective: Callable[[], Objective], weights: dict[str, torch.Tensor], folder: Path
+) -> None:
+    whole = new_objective()
+    for name, tensor in trained_tensors(whole.model).items():
+        tensor.copy_(weights[name])
+    whole.export(folder)
 
 
 def _usual_rate(model: str, settings: StageSettings) -> float:

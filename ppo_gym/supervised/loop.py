@@ -11,7 +11,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from ppo_gym.compute import ranks
 from ppo_gym.compute.optimizer import Optimizer
+from ppo_gym.compute.sharding import is_dtensor, lockstep
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.supervised.encoding import Example
 from ppo_gym.supervised.objectives import Objective
@@ -57,6 +59,7 @@ class Loop:
         self._total = settings.epochs * math.ceil(len(training) / settings.batch_size)
         self.optimizer = Optimizer(objective.model, settings.max_grad_norm, epsilon=1e-8)
         self.iteration = self.rows = 0
+        self.is_sharded = any(map(is_dtensor, self.optimizer.weights.values()))
         self._skipped = 0
 
     def train(self, session: Session, callbacks: Sequence[Callback[Report]]) -> dict[str, float]:
@@ -132,14 +135,22 @@ class Loop:
         count, size = self._objective.count(examples), self._settings.micro_batch_size
         # Rows of like length go together, so that little is padding.
         examples = sorted(examples, key=lambda example: max(len(x.ids) for x in example.sequences))
+        own = examples[ranks.rank() :: ranks.world_size()]
         sums: dict[str, float] = defaultdict(float)
-        for start in range(0, len(examples), size):
-            terms = self._objective.terms(examples[start : start + size])
+
+        def one_pass(rows: list[Example], weight: float) -> None:
+            terms = self._objective.terms(rows)
             if torch.is_grad_enabled():
-                (terms["loss"].sum() / count).backward()
+                (weight * terms["loss"].sum() / count).backward()
             for name, values in terms.items():
-                sums[name] += float(values.detach().sum())
-        return {name: value / count for name, value in sums.items()}
+                sums[name] += weight * float(values.detach().sum())
+
+        with lockstep(self.is_sharded, partial(one_pass, examples[:1], 0)) as announce_pass:
+            for start in range(0, len(own), size):
+                announce_pass()
+                one_pass(own[start : start + size], 1)
+        by_rank = ranks.all_gather(sums)
+        return {name: sum(x[name] for x in by_rank) / count for name in by_rank[0]}
 
 
 def _status(report: Report) -> str:

@@ -12,12 +12,14 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language.tokens import TokenBatch
+from ppo_gym.algorithm.agent import place
 from ppo_gym.algorithm.reference import Reference
+from ppo_gym.compute import sharding
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.data.tokens import Tokens
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.fast_layers import speed_up
-from ppo_gym.models.pretrained import load_model, save_model, usual_end_tokens
+from ppo_gym.models.pretrained import in_dtype, load_model, save_model, usual_end_tokens
 from ppo_gym.supervised.encoding import Example
 from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
 from ppo_gym.supervised.settings import DPOSettings, PolicySettings, RewardModelSettings
@@ -29,6 +31,9 @@ class Objective(Protocol):
     @property
     def model(self) -> nn.Module:
         """What is trained and checkpointed."""
+
+    def place(self, device: torch.device, shard: bool) -> None:
+        """Before training: with the same weights on every rank, or split over them."""
 
     def count(self, examples: list[Example]) -> int:
         """How many terms the loss has: tokens, or pairs."""
@@ -45,18 +50,23 @@ class Objective(Protocol):
 class SFT:
     """-log pi(token), at each token of a completion."""
 
-    def __init__(self, model: str, settings: PolicySettings, device: torch.device) -> None:
+    def __init__(self, model: str, settings: PolicySettings) -> None:
         self.model = LanguageAgent(
             model,
             seed=settings.seed,
             critic="none",
             train_blocks=settings.train_blocks,
             lora_rank=settings.lora_rank,
+            frozen_dtype=settings.frozen_dtype,
             gradient_checkpointing=settings.gradient_checkpointing,
             precision=settings.precision,
             fast_paths=settings.fast_paths,
-        ).to(device)
-        self._device, self._chat_template = device, settings.chat_template
+        )
+        self._device, self._chat_template = torch.device("cpu"), settings.chat_template
+
+    def place(self, device: torch.device, shard: bool) -> None:
+        self._device = device
+        place(self.model, device, shard)
 
     def count(self, examples: list[Example]) -> int:
         return sum(int(tokens.learned.sum()) for tokens in _sequences(examples))
@@ -72,7 +82,7 @@ class SFT:
         model = self.model.model
         if self.model.settings.lora_rank:
             model = lora.merged(model)
-        save_model(model, self.model.tokenizer, folder, ends)
+        save_model(in_dtype(model, "fp32"), self.model.tokenizer, folder, ends)
 
     def _steps(self, sequences: list[Tokens]) -> tuple[TokenBatch, Tensor]:
         """Each learned token as an action, taken at the position before it."""
@@ -86,9 +96,13 @@ class SFT:
 class DPO(SFT):
     """Prefers `chosen` to `rejected`, by their log-ratios to the starting model."""
 
-    def __init__(self, model: str, settings: DPOSettings, device: torch.device) -> None:
-        super().__init__(model, settings, device)
-        self._reference, self._beta = Reference(self.model), settings.beta
+    def __init__(self, model: str, settings: DPOSettings) -> None:
+        super().__init__(model, settings)
+        self._beta = settings.beta
+
+    def place(self, device: torch.device, shard: bool) -> None:
+        super().place(device, shard)
+        self._reference = Reference(self.model)
 
     def count(self, examples: list[Example]) -> int:
         return len(examples)
@@ -110,17 +124,13 @@ class RewardModel:
     """A classifier with one output, trained to score `chosen` above `rejected`."""
 
     def __init__(
-        self,
-        model: str,
-        tokenizer: PreTrainedTokenizerBase,
-        settings: RewardModelSettings,
-        device: torch.device,
+        self, model: str, tokenizer: PreTrainedTokenizerBase, settings: RewardModelSettings
     ) -> None:
         with seeded(settings.seed, torch.device("cpu")):
             self.model = load_model(
                 AutoModelForSequenceClassification, model, "model", new_head={"num_labels": 1}
             )
-        self._tokenizer, self._settings, self._device = tokenizer, settings, device
+        self._tokenizer, self._settings, self._device = tokenizer, settings, torch.device("cpu")
         self._head = [x for x in self.model.modules() if isinstance(x, nn.Linear)][-1]
         self.model.config.problem_type = "regression"
         if tokenizer.pad_token is None:
@@ -128,15 +138,21 @@ class RewardModel:
         self.model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if settings.train_blocks != "all":
             causal_lm.freeze_below_top(causal_lm.trunk_of(self.model), settings.train_blocks)
-        self.model.to(device)
         if settings.fast_paths:
             speed_up(self.model)
+
+    def place(self, device: torch.device, shard: bool) -> None:
+        def blocks() -> list[nn.Module]:
+            return list(causal_lm.blocks_of(causal_lm.trunk_of(self.model)))
+
+        self._device = device
+        sharding.place(self.model, device, blocks if shard else None, ["forward"])
 
     def count(self, examples: list[Example]) -> int:
         return len(examples)
 
     def terms(self, examples: list[Example]) -> dict[str, Tensor]:
-        chosen, rejected = self._scores(examples).view(-1, 2).T
+        chosen, rejected = self._outputs(examples).view(-1, 2).T
         centring = self._settings.center_coef * (chosen + rejected).square()
         loss = bradley_terry_loss(chosen, rejected) + centring
         return {"loss": loss, **_pair_metrics(chosen, rejected)}
@@ -147,33 +163,32 @@ class RewardModel:
         sample = examples[:: math.ceil(len(examples) / _CENTRING_PAIRS)]
         head, size = self._head, self._settings.micro_batch_size
 
-        def mean_score() -> Tensor:
+        def mean_output() -> Tensor:
             parts = (sample[i : i + size] for i in range(0, len(sample), size))
-            return torch.cat([self._scores(part) for part in parts]).mean()
+            return torch.cat([self._outputs(part) for part in parts]).mean(0)
 
         if head.bias is not None:
-            head.bias.sub_(mean_score())
+            mean = mean_output()
+            sharding.local_shard(head.bias).sub_(mean)
             return
-        # A decoder's head has no bias. The mean is linear in its weights, so move those the
-        # shortest way to where it is 0.
-        self.model.requires_grad_(False)
-        with torch.enable_grad():
-            head.weight.requires_grad_()
-            mean = mean_score()
-            [slope] = torch.autograd.grad(mean, head.weight)
-        head.weight.sub_(mean * slope / slope.square().sum())
+        # A decoder's head has no bias. The mean score is its weights times the mean features, so
+        # move the weights the shortest way to where that is 0.
+        with head.register_forward_hook(lambda _, inputs, __: inputs[0]):
+            features = mean_output()
+        weight = sharding.local_shard(head.weight)
+        weight.sub_((weight @ features)[:, None] * features / features.square().sum())
 
     def export(self, folder: Path) -> None:
         save_model(self.model, self._tokenizer, folder)
 
-    def _scores(self, examples: list[Example]) -> Tensor:
+    def _outputs(self, examples: list[Example]) -> Tensor:
         sequences = _sequences(examples)
         ids = _padded([tokens.ids for tokens in sequences], self._tokenizer.pad_token_id)
         mask = _padded([tokens.learned for tokens in sequences], 0).long()
         inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
         in_bf16 = self._settings.precision == "bf16"
         with torch.autocast(self._device.type, torch.bfloat16, enabled=in_bf16):
-            return self.model(**inputs).logits[:, 0].float()
+            return self.model(**inputs).logits.float()
 
 
 def _sequences(examples: list[Example]) -> list[Tokens]:

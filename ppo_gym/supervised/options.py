@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     keep_checkpoints: int
     seed: int
     device: str
+    shard: bool
     fast_paths: bool
     log_to: Sequence[LoggerName]
     quiet: bool
@@ -41,6 +42,7 @@ class Options(TypedDict, total=False):
 class PolicyOptions(Options, total=False):
     chat_template: bool
     lora_rank: int | None
+    frozen_dtype: Literal["fp32", "bf16"]
     gradient_checkpointing: bool
     precision: Literal["auto", "fp32", "bf16"]
 

@@ -22,7 +22,7 @@ class StageSettings(Settings):
     epochs: int = setting(1, at_least=1)
     """Passes over the data."""
     batch_size: int = setting(16, at_least=1)
-    """Rows in an optimiser step."""
+    """Rows in an optimiser step, over all ranks."""
     micro_batch_size: int = setting(8, at_least=1)
     """Most rows in memory at once. Changes no gradient."""
     learning_rate: float | None = setting(None, above=0)
@@ -46,6 +46,8 @@ class StageSettings(Settings):
     """Fixes the order of the rows, and any new weights."""
     device: str = "auto"
     """A torch device. auto takes CUDA, then MPS, then the CPU."""
+    shard: bool = False
+    """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
     log_to: tuple[LoggerName, ...] = ()
     """Where the curves go besides TensorBoard."""
     quiet: bool = False
@@ -62,6 +64,8 @@ class PolicySettings(StageSettings):
     """Put a prompt and its completion in the tokenizer's chat template, if it has one."""
     lora_rank: int | None = setting(None, at_least=1, at_most=limits.LORA_RANK.most)
     """Train LoRA adapters of this rank, and merge them in at the end."""
+    frozen_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights that LoRA or train_blocks leaves frozen. bf16 halves their memory."""
     gradient_checkpointing: bool = False
     """Compute each block again in the backward pass: less memory, more time."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -79,10 +81,9 @@ def test_acting_in_numpy_equals_acting_in_torch(space, settings, deterministic):
 
     def act(agent, cache):
         """Gives the result, and how often the torch actor ran."""
-        calls = []
         torch.manual_seed(0)
-        with agent.actor.register_forward_hook(lambda *_: calls.append(1)):
-            return agent.act(obs, env_ids, cache, deterministic), len(calls)
+        with patch.object(agent.actor, "step", wraps=agent.actor.step) as step:
+            return agent.act(obs, env_ids, cache, deterministic), step.call_count
 
     expected, calls = act(plain, {})
     assert calls == 1

@@ -69,7 +69,7 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(kind, fast_pa
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
             loss = sum(agent.evaluate(batch, experience.actions)).sum()
         loss.backward()
-        return sum(x.numel() for x in kept), [weight.grad for weight in agent.parameters()]
+        return sum(x.numel() for x in kept), [x.grad.to_dense() for x in agent.parameters()]
 
     (all_kept, plain), (few_kept, recomputed) = gradient(False), gradient(True)
     assert few_kept < all_kept / 2

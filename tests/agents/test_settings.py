@@ -23,9 +23,10 @@ mlp_agent = partial(MLPAgent, spaces.Box(-1, 1, (3,)), spaces.Discrete(2))
 def test_the_keywords_are_the_settings(agent, settings, others):
     parameters = inspect.signature(agent).parameters.values()
     keywords = {x.name: x for x in parameters if x.kind is x.KEYWORD_ONLY and x.name not in others}
-    assert {name: x.default for name, x in keywords.items()} == vars(settings())
+    defaults = vars(settings()) | ({"grids": None} if agent is MLPAgent else {})  # which warns
+    assert {name: x.default for name, x in keywords.items()} == defaults
     for field in fields(settings):
-        if field.name != "hidden_sizes":  # may be given as a list, and is kept as a tuple
+        if field.name not in ("hidden_sizes", "grids"):  # a list is kept as a tuple
             assert keywords[field.name].annotation == field.type
 
 

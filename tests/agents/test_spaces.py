@@ -115,9 +115,7 @@ def test_only_pictures_go_through_a_cnn(space, is_image):
     assert bool(MLPAgent(space, spaces.Discrete(2)).actor.cnns) == is_image
 
 
-@pytest.mark.parametrize(
-    "space", [spaces.Box(0, 10**6, (1,), int), spaces.Dict(a=spaces.Discrete(2))]
-)
+@pytest.mark.parametrize("space", [spaces.Box(0, 10**6, (1,), int), spaces.Dict(a=spaces.Text(2))])
 def test_other_actions_are_refused(space):
     with pytest.raises(InputError, match="cannot act in"):
         MLPAgent(spaces.Discrete(2), space)

@@ -174,8 +174,8 @@ def test_the_entropy_bonus_raises_entropy():
 @pytest.mark.parametrize(("anneal", "rates"), [(True, [1, 0.75, 0.5, 0.25]), (False, [1] * 4)])
 def test_the_learning_rate_anneals_over_the_budget(anneal, rates):
     ppo = make_ppo(vector(Countdown(9)), num_iterations=4, anneal_lr=anneal, learning_rate=1e-3)
-    used, step = [], ppo.learner.optimizer.step
-    ppo.learner.optimizer.step = lambda rate, only: used.append(1000 * rate) or step(rate)
+    used, step = [], ppo.learner.optimizer.step_flat
+    ppo.learner.optimizer.step_flat = lambda rate: used.append(1000 * rate) or step(rate)
     list(ppo.iterate())
     assert used[::16] == pytest.approx(rates)
 

@@ -107,7 +107,9 @@ def test_nothing_is_overwritten(cli, refusal):
     assert "already holds a run" in refusal(QUICK)
     assert "already holds a run" in refusal("train ppo_gym/Sentiment-v0 --run-dir run")
     assert "is a file" in refusal(f"{QUICK}/config.json/deeper")
-    assert "not empty" in refusal("export run run")
+    Path("mine.pt2").write_text("mine")
+    assert "mine.pt2" in refusal("export run mine.pt2")
+    assert Path("mine.pt2").read_text() == "mine"
     assert "no language model" in refusal("export run out")
 
 

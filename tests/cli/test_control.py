@@ -80,7 +80,7 @@ def test_the_cleanrl_preset_has_its_settings_and_its_whole_batches(cli, env_id, 
         ("Pendulum-v1 --vectorization-mode native", "vector entry point"),
         ("CartPole-v1 --vectorization-mode native --autoreset-mode disabled", "sync"),
         ("ppo_gym/Sentiment-v0 --preset cleanrl", "no settings for text"),
-        ("ppo_gym/Sentiment-v0 --env-kwargs a=1", "is for control"),
+        ("ppo_gym/Sentiment-v0 --env-kwargs a=1", "needs a dialogue"),
     ],
 )
 def test_bad_flags_for_the_env(refusal, command, message):

@@ -136,3 +136,18 @@ def test_turn_gamma_discounts_between_turns_and_not_between_tokens(num_steps):
         end = int(report.rollout.ends[:, env].nonzero()[0])
         first = [1.5, 1.5] if report.rollout.rewards[1, env] and end > 1 else [0.5]
         assert returns[: end + 1, env].tolist() == first + [1] * (end + 1 - len(first))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_a_shortlist_of_logits_gives_the_plain_numbers(kind):
+    results = []
+    for fast_paths in (True, False):
+        agent = tiny_agent(kind, train_blocks=1, fast_paths=fast_paths)
+        buffer = collect(text_envs(choices=["ag", "ac", "g"]), agent)
+        batch = buffer.batch(np.arange(len(buffer.actions)))
+        assert (agent._shortlist(batch.allowed) is not None) == fast_paths
+        scores = agent.evaluate(batch, buffer.actions)
+        trained = [x for x in agent.parameters() if x.requires_grad]
+        gradients = torch.autograd.grad(sum(scores).sum(), trained)
+        results.append((buffer.actions, buffer.log_probs, scores, gradients))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

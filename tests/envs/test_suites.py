@@ -123,7 +123,7 @@ def test_a_grid_of_floats_is_filmed(cli):
 
 def test_a_function_cannot_bring_in_a_normaliser(refusal):
     Path("mine.py").write_text(
-        "from gymnasium.wrappers import *\n"
+        "from gymnasium.wrappers import NormalizeObservation, TimeLimit\n"
         "def usual(env): return TimeLimit(NormalizeObservation(env), 9)"
     )
     assert "--norm-obs" in refusal("train CartPole-v1 --wrap mine.py:usual")
@@ -133,3 +133,15 @@ def test_a_category_out_of_range_is_refused():
     agent = MLPAgent(gym.spaces.MultiDiscrete([3, 3]), gym.spaces.Discrete(2))
     with pytest.raises(ppo_gym.InputError, match="not in MultiDiscrete"):
         agent.value(torch.tensor([[3, 1]]))
+
+
+def test_normalised_pixels_lose_their_background():
+    agent = MLPAgent(
+        gym.spaces.Box(0, 255, (2, 8, 8), "uint8"), gym.spaces.Discrete(2), norm_pixels=True
+    )
+    frames = torch.full((70, 2, 8, 8), 100, dtype=torch.uint8)
+    agent.update_statistics(frames)
+    frames[0, 1, 2, 3] = 151
+    expected = torch.zeros(1, 2, 8, 8)
+    expected[0, 1, 2, 3] = 0.2 / 0.05
+    torch.testing.assert_close(agent.features(frames[:1]).images[0], expected, atol=1e-4, rtol=0)

@@ -13,6 +13,7 @@ import torch
 from helpers import B, make_ppo, mlp_for, share_of_a, text_envs, tiny_agent, weights_of
 from ppo_gym.algorithm import clipped_loss
 from ppo_gym.compute import ranks, sharding
+from ppo_gym.supervised import dpo, reward_model, sft
 
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 PROMPTS = [
@@ -27,7 +28,10 @@ SAME_DATA = {  # the agent's settings and PPO's
         {"adaptive_kl": 0.01, "norm_reward": True},
     ),
     "warm-up": ({"critic": "separate"}, {"critic_warmup": 1}),
-    "by-steps": ({"kind": "llama"}, {"num_steps": 5, "kl_in": "loss"}),
+    "by-steps": (
+        {"kind": "llama", "train_blocks": 1, "frozen_dtype": "bf16"},
+        {"num_steps": 5, "kl_in": "loss"},
+    ),
 }
 
 
@@ -78,6 +82,25 @@ def gradients():
     results |= {("three", shard): same_data("lora", shard, 3) for shard in (False, True)}
     if ranks.rank() == 0:
         torch.save(results, f"gradients{SIZE}.pt")
+    stages()
+
+
+def stages():
+    """A batch of 3 and a last one of 1 leave the ranks with unequal work."""
+    pairs = [{"prompt": x, "chosen": "a" + x[:2], "rejected": "e"} for x in PROMPTS[:12]]
+    rows = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in pairs]
+    usual = {"batch_size": 3, "micro_batch_size": 1, "learning_rate": 1e-3, "eval_data": 2}
+    usual |= {"precision": "fp32", "quiet": True}
+    for stage, data, own in (
+        (sft, rows, {}),
+        (reward_model, pairs, {}),
+        (dpo, pairs, {"lora_rank": 2}),
+    ):
+        for shard in (False, True)[:SIZE]:
+            out = Path(f"{stage.__name__}-{SIZE}-{shard}")
+            result = stage("model", data, out, shard=shard, **usual | own)
+            if ranks.rank() == 0:
+                (out / "held_out.json").write_text(json.dumps(result.held_out))
 
 
 def telling_loss(batch):

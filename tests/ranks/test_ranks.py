@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ppo_gym.cli.main import main
 
@@ -54,11 +56,17 @@ def checkpoints(run_dir):
 
 
 @pytest.fixture(scope="module")
-def gradients(tmp_path_factory):
+def one_and_two(tmp_path_factory, model_dir):
     folder = tmp_path_factory.mktemp("gradients")
+    shutil.copytree(model_dir, folder / "model")
     subprocess.run([sys.executable, SCENARIOS, "gradients"], env=ENV, cwd=folder, check=True)
     torchrun(SCENARIOS, "gradients", cwd=folder)
-    return [torch.load(folder / f"gradients{size}.pt") for size in (1, 2)]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gradients(one_and_two):
+    return [torch.load(one_and_two / f"gradients{size}.pt") for size in (1, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +86,21 @@ def test_two_ranks_give_the_gradient_of_one_process(gradients, name, shard):
     torch.testing.assert_close(two["gradient"], one["gradient"], atol=1e-5, rtol=0)
     torch.testing.assert_close(two["weights"], one["weights"], atol=1e-4, rtol=0)
     assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-4)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("stage", ["sft", "reward_model", "dpo"])
+def test_a_stage_on_two_ranks_gives_the_model_of_one_process(one_and_two, stage, shard):
+    folders = one_and_two / f"{stage}-1-False", one_and_two / f"{stage}-2-{shard}"
+    one, two = (load_file(x / "model.safetensors") for x in folders)
+    start, name = (
+        load_file(one_and_two / "model/model.safetensors"),
+        "transformer.h.0.mlp.c_fc.weight",
+    )
+    assert (one[name] - start[name]).abs().max() > 2e-4
+    torch.testing.assert_close(two[name], one[name], atol=2e-5, rtol=0)
+    one, two = (json.loads((x / "held_out.json").read_text()) for x in folders)
+    assert two == pytest.approx(one, abs=1e-3)
 
 
 @pytest.mark.parametrize("shard", [False, True])

@@ -1,0 +1,84 @@
+"""Frozen weights in bf16, and models that the user has loaded in 4 or 8 bits."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import ppo_gym
+from helpers import collect, letter_tokenizer, make_ppo, text_envs, tiny_agent, tiny_model
+from ppo_gym import InputError
+from ppo_gym.agents import LanguageAgent
+from ppo_gym.models import frozen
+
+
+def scores_and_gradients(agent, buffer):
+    scores = agent.evaluate(buffer.batch(np.arange(len(buffer.actions))), buffer.actions)
+    trained = [x for x in agent.parameters() if x.requires_grad]
+    return scores, torch.autograd.grad(sum(x.sum() for x in scores), trained)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize("trained", [{"lora_rank": 2}, {"train_blocks": 1, "critic": "separate"}])
+def test_bf16_storage_changes_no_number_of_a_bf16_model(kind, trained, monkeypatch):
+    monkeypatch.setattr(frozen, "_WIDENED_AT_ONCE", 100)
+    agents = []
+    for dtype in ("fp32", "bf16"):
+        model = tiny_model(kind)
+        for weight in model.parameters():
+            weight.data = weight.data.bfloat16().float()
+        settings = {"frozen_dtype": dtype, "precision": "fp32", **trained}
+        agents.append(LanguageAgent(model, letter_tokenizer(), **settings))
+    wide, narrow = agents
+    dtypes = {(x.requires_grad, x.dtype) for x in narrow.parameters() if x.ndim > 1}
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+    buffer = collect(text_envs(), narrow)
+    scores, gradients = scores_and_gradients(narrow, buffer)
+    torch.testing.assert_close(
+        (scores, gradients), scores_and_gradients(wide, buffer), atol=1e-4, rtol=1e-4
+    )
+    torch.testing.assert_close(scores[0], buffer.log_probs[buffer.valid], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_such_a_run_resumes_and_exports_what_it_learned(
+    cli, train_text, save_classifier, precision
+):
+    flags = f"--reward {save_classifier()} --lora-rank 2 --frozen-dtype bf16"
+    cli(f"{train_text.replace('fp32', precision)} {flags}")
+    cli("resume run --num-iterations 3")
+    cli("export run out")
+    agent, ids = ppo_gym.load("run").agent, torch.tensor([[1, 2, 3]])
+    assert agent.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    exported = AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(exported(ids).logits, agent.model(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_it_is_refused_where_nothing_is_frozen():
+    with pytest.raises(InputError, match="here all are trained"):
+        tiny_agent(frozen_dtype="bf16")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_model_trains_its_adapter(bits):
+    pytest.importorskip("bitsandbytes")
+    tiny_model("llama", hidden_size=64, intermediate_size=64).save_pretrained("base")
+
+    def load():
+        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+        return AutoModelForCausalLM.from_pretrained(
+            "base", quantization_config=config, dtype=torch.bfloat16, device_map="cpu"
+        )
+
+    with pytest.raises(InputError, match="Set lora_rank"):
+        LanguageAgent(load(), letter_tokenizer())
+    agent = LanguageAgent(load(), letter_tokenizer(), lora_rank=4)
+    envs = text_envs(16, eval_prompts=2)
+    settings = {"num_iterations": 6, "learning_rate": 1e-2, "eval_episodes": 32}
+    result = make_ppo(envs, agent, eval_envs=envs.held_out(), **settings).train()
+    assert result.after.mean_return > result.before.mean_return + 0.2
+    assert any(not x.is_floating_point() for x in agent.parameters())
+    agent.export("adapter", adapter=True)
+    assert LanguageAgent("adapter").settings.lora_rank == 4
+    with pytest.raises(InputError, match="round the adapter away"):
+        agent.export("merged")
