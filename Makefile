@@ -2,18 +2,30 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint bench
+# Only the modules that get imported are worth compiling, and Python does that itself.
+PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+
+.PHONY: install demo test lint bench gpu-check
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python $(PIP_INSTALL) --editable ".[dev]"
 	touch $@
 
-demo: $(INSTALLED)
+$(BIN)/ppo-gym: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) --editable .
+
+demo: $(BIN)/ppo-gym
 	$(BIN)/ppo-gym train CartPole-v1
 	$(BIN)/ppo-gym train ppo_gym/Sentiment-v0
+
+gpu-check: $(BIN)/ppo-gym
+	$(BIN)/python $(PIP_INSTALL) hypothesis peft pytest
+	$(BIN)/pytest -q tests/test_devices.py
+	$(BIN)/python experiments/benchmarks/gpu_check.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
@@ -32,5 +44,5 @@ bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo,.peers/$(peer)/ins
 
 .peers/%/installed: constraints.txt
 	$(PYTHON) -m venv .peers/$*
-	.peers/$*/bin/python -m pip install --quiet --constraint constraints.txt $(PEERS_$*)
+	.peers/$*/bin/python $(PIP_INSTALL) $(PEERS_$*)
 	touch $@

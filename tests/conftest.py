@@ -76,7 +76,7 @@ def refusal(capsys):
 
 @pytest.fixture
 def train_text(model_dir):
-    Path("prompts.txt").write_text("\n".join(PROMPTS))
+    Path("prompts.txt").write_text("\n".join(PROMPTS), "utf-8")
     return (
         f"train ppo_gym/Text-v0 --model {model_dir} --prompts prompts.txt --num-envs 4 "
         "--max-new-tokens 4 --num-iterations 2 --eval-episodes 4 --learning-rate 1e-2 "

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +33,7 @@ def modules():
 
 def imports_of(file):
     """Those inside functions and for type checking too."""
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from (prefix + alias.name for alias in node.names)
@@ -68,12 +69,12 @@ def test_the_loop_knows_nothing_of_text():
 
 def test_the_algorithm_can_be_read_in_an_afternoon():
     files = [ROOT / "ppo_gym/ppo.py", *(ROOT / "ppo_gym/algorithm").glob("*.py")]
-    assert 1000 < sum(len(file.read_text().splitlines()) for file in files) < 2000
+    assert 1000 < sum(len(file.read_text("utf-8").splitlines()) for file in files) < 2000
 
 
 def test_the_algorithm_has_no_word_for_text():
     files = [ROOT / "ppo_gym/ppo.py", *(ROOT / "ppo_gym/algorithm").glob("*.py")]
-    source = "".join(file.read_text() for file in files)
+    source = "".join(file.read_text("utf-8") for file in files)
     assert "advantage" in source
     assert not re.findall(r"token|prompt|completion|input_ids|language", source, re.IGNORECASE)
 
@@ -102,3 +103,35 @@ def test_one_module_removes_and_replaces_files():
     destructive = re.compile(r"\.unlink\(|rmtree\(|os\.(remove|replace|rename)\(|shutil\.move\(")
     found = {name for name, file in MODULES.items() if destructive.search(file.read_text("utf-8"))}
     assert found == {"ppo_gym.writing"}
+
+
+def test_no_file_is_read_or_written_in_the_locale_s_encoding():
+    files = [
+        *MODULES.values(),
+        *(ROOT / "tests").rglob("*.py"),
+        *(ROOT / "experiments").rglob("*.py"),
+    ]
+    before_encoding = {"read_text": 0, "write_text": 1}
+    calls = [
+        (
+            file.name,
+            node.lineno,
+            len(node.args) + len(node.keywords) > before_encoding[node.func.attr],
+        )
+        for file in files
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in before_encoding
+    ]
+    assert calls
+    assert [call for call in calls if not call[2]] == []
+
+
+def test_a_clone_without_symbolic_links_imports():
+    for folder in ("ppo_gym", "agents", "envs"):
+        shutil.copytree(ROOT / folder, folder, symlinks=True)
+    for link in map(Path, ("ppo_gym/agents", "ppo_gym/envs")):
+        link.unlink()
+        link.write_text(f"../{link.name}", "utf-8")  # as git writes it there
+    script = "import ppo_gym.agents, ppo_gym.envs; print(ppo_gym.envs.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert Path(found.strip()).samefile("envs/__init__.py")

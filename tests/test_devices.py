@@ -1,5 +1,6 @@
 """Devices other than the CPU. The CUDA tests skip where there is none."""
 
+import os
 import subprocess
 import sys
 import warnings
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import ppo_gym
-from helpers import Countdown, KnownValues, make_ppo, text_envs, tiny_agent, vector
+from helpers import Countdown, KnownValues, make_ppo, mlp_for, text_envs, tiny_agent, vector
 from ppo_gym import InputError
 from ppo_gym.compute.devices import choose_device
 
@@ -34,6 +35,23 @@ def test_auto_takes_cuda_then_mps_then_the_cpu(cuda, mps, local_rank, expected, 
     if local_rank:
         monkeypatch.setenv("LOCAL_RANK", local_rank)
     assert choose_device("auto") == torch.device(expected)
+
+
+def test_auto_keeps_a_small_mlp_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    ppo = make_ppo(vector(Countdown(3)), device="auto")
+    assert all(weight.is_cpu for weight in ppo.agent.parameters())
+    assert not mlp_for(ppo.envs, hidden_sizes=(1024, 1024)).prefers_cpu
+
+
+def test_training_on_a_simulated_device():
+    folder = Path(__file__).parent / "devices"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulated", folder / "on_simulated.py"]
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
 
 
 def test_running_out_of_memory_names_the_settings_that_lower_it():

@@ -1,5 +1,6 @@
 """Runs the snippets of the docs as they stand, with a tiny model in place of the real one."""
 
+import json
 import re
 import runpy
 import shlex
@@ -25,9 +26,9 @@ SNIPPET = re.compile(r"(?:^`(\S+)`\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.D
 def run_snippets(page):
     """Gives the names that its Python defined."""
     names = {"__name__": "snippet"}
-    for name, language, code in SNIPPET.findall((ROOT / page).read_text()):
+    for name, language, code in SNIPPET.findall((ROOT / page).read_text("utf-8")):
         if name:
-            Path(name).write_text(code)
+            Path(name).write_text(code, "utf-8")
         elif language == "python":
             exec(code, names)
         else:
@@ -55,6 +56,23 @@ def chat_stand_in():
     folder, tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct", chat_tokenizer()
     model = tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("page", ["settings.md", "tutorial.ipynb"])
+def test_a_generated_page_is_current(page):
+    """If it is not: python docs/generate.py"""
+    make = runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"][page]
+    assert make() == (ROOT / "docs" / page).read_text("utf-8")
+
+
+def test_the_tutorial_s_notebook(capsys):
+    stand_in("distilbert/distilgpt2")
+    names = {}
+    for cell in json.loads((ROOT / "docs/tutorial.ipynb").read_bytes())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert "ratios from 1.00 to 1.00" in capsys.readouterr().out
+    assert names["advantages"][-1] < 0
 
 
 def test_data(capsys):
@@ -111,7 +129,7 @@ def test_each_extension_learns():
 
 def test_runs(capsys):
     run_snippets("docs/runs.md")
-    assert len(Path("rates.csv").read_text().splitlines()) == 3
+    assert len(Path("rates.csv").read_text("utf-8").splitlines()) == 3
     assert "learning_rate changes from" in capsys.readouterr().out
     assert Path("runs/further/ppo-gym-curves.csv").exists()
 
@@ -157,12 +175,14 @@ def test_trpo_moves_the_policy_as_far_as_its_trust_region_allows():
     "page", ["README.md", "CONTRIBUTING.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 )
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
+    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text("utf-8"))
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
 
 
 def test_the_readme_s_script(model_dir, capsys):
-    [script] = [x[2] for x in SNIPPET.findall((ROOT / "README.md").read_text()) if x[1] == "python"]
+    [script] = [
+        x[2] for x in SNIPPET.findall((ROOT / "README.md").read_text("utf-8")) if x[1] == "python"
+    ]
     exec(script.replace("distilbert/distilgpt2", model_dir), {})
     assert capsys.readouterr().out.count("Trained for") == 2
 
@@ -178,10 +198,11 @@ def test_settings_and_api(capsys):
     [
         ("cartpole.py", "CartPole-v1"),
         pytest.param("sentiment.py", "ppo_gym/Sentiment-v0", marks=pytest.mark.pretrained),
-        pytest.param("lookup.py", "ppo_gym/Lookup-v0", marks=pytest.mark.pretrained),
+        ("lookup.py", "ppo_gym/Lookup-v0"),
     ],
 )
 def test_an_experiment_script_sets_up_the_same_run_as_its_command(script, env_id, monkeypatch):
+    chat_stand_in(), stand_in("distilbert/distilgpt2")
     runs = []
     monkeypatch.setattr(PPO, "train", lambda ppo: runs.append(describe_run(ppo)))
     runpy.run_path(str(ROOT / "experiments" / script))

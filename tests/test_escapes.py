@@ -36,11 +36,11 @@ def test_a_config_s_text_is_escaped_in_tables_and_in_csv(cli):
     for seed, value in enumerate([ANSI, "=1+1"]):
         cli(f"train CartPole-v1 --num-iterations 1 --eval-episodes 1 --run-dir runs/{seed}")
         path = Path(f"runs/{seed}/config.json")
-        config = json.loads(path.read_text())
+        config = json.loads(path.read_text("utf-8"))
         config["env"]["kwargs"] |= {f"@SUM({ANSI})": value}
-        path.write_text(json.dumps(config))
+        path.write_text(json.dumps(config), "utf-8")
     assert str(ppo_gym.compare("runs", csv="table.csv")).replace("\n", "").isprintable()
-    header, _, row = csv.reader(Path("table.csv").read_text().splitlines())
+    header, _, row = csv.reader(Path("table.csv").read_text("utf-8").splitlines())
     assert (header[0][:5], row[0]) == ("'@SUM", "'=1+1")
 
 
@@ -50,5 +50,5 @@ def test_episodes_are_strict_json():
         return [0.0] * len(completions)
 
     make_ppo(text_envs(reward=reward), tiny_agent(), run_dir="run").train()
-    lines = Path("run/episodes.jsonl").read_text().splitlines()
+    lines = Path("run/episodes.jsonl").read_text("utf-8").splitlines()
     assert {json.loads(x, parse_constant=pytest.fail)["logged/odd"] for x in lines} == {None}

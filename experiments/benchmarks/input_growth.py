@@ -27,7 +27,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is loaded
 
 def prompts(folder, count):
     path = folder / "prompts.jsonl"
-    with path.open("w") as file:
+    with path.open("w", encoding="utf-8") as file:
         for i in range(count):
             row = {"prompt": f"Question {i}: what is the sum of these two numbers?", "answer": i}
             file.write(json.dumps(row) + "\n")

@@ -44,7 +44,7 @@ def sample(model, start, tokenizer, prompts):
 
 
 def main(folder, prompts_file, start_name=START):
-    prompts = Path(prompts_file).read_text().splitlines()
+    prompts = Path(prompts_file).read_text("utf-8").splitlines()
     if prompts_file.endswith(".jsonl"):
         prompts = [json.loads(line)["prompt"] for line in prompts]
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")

@@ -62,7 +62,9 @@ def test_it_is_refused_where_nothing_is_frozen():
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_model_trains_its_adapter(bits):
     pytest.importorskip("bitsandbytes")
-    tiny_model("llama", hidden_size=64, intermediate_size=64).save_pretrained("base")
+    tiny_model(
+        "llama", hidden_size=64, intermediate_size=64, initializer_range=0.05
+    ).save_pretrained("base")
 
     def load():
         config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
@@ -72,11 +74,16 @@ def test_a_quantised_model_trains_its_adapter(bits):
 
     with pytest.raises(InputError, match="Set lora_rank"):
         LanguageAgent(load(), letter_tokenizer())
-    agent = LanguageAgent(load(), letter_tokenizer(), lora_rank=4)
-    envs = text_envs(16, eval_prompts=2)
-    settings = {"num_iterations": 6, "learning_rate": 1e-2, "eval_episodes": 32}
-    result = make_ppo(envs, agent, eval_envs=envs.held_out(), **settings).train()
-    assert result.after.mean_return > result.before.mean_return + 0.2
+    agent = LanguageAgent(load(), letter_tokenizer(), lora_rank=4, precision="fp32")
+    plain = LanguageAgent("base", letter_tokenizer(), lora_rank=4, precision="fp32")
+    buffer = collect(text_envs(), plain)
+    ours, theirs = (
+        torch.cat([part.flatten() for part in scores_and_gradients(x, buffer)[1][:-2]])
+        for x in (agent, plain)
+    )
+    assert torch.cosine_similarity(ours, theirs, 0) > 0.9
+    _, report = make_ppo(text_envs(), agent, num_iterations=2, learning_rate=1e-2).iterate()
+    assert report.metrics["losses/sampler_gap"] < 0.01 < report.metrics["losses/gradient_norm"]
     assert any(not x.is_floating_point() for x in agent.parameters())
     agent.export("adapter", adapter=True)
     assert LanguageAgent("adapter").settings.lora_rank == 4

@@ -16,7 +16,7 @@ QUICK = "train CartPole-v1 --num-iterations 1 --eval-episodes 4 --run-dir run"
 
 
 def recorded():
-    return json.loads(Path("run/config.json").read_text())
+    return json.loads(Path("run/config.json").read_text("utf-8"))
 
 
 def figures(printed, name):
@@ -107,9 +107,9 @@ def test_nothing_is_overwritten(cli, refusal):
     assert "already holds a run" in refusal(QUICK)
     assert "already holds a run" in refusal("train ppo_gym/Sentiment-v0 --run-dir run")
     assert "is a file" in refusal(f"{QUICK}/config.json/deeper")
-    Path("mine.pt2").write_text("mine")
+    Path("mine.pt2").write_text("mine", "utf-8")
     assert "mine.pt2" in refusal("export run mine.pt2")
-    assert Path("mine.pt2").read_text() == "mine"
+    assert Path("mine.pt2").read_text("utf-8") == "mine"
     assert "no language model" in refusal("export run out")
 
 
@@ -119,7 +119,8 @@ def test_a_run_imports_nothing_without_trust(cli, refusal, monkeypatch):
         "import gymnasium, pathlib\n"
         "pathlib.Path('imported').touch()\n"
         "gymnasium.registry.pop('Mine-v0', None)\n"
-        "gymnasium.register('Mine-v0', 'helpers:Countdown')\n"
+        "gymnasium.register('Mine-v0', 'helpers:Countdown')\n",
+        "utf-8",
     )
     cli(QUICK.replace("CartPole-v1", "my_envs:Mine-v0"))
     Path("imported").unlink()
@@ -165,8 +166,10 @@ class Game:
 
 
 def test_own_prompts_and_rewards_with_lora(cli, refusal, train_text):
-    Path("mine.py").write_text(MY_CODE)
-    Path("p.csv").write_text("Question;Answer\n" + "".join(f"{'a' * n};{n}\n" for n in range(1, 9)))
+    Path("mine.py").write_text(MY_CODE, "utf-8")
+    Path("p.csv").write_text(
+        "Question;Answer\n" + "".join(f"{'a' * n};{n}\n" for n in range(1, 9)), "utf-8"
+    )
     flags = (
         "--prompts p.csv --prompt-column question --reward mine.py:score --reward mine.py:length"
     )
@@ -175,7 +178,7 @@ def test_own_prompts_and_rewards_with_lora(cli, refusal, train_text):
     assert recorded()["env"]["settings"]["held_out_prompts"] == 1
 
     Path("imported").unlink()
-    Path("mine.py").write_text(MY_CODE + "\n")
+    Path("mine.py").write_text(MY_CODE + "\n", "utf-8")
     assert re.search(r"mine\.py.*--trust-code", refusal("eval run"))
     cli("export run merged"), cli("export run adapter --adapter")
     assert not Path("imported").exists()
@@ -189,7 +192,7 @@ def test_own_prompts_and_rewards_with_lora(cli, refusal, train_text):
 
 
 def test_own_dialogue(cli, refusal, train_text):
-    Path("mine.py").write_text(MY_CODE)
+    Path("mine.py").write_text(MY_CODE, "utf-8")
     command = train_text.replace("--prompts prompts.txt", "--dialogue mine.py:Game --max-turns 3")
     assert figures(cli(command), "after").startswith("1.500")
     assert "mine.py" in refusal("eval run")
@@ -198,7 +201,7 @@ def test_own_dialogue(cli, refusal, train_text):
 
 
 def test_a_nan_reward_gets_one_line_and_leaves_no_run(refusal, train_text):
-    Path("mine.py").write_text(MY_CODE)
+    Path("mine.py").write_text(MY_CODE, "utf-8")
     [line] = refusal(f"{train_text} --reward mine.py:broken").splitlines()
     assert '"broken" gave nan' in line
     assert not Path("run").exists()
@@ -207,14 +210,14 @@ def test_a_nan_reward_gets_one_line_and_leaves_no_run(refusal, train_text):
 def test_a_reward_that_lacks_its_column_is_refused_before_the_weights_load(
     refusal, train_text, model_dir
 ):
-    Path("mine.py").write_text(MY_CODE)
+    Path("mine.py").write_text(MY_CODE, "utf-8")
     shutil.copytree(model_dir, "empty", ignore=shutil.ignore_patterns("*.safetensors"))
     assert 'takes "answer"' in refusal(f"{train_text} --reward mine.py:score --model empty")
 
 
 def test_eval_refuses_prompts_that_have_changed(cli, refusal, train_text, save_classifier):
     cli(f"{train_text} --reward {save_classifier()}")
-    Path("prompts.txt").write_text("\n".join("abcdefg"))
+    Path("prompts.txt").write_text("\n".join("abcdefg"), "utf-8")
     assert "prompts have changed" in refusal("eval run")
 
 
@@ -223,7 +226,8 @@ def test_sigterm_saves_the_weights(train_text, capsys):
         "import signal\n"
         "def score(prompts, trainer_state):\n"
         "    if trainer_state.global_step: signal.raise_signal(signal.SIGTERM)\n"
-        "    return [0] * len(prompts)"
+        "    return [0] * len(prompts)",
+        "utf-8",
     )
     with pytest.raises(SystemExit, match="130"):
         main(f"{train_text} --reward stop.py:score".split())

@@ -24,7 +24,7 @@ def cleanrl_run(seed, returns, **settings):
 
 
 def table():
-    return list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+    return list(csv.DictReader(Path("t.csv").read_text("utf-8").splitlines()))
 
 
 def test_seeds_make_a_run_each_and_are_grouped(cli, refusal):
@@ -96,6 +96,8 @@ def test_a_copy_is_no_seed_and_an_unfinished_run_is_named(cli, capsys):
     shutil.copytree("runs/a", "runs/backup")
     assert " of 1 " in cli("compare runs")
     config = Path("runs/a/config.json")
-    config.write_text(config.read_text().replace('"num_iterations": 2', '"num_iterations": 9'))
+    config.write_text(
+        config.read_text("utf-8").replace('"num_iterations": 2', '"num_iterations": 9'), "utf-8"
+    )
     main(["compare", "runs/a"])
     assert "Not finished" in capsys.readouterr().err

@@ -15,7 +15,7 @@ QUICK = "--num-iterations 1 --num-envs 2 --num-steps 16 --eval-episodes 2 --run-
 
 
 def recorded():
-    return json.loads(Path("run/config.json").read_text())
+    return json.loads(Path("run/config.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize(

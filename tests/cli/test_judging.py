@@ -22,7 +22,7 @@ REWARD = "def score(completions): return [float('a' in x) for x in completions]"
 
 @pytest.fixture
 def run(cli, train_text):
-    Path("check.py").write_text(REWARD)
+    Path("check.py").write_text(REWARD, "utf-8")
     cli(f"{train_text} --reward check.py:score --eval-prompts 3 --temperature 0.7 --top-k 5")
     return "run"
 
@@ -48,7 +48,7 @@ def test_an_interval_is_students():
 def test_samples_a_pair_and_the_replies(run, cli):
     flags = "--samples 4 --against start --json --replies kept.jsonl --trust-code"
     report = json.loads(cli(f"eval {run} {flags}"))
-    kept = [json.loads(line) for line in Path("kept.jsonl").read_text().splitlines()]
+    kept = [json.loads(line) for line in Path("kept.jsonl").read_text("utf-8").splitlines()]
     ours, theirs = ([x for x in kept if x["side"] == side] for side in ("evaluated", "against"))
     assert report["episodes"] == len(ours) == 12
     assert [x["prompt"] for x in ours] == [x["prompt"] for x in theirs]
@@ -65,14 +65,14 @@ def test_the_start_of_a_run_is_its_model(run, model_dir):
 
 
 def test_each_new_prompt_is_played(run, cli, model_dir):
-    Path("new.txt").write_text("gg\nff\nee\ndd\ncc")
+    Path("new.txt").write_text("gg\nff\nee\ndd\ncc", "utf-8")
     of_a_model = f"ppo_gym/Text-v0 --model {model_dir} --reward check.py:score --max-new-tokens 4"
     for number, source in enumerate([f"{run} --trust-code", of_a_model]):
         assert "pass@k" in cli(
             f"eval {source} --prompts new.txt --samples 2 --replies {number}.jsonl"
         )
         prompts = [
-            json.loads(x)["prompt"] for x in Path(f"{number}.jsonl").read_text().splitlines()
+            json.loads(x)["prompt"] for x in Path(f"{number}.jsonl").read_text("utf-8").splitlines()
         ]
         assert sorted(prompts) == sorted(2 * ["gg", "ff", "ee", "dd", "cc"])
 
@@ -86,9 +86,9 @@ def test_a_control_run_on_a_changed_env(cli):
 def test_what_eval_refuses(run, refusal):
     assert "its own max_new_tokens" in refusal(f"eval {run} --max-new-tokens 9")
     assert "--samples" in refusal(f"eval {run} --samples 2 --deterministic --trust-code")
-    Path("kept.jsonl").write_text("mine")
+    Path("kept.jsonl").write_text("mine", "utf-8")
     assert "kept.jsonl" in refusal(f"eval {run} --replies kept.jsonl --trust-code")
-    assert Path("kept.jsonl").read_text() == "mine"
+    assert Path("kept.jsonl").read_text("utf-8") == "mine"
 
 
 def test_generate_chat_and_the_export_all_say_the_same(cli, monkeypatch):
@@ -149,8 +149,10 @@ def test_a_control_run_does_not_talk(cli, refusal):
 
 
 def test_every_new_prompt_is_played_under_a_reward_that_compares_groups(cli, train_text):
-    Path("check.py").write_text("def score(completions, group_ids): return [0.0] * len(group_ids)")
-    Path("new.txt").write_text("gg\nff\nee")
+    Path("check.py").write_text(
+        "def score(completions, group_ids): return [0.0] * len(group_ids)", "utf-8"
+    )
+    Path("new.txt").write_text("gg\nff\nee", "utf-8")
     cli(f"{train_text} --reward check.py:score --recipe grpo")
     evaluation = ppo_gym.evaluate("run", prompts="new.txt", trust_code=True)
     assert {x.info["prompt"] for x in evaluation.episodes} == {"gg", "ff", "ee"}

@@ -45,7 +45,9 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(cli):
 
 
 def test_a_text_run_is_extended_from_anywhere_with_trust(cli, refusal, train_text, monkeypatch):
-    Path("mine.py").write_text("def size(completions):\n    return [len(x) for x in completions]")
+    Path("mine.py").write_text(
+        "def size(completions):\n    return [len(x) for x in completions]", "utf-8"
+    )
     train = f"{train_text} --reward mine.py:size --no-anneal-lr --lora-rank 2"
     cli(train), cli(f"{train} --num-iterations 4 --run-dir unbroken")
     Path("elsewhere").mkdir()
@@ -104,7 +106,7 @@ def test_a_changed_reward_model_is_refused(cli, refusal, train_text, save_classi
 def test_extending_a_stage_keeps_its_earlier_model_and_stops_what_was_built_on_it(
     cli, refusal, model_dir
 ):
-    Path("rows.txt").write_text("abc\ncab\nbca")
+    Path("rows.txt").write_text("abc\ncab\nbca", "utf-8")
     cli(f"sft --model {model_dir} --data rows.txt --out first")
     cli("sft --model first --data rows.txt --out second --train-blocks 1")
     weights = Path("first/model.safetensors").read_bytes()

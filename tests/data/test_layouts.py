@@ -66,7 +66,7 @@ def test_train_takes_its_prompts_from_any_layout(row, prompt, name):
     if name == "d.parquet":
         pandas.DataFrame([row]).to_parquet(name)
     else:
-        Path(name).write_text(json.dumps(row))
+        Path(name).write_text(json.dumps(row), "utf-8")
     assert Prompts(name, "prompt")[0][0] == prompt
 
 
@@ -108,7 +108,7 @@ def test_text_that_is_left_out_is_named():
 
 
 def test_unusual_columns_are_named_by_flags():
-    Path("d.csv").write_text("Frage,gut,schlecht\nq,y,n\n")
+    Path("d.csv").write_text("Frage,gut,schlecht\nq,y,n\n", "utf-8")
     [row] = read_rows(
         "d.csv", "pairs", {"prompt": "frage", "chosen": "gut", "rejected": "schlecht"}
     )
@@ -123,10 +123,10 @@ def test_keys_in_another_letter_case_are_the_same_column():
 
 
 def test_a_list_beside_other_things_is_not_the_prompts():
-    Path("d.json").write_text('{"title": "Quiz", "tags": ["a", "b"]}')
+    Path("d.json").write_text('{"title": "Quiz", "tags": ["a", "b"]}', "utf-8")
     with pytest.raises(InputError, match="found: title, tags"):
         Prompts("d.json", "prompt")
-    Path("d.json").write_text('{"question": "Which?", "choices": ["a", "b"]}')
+    Path("d.json").write_text('{"question": "Which?", "choices": ["a", "b"]}', "utf-8")
     assert Prompts("d.json", "prompt")[0][0] == "Which?"
 
 

@@ -81,7 +81,9 @@ def test_a_hub_name_with_a_config_and_a_split(monkeypatch, tmp_path):
     configs = [
         {"config_name": x, "data_files": [{"split": "test", "path": f"{x}.jsonl"}]} for x in "ab"
     ]
-    Path("repository/README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
+    Path("repository/README.md").write_text(
+        f"---\n{json.dumps({'configs': configs})}\n---\n", "utf-8"
+    )
 
     def load(real, place, *args, **options):
         assert place == "owner/name"
@@ -99,5 +101,5 @@ def test_a_run_on_shards_reads_only_its_own(cli, refusal, train_text, save_class
     save("shards/0.jsonl", [{"prompt": "a" * i} for i in range(1, 9)])
     cli(f"{train_text} --prompts {source} --reward {save_classifier()}")
     cli("eval run")
-    Path("shards/1.jsonl").write_text('{"hunter2": 1, "prompt": ["hunter2"]}')
+    Path("shards/1.jsonl").write_text('{"hunter2": 1, "prompt": ["hunter2"]}', "utf-8")
     assert "hunter2" not in refusal("eval run")

@@ -167,7 +167,7 @@ def test_no_score_in_a_dialogue_teaches_nothing():
 
 
 def test_a_run_that_a_judge_stopped_resumes_with_retries(model_dir, refusal, cli, train_text):
-    with open("flaky.py", "w") as file:
+    with open("flaky.py", "w", encoding="utf-8") as file:
         file.write(
             "import itertools\ncalls = itertools.count(1)\n"
             "def pay(completions):\n"

@@ -199,7 +199,7 @@ def test_a_run_cannot_grant_itself_trust(cli, refusal, model):
 
 def test_a_played_env_s_module_and_wording_need_trust(cli, refusal, model, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    Path("my_game.py").write_text("def say(obs):\n    return 'Now?'")
+    Path("my_game.py").write_text("def say(obs):\n    return 'Now?'", "utf-8")
     flags = (
         "--num-envs 2 --eval-episodes 1 --num-iterations 1 --wording my_game.py:say --run-dir run"
     )

@@ -148,9 +148,10 @@ def test_async_rewards_run_side_by_side_on_one_loop():
 
 def test_a_function_is_found_in_a_file_that_imports_its_neighbour():
     Path("rewards").mkdir()
-    Path("rewards/neighbour_of_reward.py").write_text("WORTH = 7")
+    Path("rewards/neighbour_of_reward.py").write_text("WORTH = 7", "utf-8")
     Path("rewards/mine.py").write_text(
-        "from neighbour_of_reward import WORTH\ndef score(prompts): return [WORTH] * len(prompts)"
+        "from neighbour_of_reward import WORTH\ndef score(prompts): return [WORTH] * len(prompts)",
+        "utf-8",
     )
     assert train_once("rewards/mine.py:score").metrics["rewards/score"] == 7
     for source, message in [

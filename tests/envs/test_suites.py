@@ -85,7 +85,8 @@ def test_a_grid_of_codes_is_no_picture():
 def test_a_wrapper_of_your_own_is_recorded_and_needs_trust(cli, refusal):
     Path("mine.py").write_text(
         "import gymnasium as gym\n"
-        "def scaled(env, by): return gym.wrappers.TransformReward(env, lambda r: by * r)"
+        "def scaled(env, by): return gym.wrappers.TransformReward(env, lambda r: by * r)",
+        "utf-8",
     )
     cli(f"train CartPole-v1 --wrap mine.py:scaled(by=-2) {SHORT} --num-iterations 1 --run-dir run")
     assert "mine.py" in refusal("eval run")
@@ -110,7 +111,8 @@ def test_a_run_may_not_name_a_wrapper_that_writes(cli, refusal):
     cli(f"train CartPole-v1 --wrap TimeAwareObservation {SHORT} --num-iterations 1 --run-dir run")
     config = Path("run/config.json")
     config.write_text(
-        config.read_text().replace("TimeAwareObservation", "RecordVideo('elsewhere')")
+        config.read_text("utf-8").replace("TimeAwareObservation", "RecordVideo('elsewhere')"),
+        "utf-8",
     )
     assert "--trust-code" in refusal("eval run")
 
@@ -124,7 +126,8 @@ def test_a_grid_of_floats_is_filmed(cli):
 def test_a_function_cannot_bring_in_a_normaliser(refusal):
     Path("mine.py").write_text(
         "from gymnasium.wrappers import NormalizeObservation, TimeLimit\n"
-        "def usual(env): return TimeLimit(NormalizeObservation(env), 9)"
+        "def usual(env): return TimeLimit(NormalizeObservation(env), 9)",
+        "utf-8",
     )
     assert "--norm-obs" in refusal("train CartPole-v1 --wrap mine.py:usual")
 

@@ -222,10 +222,10 @@ def test_results_are_in_no_loss_and_whole_conversations_are_shown(monkeypatch):
         "llama", {"vocab_size": len(tokenizer), "max_position_embeddings": 999}, tokenizer
     )
     assert make_ppo(envs, agent, run_dir="run").train().steps == len(ids)
-    episode = json.loads(Path("run/episodes.jsonl").read_text())
+    episode = json.loads(Path("run/episodes.jsonl").read_text("utf-8"))
     assert [x["role"] for x in episode["messages"]] == ["user", "assistant", "tool", "assistant"]
     assert episode["tools/calls"] == 1
-    assert ">42</i>" in Path("run/advantages.html").read_text()
+    assert ">42</i>" in Path("run/advantages.html").read_text("utf-8")
     assert b"[tool] 42" in next(Path("run").glob("events*")).read_bytes()
 
 
@@ -236,7 +236,8 @@ def test_results_are_in_no_loss_and_whole_conversations_are_shown(monkeypatch):
 def test_a_run_with_tools_is_rebuilt_only_with_trust(cli, refusal, train_text, flags):
     Path("mine.py").write_text(
         'def look() -> str:\n    "Looks."\n'
-        "class Box:\n    def reset(self, **row): pass\n    async def get_reward(self): return 1\n"
+        "class Box:\n    def reset(self, **row): pass\n    async def get_reward(self): return 1\n",
+        "utf-8",
     )
     tokenizer = chat_tokenizer()
     tokenizer.save_pretrained("m")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from functools import partial
@@ -83,6 +84,8 @@ def gradients():
     if ranks.rank() == 0:
         torch.save(results, f"gradients{SIZE}.pt")
     stages()
+    if SIZE > 1:
+        learning()
 
 
 def stages():
@@ -100,7 +103,7 @@ def stages():
             out = Path(f"{stage.__name__}-{SIZE}-{shard}")
             result = stage("model", data, out, shard=shard, **usual | own)
             if ranks.rank() == 0:
-                (out / "held_out.json").write_text(json.dumps(result.held_out))
+                (out / "held_out.json").write_text(json.dumps(result.held_out), "utf-8")
 
 
 def telling_loss(batch):
@@ -112,7 +115,8 @@ def telling_loss(batch):
 def cartpole(shard, **settings):
     envs = gym.make_vec("CartPole-v1", 8)
     agent = mlp_for(envs, seed=int(os.environ.get("RANK", 0)), norm_obs=True)  # PPO must align them
-    usual = {"num_steps": 32, "norm_reward": True, "learning_rate": 3e-3, "target_kl": 0.02}
+    usual = {"num_steps": 32, "norm_reward": True, "target_kl": 0.02}
+    usual |= {"update_epochs": 2, "num_minibatches": 2, "learning_rate": 1e-2}
     usual |= {"eval_envs": gym.make_vec("CartPole-v1", 3), "eval_episodes": 7, "anneal_lr": False}
     return make_ppo(envs, agent, shard=shard, **usual | settings)
 
@@ -123,15 +127,20 @@ def text(shard, **settings):
     return make_ppo(envs, tiny_agent(), shard=shard, eval_envs=envs.held_out(), **usual | settings)
 
 
+def copy_in_mid_run(name, report):
+    if report.iteration == 7 and ranks.rank() == 0:
+        shutil.copytree(name, f"{name}-resumed")
+
+
 def learning():
     results = {}
     for make in (cartpole, text):
         for shard in (False, True):
             name = f"{make.__name__}-{shard}"
-            ppo = make(shard, num_iterations=8, run_dir=name)
-            result = ppo.train()
-            make(shard, num_iterations=6, run_dir=f"{name}-resumed").train()
-            make(shard, num_iterations=8, run_dir=f"{name}-resumed").train(resume=True)
+            usual = {"num_iterations": 8, "eval_every": 8, "checkpoint_every": 6}
+            ppo = make(shard, run_dir=name, **usual)
+            result = ppo.train(callbacks=[partial(copy_in_mid_run, name)])
+            make(shard, run_dir=f"{name}-resumed", **usual).train(resume=True)
             optimizer = ppo.learner.optimizer
             held = [*optimizer.weights.values(), *optimizer.tensors().values()]
             results[name] = {
@@ -145,7 +154,7 @@ def learning():
     results["metrics"] = report.metrics
     results["callbacks"] = ranks.all_gather(callbacks_on_one_rank())
     if ranks.rank() == 0:
-        Path("learning.json").write_text(json.dumps(results))
+        Path("learning.json").write_text(json.dumps(results), "utf-8")
 
 
 def callbacks_on_one_rank():
@@ -186,4 +195,4 @@ def stop(how):
 
 if __name__ == "__main__":
     stops = {"kill": partial(stop, signal.SIGKILL), "terminate": partial(stop, signal.SIGTERM)}
-    ({"gradients": gradients, "learning": learning, "gathers": gathers} | stops)[sys.argv[1]]()
+    ({"gradients": gradients, "gathers": gathers} | stops)[sys.argv[1]]()

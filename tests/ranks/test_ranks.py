@@ -70,10 +70,8 @@ def gradients(one_and_two):
 
 
 @pytest.fixture(scope="module")
-def learned(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("learning")
-    torchrun(SCENARIOS, "learning", cwd=folder)
-    return folder, json.loads((folder / "learning.json").read_text())
+def learned(one_and_two):
+    return one_and_two, json.loads((one_and_two / "learning.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("shard", [False, True])
@@ -99,7 +97,7 @@ def test_a_stage_on_two_ranks_gives_the_model_of_one_process(one_and_two, stage,
     )
     assert (one[name] - start[name]).abs().max() > 2e-4
     torch.testing.assert_close(two[name], one[name], atol=2e-5, rtol=0)
-    one, two = (json.loads((x / "held_out.json").read_text()) for x in folders)
+    one, two = (json.loads((x / "held_out.json").read_text("utf-8")) for x in folders)
     assert two == pytest.approx(one, abs=1e-3)
 
 

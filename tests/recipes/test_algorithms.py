@@ -155,7 +155,7 @@ def test_it_learns(recipe, model_dir):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_resumes_exactly_from_the_command_line(recipe, cli, train_text):
     Path("check.py").write_text(
-        "def score(completions): return [x.count('a') for x in completions]"
+        "def score(completions): return [x.count('a') for x in completions]", "utf-8"
     )
     train = f"{train_text} --reward check.py:score --recipe {recipe} --lr-schedule constant --quiet"
     cli(f"{train} --num-iterations 3 --run-dir whole")

@@ -20,7 +20,7 @@ def pendulum(run_dir, **settings):
 
 
 def recorded(run_dir):
-    return json.loads(Path(run_dir, "config.json").read_text())
+    return json.loads(Path(run_dir, "config.json").read_text("utf-8"))
 
 
 def resumed(run_dir, **changes):

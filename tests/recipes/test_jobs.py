@@ -17,7 +17,7 @@ QUICK = {"num_envs": 2, "num_iterations": 2, "eval_episodes": 2}
 
 def test_seeds_side_by_side_share_the_cores_and_equal_those_in_turn(monkeypatch, capsys):
     def note(report):
-        Path(f"process-{os.getpid()}").write_text(os.environ["OMP_NUM_THREADS"])
+        Path(f"process-{os.getpid()}").write_text(os.environ["OMP_NUM_THREADS"], "utf-8")
 
     spec = gym.envs.registration.EnvSpec("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv")
     monkeypatch.setitem(gym.registry, "Mine-v0", spec)
@@ -27,7 +27,7 @@ def test_seeds_side_by_side_share_the_cores_and_equal_those_in_turn(monkeypatch,
     runs = ppo_gym.make("Mine-v0", seed=range(1, 4), jobs=2, run_dir="b", **QUICK)
     together = runs.train(callbacks=[note])
 
-    assert [file.read_text() for file in Path().glob("process-*")] == ["2"] * 3
+    assert [file.read_text("utf-8") for file in Path().glob("process-*")] == ["2"] * 3
     assert capsys.readouterr().out.count("Trained for") == 3
     assert [result.run_dir for result in together] == [Path(f"b/seed{i}") for i in (1, 2, 3)]
     for results in zip(in_turn, together, strict=True):

@@ -61,7 +61,7 @@ def test_make_sets_up_the_command_s_control_run(command, keywords, monkeypatch):
 
 
 def test_make_sets_up_the_command_s_text_run(model_dir, monkeypatch):
-    Path("p.txt").write_text("\n".join(PROMPTS))
+    Path("p.txt").write_text("\n".join(PROMPTS), "utf-8")
     flags = "--prompts p.txt --reward helpers:share_of_a --eval-prompts 2 --stop-strings \\n"
     command = f"train ppo_gym/Text-v0 --model {model_dir} {flags} --lora-rank 2 --no-fast-paths"
     ours = ppo_gym.make(
@@ -120,7 +120,7 @@ def test_a_config_file_is_its_flags(name, text, encoding, monkeypatch):
 
 
 def test_flags_override_a_config_file_and_it_the_preset(monkeypatch):
-    Path("c.toml").write_text(TOML)
+    Path("c.toml").write_text(TOML, "utf-8")
     flags = "--anneal-lr --num-iterations 3 --env-kwargs max_episode_steps=9"
     [ppo] = set_up_by(f"train --config c.toml {flags}", monkeypatch)
     config = ppo.config
@@ -147,7 +147,7 @@ def test_flags_override_a_config_file_and_it_the_preset(monkeypatch):
 )
 def test_a_bad_config_file_gets_one_line(name, text, message):
     if text is not None:
-        Path(name).write_text(text)
+        Path(name).write_text(text, "utf-8")
     with pytest.raises(InputError, match=message) as caught:
         ppo_gym.make("CartPole-v1", config=name)
     assert "\n" not in str(caught.value)

@@ -17,7 +17,9 @@ from ppo_gym.cli.main import main
 from ppo_gym.runs.names import recorded_name
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())  # what the release itself gave
+EXPECTED = json.loads(
+    (FIXTURES / "expected.json").read_text("utf-8")
+)  # what the release itself gave
 
 
 def test_a_control_run_acts_evaluates_compares_and_resumes(capsys):
@@ -54,7 +56,7 @@ def test_a_text_run_exports_and_resumes(capsys):
 
 def test_classes_and_functions_keep_the_names_that_runs_record():
     for run, agent in [("control", MLPAgent), ("text", LanguageAgent)]:
-        recorded = json.loads((FIXTURES / run / "config.json").read_text())
+        recorded = json.loads((FIXTURES / run / "config.json").read_text("utf-8"))
         assert recorded["agent"]["class"] == recorded_name(agent)
         assert recorded["policy_loss"] == recorded_name(clipped_loss)
     for name, estimator in ESTIMATORS.items():
@@ -65,7 +67,9 @@ def test_classes_and_functions_keep_the_names_that_runs_record():
 def test_a_stage_resumes_in_its_moved_project(cli, version):
     shutil.copytree(FIXTURES.with_name(f"format-{version}") / "project", "project")
     assert "for 4 steps" in cli("resume project/tuned --epochs 2")
-    assert json.loads(Path("project/tuned/run/config.json").read_text())["format_version"] == 2
+    assert (
+        json.loads(Path("project/tuned/run/config.json").read_text("utf-8"))["format_version"] == 2
+    )
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -78,7 +82,7 @@ def test_a_chat_run_evaluates_exports_and_resumes_in_its_moved_project(cli, vers
 
 def test_a_released_run_starts_a_new_one_and_is_resumed_with_changes():
     shutil.copytree(FIXTURES / "control", "run")
-    env_id = json.loads(Path("run/config.json").read_text())["env"]["id"]
+    env_id = json.loads(Path("run/config.json").read_text("utf-8"))["env"]["id"]
     child = ppo_gym.make(env_id, init_from="run").agent
     value = child.value(torch.tensor([EXPECTED["control"]["observation"]]))
     assert value.item() == pytest.approx(EXPECTED["control"]["value"], abs=1e-5)

@@ -99,7 +99,9 @@ def test_a_resumed_run_equals_an_unbroken_one(make, settings):
     assert curves("run") == curves("unbroken")
     assert result.before.mean_return == expected.before.mean_return
     if make is text:
-        assert Path("run/episodes.jsonl").read_text() == Path("unbroken/episodes.jsonl").read_text()
+        assert Path("run/episodes.jsonl").read_text("utf-8") == Path(
+            "unbroken/episodes.jsonl"
+        ).read_text("utf-8")
 
 
 def test_what_was_logged_after_the_checkpoint_is_logged_once():
@@ -146,7 +148,7 @@ def test_a_full_disk_loses_no_checkpoint(monkeypatch):
     unbroken, _ = finish(control, run_dir="unbroken")
 
     def write_half(data, path):
-        path.write_text("{")
+        path.write_text("{", "utf-8")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Make room for run"):
@@ -183,15 +185,15 @@ def test_a_finished_run_is_extended():
     unbroken, _ = finish(control, run_dir="unbroken", anneal_lr=False)
     finish(control, num_iterations=2, anneal_lr=False)
     assert_same_weights(finish(control, anneal_lr=False)[0], unbroken)
-    assert json.loads(Path("run/config.json").read_text())["ppo"]["num_iterations"] == 4
+    assert json.loads(Path("run/config.json").read_text("utf-8"))["ppo"]["num_iterations"] == 4
 
 
 def test_other_settings_are_refused_and_change_nothing():
     finish(control)
-    before = Path("run/config.json").read_text()
+    before = Path("run/config.json").read_text("utf-8")
     with pytest.raises(InputError, match=r"gamma = 0\.99, and now it is 0\.5"):
         finish(control, gamma=0.5)
-    assert Path("run/config.json").read_text() == before
+    assert Path("run/config.json").read_text("utf-8") == before
     assert finish(control)[0].iteration == 4
 
 

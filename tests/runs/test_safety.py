@@ -28,7 +28,7 @@ def run(cli):
 
 @pytest.fixture
 def stage(model_dir):
-    Path("rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 4)
+    Path("rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 4, "utf-8")
     return lambda **options: sft(model_dir, "rows.jsonl", "tuned", **QUICK | options)
 
 
@@ -42,13 +42,13 @@ def text_run(cli, train_text, save_classifier):
 
 def write_answers(offset):
     rows = "".join(f"{'a' * i},{i + offset}\n" for i in range(1, 12))
-    Path("qa.csv").write_text(f"prompt,answer\n{rows}")
+    Path("qa.csv").write_text(f"prompt,answer\n{rows}", "utf-8")
 
 
 def edit_config(change):
-    config = json.loads(Path("run/config.json").read_text())
+    config = json.loads(Path("run/config.json").read_text("utf-8"))
     change(config)
-    Path("run/config.json").write_text(json.dumps(config))
+    Path("run/config.json").write_text(json.dumps(config), "utf-8")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_nothing_is_written_or_removed_through_a_link(run, name):
     elif "/" in name:
         shutil.copytree(run / "checkpoints", "outside/thing")
     else:
-        Path("outside/thing").write_text("precious")
+        Path("outside/thing").write_text("precious", "utf-8")
     (run / name).symlink_to(Path("outside/thing").absolute())
     before = files_in("outside")
     try:
@@ -93,9 +93,9 @@ def test_a_link_to_a_whole_run_is_followed(run):
 def test_a_copied_stage_leaves_the_folder_above_it_alone(stage, refusal, name):
     stage()
     shutil.copytree("tuned/run", "project/run")
-    Path("project", name).write_text("mine")
+    Path("project", name).write_text("mine", "utf-8")
     assert "holds other things" in refusal("resume project/run --epochs 2")
-    assert Path("project", name).read_text() == "mine"
+    assert Path("project", name).read_text("utf-8") == "mine"
 
 
 @pytest.mark.parametrize("folder", ["checkpoints", "checkpoints/*"])
@@ -120,7 +120,7 @@ def test_curves_after_the_checkpoint_are_set_aside(run):
 @pytest.mark.parametrize("key", ["prompts", "eval_prompts"])
 @pytest.mark.parametrize("secret", ["secret.txt", "secret.csv", "secret.jsonl"])
 def test_a_stranger_s_run_shows_no_file(text_run, refusal, command, key, secret):
-    Path(secret).write_text("hunter2,x\nhunter2,y\n")
+    Path(secret).write_text("hunter2,x\nhunter2,y\n", "utf-8")
     edit_config(lambda config: config["env"]["kwargs"].update({key: os.path.abspath(secret)}))
     said = refusal(f"{command} run")
     assert "--trust-code" in said
@@ -135,7 +135,7 @@ def test_changed_answers_are_named(text_run, refusal):
 
 
 def test_the_same_rows_saved_again_still_resume(text_run):
-    Path("qa.csv").write_text(Path("qa.csv").read_text(), "utf-16", newline="\r\n")
+    Path("qa.csv").write_text(Path("qa.csv").read_text("utf-8"), "utf-16", newline="\r\n")
     with pytest.warns(InputWarning, match="used as it is now"):
         assert ppo_gym.resume("run", num_iterations=3).iterations == 3
 
@@ -157,14 +157,14 @@ def paths_in(value, path=()):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("damage", [None, "x", [], -1])
 def test_any_damage_to_a_config_is_harmless_or_refused_in_words(run, damage):
-    whole, refused = (run / "config.json").read_text(), 0
+    whole, refused = (run / "config.json").read_text("utf-8"), 0
     for *parents, key in list(paths_in(json.loads(whole)))[1:]:
         config = part = json.loads(whole)
         for parent in parents:
             part = part[parent]
         part[key] = damage
         for command in (ppo_gym.evaluate, ppo_gym.resume, ppo_gym.compare):
-            (run / "config.json").write_text(json.dumps(config))
+            (run / "config.json").write_text(json.dumps(config), "utf-8")
             try:
                 command(run)
             except InputError:
@@ -175,7 +175,7 @@ def test_any_damage_to_a_config_is_harmless_or_refused_in_words(run, damage):
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"iteration": "x"}'])
 def test_a_damaged_record_of_a_stage_s_model_is_named(stage, refusal, text):
     stage()
-    Path("tuned/run/exported.json").write_text(text)
+    Path("tuned/run/exported.json").write_text(text, "utf-8")
     assert "exported.json is damaged" in refusal("resume tuned")
 
 
@@ -220,7 +220,9 @@ def test_files_follow_the_umask(request, cli, stage, umask):
 def test_a_project_that_has_moved_goes_on(cli, model_dir, train_text, monkeypatch, version):
     shutil.copytree(model_dir, "old/m")
     shutil.move("prompts.txt", "old")
-    Path("old/pay.py").write_text("def pay(completions):\n    return list(map(len, completions))")
+    Path("old/pay.py").write_text(
+        "def pay(completions):\n    return list(map(len, completions))", "utf-8"
+    )
     monkeypatch.chdir("old")
     cli(f"{train_text} --model m --reward pay.py:pay --train-blocks 1")
     if version == 1:
@@ -235,10 +237,10 @@ def test_a_project_that_has_moved_goes_on(cli, model_dir, train_text, monkeypatc
 def test_a_copied_project_uses_its_own_files(cli, train_text, monkeypatch):
     reward = "def pay(completions):\n    return [{}] * len(completions)"
     Path("old").mkdir()
-    Path("old/pay.py").write_text(reward.format(1))
+    Path("old/pay.py").write_text(reward.format(1), "utf-8")
     monkeypatch.chdir("old")
     cli(f"{train_text} --prompts ../prompts.txt --reward pay.py:pay")
     shutil.copytree(".", "../new")
-    Path("../new/pay.py").write_text(reward.format(7))
+    Path("../new/pay.py").write_text(reward.format(7), "utf-8")
     with pytest.warns(InputWarning, match=r"new.pay\.py has changed"):
         assert ppo_gym.evaluate("../new/run", trust_code=True).mean_return == 7

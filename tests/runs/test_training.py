@@ -36,7 +36,7 @@ def contents(folder):
 def test_a_run_holds_its_settings_and_cleanrl_s_curves():
     ppo = cartpole_ppo(num_iterations=2, kl_coef=0.1)
     result = ppo.train()
-    config = json.loads((result.run_dir / "config.json").read_text())
+    config = json.loads((result.run_dir / "config.json").read_text("utf-8"))
     assert (config["ppo"]["gamma"], config["env"]["id"]) == (0.99, "CartPole-v1")
     assert config["advantage"] == "ppo_gym.algorithm.advantages.gae"
     events = EventAccumulator("run").Reload()
@@ -68,7 +68,7 @@ def test_runs_without_a_name_each_get_a_folder():
 
 def test_a_run_that_fails_at_once_frees_its_name_and_spares_other_files():
     Path("run").mkdir()
-    Path("run/notes.txt").write_text("mine")
+    Path("run/notes.txt").write_text("mine", "utf-8")
     with pytest.raises(InputError, match="reward nan"):
         make_ppo(vector(Countdown(reward=np.nan)), run_dir="run").train()
     assert contents("run") == {Path("run/notes.txt"): b"mine"}
@@ -133,7 +133,7 @@ def test_a_user_s_own_agent_must_be_passed_to_load():
 )
 def test_a_damaged_run_says_so(file, text, message):
     cartpole_ppo().train()
-    Path("run", file).write_text(text)
+    Path("run", file).write_text(text, "utf-8")
     with pytest.raises(InputError, match=message):
         ppo_gym.load("run")
 

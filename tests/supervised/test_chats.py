@@ -55,7 +55,7 @@ def test_an_export_stops_where_its_env_did(cli, train_text, flags):
     tokenizer = save_model()
     cli(f"{train_text} --model m --lora-rank 2 --reward helpers:share_of_a")
     cli(f"export run out {flags}")
-    ends = json.loads(Path("out/generation_config.json").read_text())["eos_token_id"]
+    ends = json.loads(Path("out/generation_config.json").read_text("utf-8"))["eos_token_id"]
     assert tokenizer.convert_ids_to_tokens(ends) == ["<end>", "<over>"]
 
 
@@ -87,6 +87,6 @@ def test_dpo_adds_up_all_sequences_of_a_completion():
 def test_a_preview_needs_no_weights_and_writes_nothing(cli, command, shown):
     save_model()
     os.remove("m/model.safetensors")
-    Path("d.jsonl").write_text('{"question": "q", "chosen": "y", "rejected": "n"}')
+    Path("d.jsonl").write_text('{"question": "q", "chosen": "y", "rejected": "n"}', "utf-8")
     assert shown in cli(f"{command} --model m --preview")
     assert sorted(os.listdir()) == ["d.jsonl", "m"]

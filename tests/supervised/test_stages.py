@@ -35,7 +35,7 @@ def pairs(count=48):
 
 
 def write(rows, name="data.jsonl"):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
     return name
 
 
@@ -190,7 +190,7 @@ def test_a_stage_takes_ppo_s_callbacks_and_loggers(model_dir):
         report.metrics["mine"] = report.steps
         return report.progress >= 0.5
 
-    Path("rows.txt").write_text("abc\ncab\nbca\ncba")
+    Path("rows.txt").write_text("abc\ncab\nbca\ncba", "utf-8")
     options = {"batch_size": 1, "eval_data": 0, "log_to": ["csv"]}
     sft(model_dir, "rows.txt", "out", callbacks=[halfway], **options)
     assert Path("out/model.safetensors").exists()
@@ -201,10 +201,12 @@ def test_a_stage_takes_ppo_s_callbacks_and_loggers(model_dir):
 
 
 def test_a_stage_reads_a_config_file_under_its_flags(model_dir):
-    Path("rows.txt").write_text("abc\ncab")
-    Path("c.yaml").write_text(f"model: {model_dir}\ndata: rows.txt\nlearning_rate: 3e-4\nepochs: 9")
+    Path("rows.txt").write_text("abc\ncab", "utf-8")
+    Path("c.yaml").write_text(
+        f"model: {model_dir}\ndata: rows.txt\nlearning_rate: 3e-4\nepochs: 9", "utf-8"
+    )
     main(["sft", "--config", "c.yaml", "--out", "out", "--epochs", "2", "--no-fast-paths"])
-    recorded = json.loads(Path("out/run/config.json").read_text())["settings"]
+    recorded = json.loads(Path("out/run/config.json").read_text("utf-8"))["settings"]
     assert (recorded["learning_rate"], recorded["epochs"], recorded["fast_paths"]) == (
         3e-4,
         2,

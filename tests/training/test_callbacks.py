@@ -39,7 +39,7 @@ def test_a_run_that_a_callback_stopped_resumes_to_the_unbroken_one():
 
 
 def test_what_a_lambda_happens_to_return_stops_nothing():
-    with Path("log").open("w") as file:
+    with Path("log").open("w", encoding="utf-8") as file:
         result = cartpole(num_iterations=2).train(callbacks=[lambda report: file.write("x")])
     assert not result.stopped_early
 

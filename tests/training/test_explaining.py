@@ -55,7 +55,7 @@ def test_markup_stays_text_in_the_html():
     trace.rows[0] |= {"token": "<img>", "advantage": 1.0}
     trace.rows[1] |= {"advantage": -1.0}
     trace.save("episode.html")
-    html = Path("episode.html").read_text()
+    html = Path("episode.html").read_text("utf-8")
     assert "&lt;script&gt;" in html
     assert "<script>" not in html
     assert "<img>" not in html
@@ -76,7 +76,7 @@ def test_text_episodes_are_kept_with_each_reward_s_score():
     assert table.score.tolist() == pytest.approx(
         (table["rewards/a"] + table["rewards/size"]).tolist()
     )
-    assert Path("run/advantages.html").read_text().count("<table") == 8
+    assert Path("run/advantages.html").read_text("utf-8").count("<table") == 8
 
     events = EventAccumulator("run").Reload()
     last = {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"]}

@@ -56,8 +56,8 @@ def pooled(completions):
     ],
 )
 def test_sigterm_saves_and_exits(flags, model_dir):
-    Path("stuck.py").write_text(STUCK)
-    Path("prompts.txt").write_text("a\nb\n")
+    Path("stuck.py").write_text(STUCK, "utf-8")
+    Path("prompts.txt").write_text("a\nb\n", "utf-8")
     command = f"train ppo_gym/Text-v0 --model {model_dir} --num-envs 4 --max-new-tokens 3 {flags}"
     command += " --eval-episodes 0 --checkpoint-every 50 --run-dir run"
     process = subprocess.Popen(

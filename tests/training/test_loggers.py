@@ -45,7 +45,7 @@ def test_the_csv_has_tensorboard_s_curves_once_after_a_resume():
 
     train("csv", [late_column], eval_every=9, checkpoint_every=1)
     shutil.rmtree("run/checkpoints/00000003")
-    with Path("run/ppo-gym-curves.csv").open("a") as file:
+    with Path("run/ppo-gym-curves.csv").open("a", encoding="utf-8") as file:
         file.write("99")  # as a kill may leave it
     ppo_gym.resume("run", num_iterations=4)
     table = pandas.read_csv("run/ppo-gym-curves.csv", index_col="step")

@@ -44,7 +44,8 @@ def test_a_bug_in_a_step_is_told_by_its_file_and_line(capsys, monkeypatch):
     Path("buggy.py").write_text(
         "import gymnasium as gym\nfrom helpers import Countdown\n"
         "class Buggy(Countdown):\n    def step(self, action):\n        return {}['key']\n"
-        "gym.register('Buggy-v0', Buggy)\n"
+        "gym.register('Buggy-v0', Buggy)\n",
+        "utf-8",
     )
     for flags in ([], ["--env-kwargs", "length=3"]):
         with pytest.raises(SystemExit):

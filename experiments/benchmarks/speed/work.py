@@ -17,7 +17,9 @@ WARM_UP = 2
 POLICY = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OPENINGS = (Path(__file__).parents[3] / "envs/data/review_openings.txt").read_text().splitlines()
+OPENINGS = (
+    (Path(__file__).parents[3] / "envs/data/review_openings.txt").read_text("utf-8").splitlines()
+)
 QUESTIONS = [
     [{"role": "user", "content": question}]
     for question in (
