@@ -38,8 +38,10 @@ lint: $(INSTALLED)
 PEERS_baselines := stable-baselines3 sbx-rl==0.28.0 "gymnasium[mujoco]"
 PEERS_trl-ppo := trl==1.12.0 peft
 PEERS_trl-grpo := trl==1.20.0 peft
+PEERS_release := "git+file://$(CURDIR)@1ee0c86" peft
 
-bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo,.peers/$(peer)/installed)
+bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo release,.peers/$(peer)/installed)
+	test -e .peers/large-model/tokenizer.json || $(BIN)/python experiments/benchmarks/speed/large_model.py
 	$(BIN)/python experiments/benchmarks/speed/run.py $(CASES)
 
 .peers/%/installed: constraints.txt

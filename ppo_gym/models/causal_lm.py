@@ -170,9 +170,8 @@ def head_of(model: PreTrainedModel, tokens: Tensor | None = None) -> Callable[[T
         if module is trunk:
             headless._modules[name] = cast(nn.Module, _IdentityTrunk(trunk))
         elif tokens is not None and module is model.get_output_embeddings():
-            weight, bias = (
-                x if x is None else x[tokens].float() for x in (module.weight, module.bias)
-            )
+            weight = module.weight[tokens].float()
+            bias = None if module.bias is None else module.bias[tokens].float()
             headless._modules[name] = partial(nn.functional.linear, weight=weight, bias=bias)  # type: ignore[assignment]
     return lambda hidden: headless(inputs_embeds=hidden[None], use_cache=False).logits.squeeze(0)
 

@@ -50,8 +50,7 @@ def transpose_frozen_weights(model: nn.Module) -> None:
 def restore_layout(model: nn.Module) -> None:
     """Off the CPU, weights go back to the row-major layout that other libraries are tuned for."""
     for module in model.modules():
-        is_layer = isinstance(module, nn.Linear | Conv1D)
-        if is_layer and not (module.weight.is_cpu or module.weight.is_contiguous()):
+        if isinstance(module, nn.Linear | Conv1D) and not module.weight.is_cpu:
             module.weight.data = module.weight.data.contiguous()
 
 

@@ -1,4 +1,4 @@
-"""ppo-gym, through its public API."""
+"""ppo-gym and its first release, through the public API that they share."""
 
 import time
 from contextlib import suppress
@@ -13,6 +13,13 @@ from ppo_gym import envs as text
 
 case, options = work.options()
 seed = options["seed"]
+GRPO = {
+    "advantage": "grpo",
+    "num_minibatches": 1,
+    "learning_rate": 1e-5,
+    "kl_coef": 0,
+    "log_kl": False,
+}
 
 
 def control():
@@ -87,15 +94,48 @@ def grpo():
         max_new_tokens=64,
     )
     agent = agents.LanguageAgent(work.CHAT_MODEL, critic="none", lora_rank=8)
-    one_iteration(
-        envs,
-        agent,
-        advantage="grpo",
-        num_minibatches=1,
-        learning_rate=1e-5,
-        kl_coef=0,
-        log_kl=False,
+    one_iteration(envs, agent, **GRPO)
+
+
+class Questioner:
+    def start(self, rng):
+        self.rng = rng
+        return work.QUESTIONS[rng.integers(len(work.QUESTIONS))]
+
+    def respond(self, reply):
+        return str(self.rng.choice(work.ANSWERS)), -len(reply) / 100
+
+
+def dialogue():
+    agent = agents.LanguageAgent(work.CHAT_MODEL, critic="none", lora_rank=8)
+    agent.tokenizer.chat_template = work.TEMPLATE
+    for count, turns in [(4, 2), (32, work.TURNS)]:  # the first is to warm up
+        envs = text.TextVectorEnv(
+            count,
+            tokenizer=agent.tokenizer,
+            dialogue=Questioner,
+            max_turns=turns,
+            max_new_tokens=work.TURN_TOKENS,
+            end_tokens=agent.tokenizer.convert_tokens_to_ids(work.CLAUSE_ENDS),
+        )
+        ppo = PPO(envs, agent, PPOConfig(num_iterations=1, seed=seed, device="cpu", **GRPO))
+        started = time.perf_counter()
+        [report] = ppo.iterate()
+    work.report(
+        seconds=time.perf_counter() - started,
+        collecting=report.metrics["time/collect"],
+        tokens=report.steps,
     )
+
+
+def memory():
+    model = str(work.LARGE_MODEL)
+    envs = text.TextVectorEnv(
+        8, tokenizer=model, prompts=work.QUESTIONS, reward=work.brevity, max_new_tokens=16
+    )
+    agent = agents.LanguageAgent(model, lora_rank=8, **options.get("agent", {}))
+    list(PPO(envs, agent, PPOConfig(num_iterations=1, seed=seed, device="cpu")).iterate())
+    work.report()
 
 
 def one_iteration(envs, agent, **settings):
@@ -115,7 +155,7 @@ def count_flops(reports):
     from torch.utils.flop_counter import FlopCounterMode
 
     def linear(x, weight, *_, out_shape, **__):
-        return 2 * out_shape.numel() * weight[1]
+        return 2 * out_shape.numel() * x[-1]
 
     with FlopCounterMode(
         display=False, custom_mapping={torch.ops.mkldnn._linear_pointwise: linear}
@@ -141,4 +181,4 @@ def peak_flops(precision):
     return best
 
 
-{"solve": solve, "sentiment": sentiment, "ppo": ppo, "grpo": grpo}.get(case, control)()
+{x.__name__: x for x in (solve, sentiment, ppo, grpo, dialogue, memory)}.get(case, control)()

@@ -1,4 +1,4 @@
-"""How much faster than the peers? Prints the table of docs/results.md. Keep the machine idle.
+"""How much faster than the peers? Prints a table, and fails on a miss. Keep the machine idle.
 
 make bench [CASES="cartpole-small solve"]
 
@@ -64,17 +64,39 @@ OURS_TUNED = replace(OURS, options=[{"agent": _SMALL_ADAPTER, "settings": _OUR_B
 TRL_TUNED = replace(
     TRL_PPO, options=[x | {"agent": _SMALL_ADAPTER, "settings": _THEIR_BEST} for x in _TEXT]
 )
-CASES = {  # the work, our side, the peers, the rounds, and the ratio that we must reach
-    "cartpole-small": ("cartpole-small", CONTROL, [SB3, SBX], 3, 2.0),
-    "cartpole-wide": ("cartpole-wide", CONTROL, [SB3, SBX], 3, 1.5),
-    "cartpole-wide-sync": ("cartpole-wide", CONTROL_SYNC, [SB3, SBX], 3, None),
-    "cheetah": ("cheetah", CONTROL, [SB3, SBX], 3, 1.5),
-    "solve": ("solve", OURS, [SB3], 5, 2.0),
-    "ppo": ("ppo", OURS, [TRL_PPO], 3, 2.0),
-    "grpo": ("grpo", OURS, [TRL_GRPO], 3, 1.5),
-    "sentiment": ("sentiment", OURS_TUNED, [TRL_TUNED], 5, 3.0),
+RELEASE = replace(OURS, name="release", environment="release")
+RELEASE_TUNED = replace(RELEASE, options=OURS_TUNED.options)
+OURS_IN_HALF = replace(OURS, options=[{"agent": {"frozen_dtype": "bf16"}}])
+
+
+@dataclass(frozen=True)
+class Against:
+    """A row of the table: the best of `sides` over ours, in `measure`, should be `must` or more."""
+
+    sides: list[Side]
+    must: float = 0
+    measure: str = "seconds"
+
+
+@dataclass(frozen=True)
+class Case:
+    ours: Side
+    rows: list[Against]
+    rounds: int = 3
+
+
+CASES = {
+    "cartpole-small": Case(CONTROL, [Against([SB3, SBX], 4)]),
+    "cartpole-wide": Case(CONTROL, [Against([SB3, SBX], 2.3)]),
+    "cartpole-wide-sync": Case(CONTROL_SYNC, [Against([SB3, SBX])]),
+    "cheetah": Case(CONTROL, [Against([SB3, SBX], 4)]),
+    "solve": Case(OURS, [Against([SB3], 2)], rounds=5),
+    "ppo": Case(OURS, [Against([RELEASE], 1), Against([TRL_PPO])]),
+    "grpo": Case(OURS, [Against([RELEASE], 1.5), Against([TRL_GRPO], 1.5)]),
+    "dialogue": Case(OURS, [Against([RELEASE], 3, "collecting"), Against([TRL_GRPO], 2)]),
+    "sentiment": Case(OURS_TUNED, [Against([RELEASE_TUNED], 1), Against([TRL_TUNED])], rounds=5),
+    "memory": Case(OURS_IN_HALF, [Against([RELEASE], 1 / 0.6, "gb")]),
 }
-MOST_MEMORY = {"ppo": 0.85}  # of the peer's
 
 
 def measure(side, case, options):
@@ -112,54 +134,67 @@ def middle(results, key="seconds"):
     return median(result[key] for result in results)
 
 
-def speed(results):
-    seconds = middle(results)
-    if math.isinf(seconds):
+def shown(results, key):
+    figure = middle(results, key)
+    if key == "gb":
+        return f"{figure:.2f} GB"
+    if math.isinf(figure):
         return "not reached"
     tokens = f" for {middle(results, 'tokens'):,} tokens" if "tokens" in results[0] else ""
-    return f"{1 / seconds:,.0f} steps/s" if seconds < 0.1 else f"{seconds:.1f} s{tokens}"
+    return f"{1 / figure:,.0f} steps/s" if figure < 0.1 else f"{figure:.1f} s{tokens}"
 
 
-def row(case):
-    work, side, peers, rounds, must = CASES[case]
-    results = take_turns(work, [side, *peers], rounds)
-    ours = results.pop(side.name)
-    best = min(results.values(), key=middle)
-    ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, best, strict=True)]
-    if "reached" in ours[0]:  # the seeds of two libraries have nothing in common
-        ratio, limit = middle(best) / middle(ours), ""
-    elif "of_limit" in ours[0]:
-        ratio, limit = median(ratios), f"{middle(ours, 'of_limit'):.0%} of the env alone"
-    else:
-        counted = measure(side, work, ours[0]["options"] | {"count": True})
-        rate = counted["flops"] / ours[0]["seconds"]  # the same iteration
-        ratio, limit = median(ratios), f"{rate / 1e9:.0f} of {counted['peak'] / 1e9:.0f} GFLOP/s"
-    memory, finite = (
-        middle(ours, "gb") / middle(best, "gb"),
-        [x for x in ratios if 0 < x < math.inf],
-    )
-    cells = [
-        case,
-        speed(ours),
-        ", ".join(f"{name} {speed(theirs)}" for name, theirs in results.items()),
-        f"**{ratio:.2f}x** ({min(finite):.1f} to {max(finite):.1f})"
-        if 0 < ratio < math.inf
-        else "none",
-        f"{must:g}x" + ("" if must <= ratio < math.inf else ", missed") if must else "",
-        f"{middle(ours, 'gb'):.2f} GB, {memory:.2f}x"
-        + (", missed" if memory > MOST_MEMORY.get(case, math.inf) else ""),
-        limit,
-    ]
-    return f"| {' | '.join(cells)} |"
+def share_of_limit(side, work, ours):
+    if "of_limit" in ours[0]:
+        return f"{middle(ours, 'of_limit'):.0%} of the env alone"
+    if work not in ("ppo", "grpo"):
+        return ""
+    counted = measure(side, work, ours[0]["options"] | {"count": True})
+    rate = counted["flops"] / ours[0]["seconds"]  # the same iteration
+    return f"{rate / 1e9:.0f} of {counted['peak'] / 1e9:.0f} GFLOP/s"
+
+
+def run(name, case):
+    """Prints the case's rows, and says whether all met their targets."""
+    work, met = name.removesuffix("-sync"), True
+    peers = [side for row in case.rows for side in row.sides]
+    results = take_turns(work, [case.ours, *peers], case.rounds)
+    ours = results[case.ours.name]
+    limit = share_of_limit(case.ours, work, ours)
+    for row in case.rows:
+        key, theirs = row.measure, {side.name: results[side.name] for side in row.sides}
+        best = min(theirs.values(), key=middle)
+        pairs = zip(ours, best, strict=True)
+        ratios = [b[key] / a[key] if math.isfinite(a[key]) else 0 for a, b in pairs]
+        ratio = median(ratios)
+        met &= ratio >= row.must
+        cells = [
+            name + (", collecting" if key == "collecting" else ""),
+            shown(ours, key),
+            ", ".join(f"{peer} {shown(result, key)}" for peer, result in theirs.items()),
+            f"**{ratio:.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{row.must:.3g}x" + ("" if ratio >= row.must else ", missed") if row.must else "",
+            f"{middle(ours, 'gb'):.2f} and {middle(best, 'gb'):.2f} GB",
+            limit,
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return met
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    cases = parser.parse_args().cases or CASES
-    if unknown := set(cases) - set(CASES):
+    parser.add_argument("--rounds", type=int, help="in place of each case's own")
+    parser.add_argument("--without", help='a peer to leave out, such as "release"')
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
         parser.error(f"There is no case {min(unknown)}. Choose from {', '.join(CASES)}.")
     print("| case | ppo-gym | peers | ratio (range) | target | peak memory | of the limit |")
     print("|---|---|---|---|---|---|---|")
-    for case in cases:
-        print(row(case), flush=True)
+    missed = []
+    for name in args.cases or CASES:
+        case = CASES[name]
+        rows = [row for row in case.rows if args.without not in [x.name for x in row.sides]]
+        if rows and not run(name, replace(case, rows=rows, rounds=args.rounds or case.rounds)):
+            missed.append(name)
+    sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)

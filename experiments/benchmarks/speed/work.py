@@ -33,6 +33,16 @@ QUESTIONS = [
         "Who wrote Hamlet?",
     )
 ]
+# A dialogue: a reply ends with its clause, and is answered by a question of any length.
+TURNS, TURN_TOKENS = 8, 12
+CLAUSE_ENDS = ["<|im_end|>", ".", ",", "!", "?"]
+ANSWERS = ["Why?", "Go on.", "Say that in other words.", "And what would you tell a child of five?"]
+# SmolLM2's format without its system prompt. TRL asks that a template can show a call.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ m.tool_calls }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LARGE_MODEL = Path(__file__).parents[3] / ".peers/large-model"  # large_model.py writes it
 MOST_ITERATIONS = 48  # on the way to a sentiment score
 
 
@@ -78,7 +88,7 @@ def trainer_options(folder):
 
 def report(**results):
     if reply_lengths:
-        results["tokens"] = sum(reply_lengths[-32:])
+        results.setdefault("tokens", sum(reply_lengths[-32:]))
     print("RESULT", json.dumps(results), flush=True)
 
 
