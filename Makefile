@@ -2,8 +2,9 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-# Only the modules that get imported are worth compiling, and Python does that itself.
-PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+# Without cached bytecode, each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint bench gpu-check
 
@@ -11,7 +12,8 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP_INSTALL) --editable ".[dev]"
+	$(BIN)/python $(PIP_INSTALL) --no-compile --editable ".[dev]"
+	$(BIN)/python -c "import peft, ppo_gym.cli.train, ppo_gym.ppo"  # compiles just what is used
 	touch $@
 
 $(BIN)/ppo-gym: pyproject.toml constraints.txt

@@ -19,7 +19,6 @@ from ppo_gym.envs import TextVectorEnv
 
 METHODS = {"PPO": "gae", "GRPO": "grpo", "discounted returns": "reinforce"}
 EPISODES, SEEDS = 32, (1, 2, 3)
-CRITIC_RATE = 3  # times the learning rate, because a new head has all to learn
 DOORS = {"dog": "north", "pen": "south", "car": "east", "tea": "west"}
 DOORS |= {"hat": "south", "sun": "east", "box": "west", "map": "north"}
 WAYS = sorted(set(DOORS.values()))
@@ -66,7 +65,8 @@ class Rooms:
         return (None, self.room / 6) if self.room == 6 or self.moves == 8 else (self.describe(), 0)
 
 
-def tiny(seed, critic):
+def tiny(seed, has_critic):
+    """With random features there is nothing to share, so the critic has a trunk of its own."""
     core = Tokenizer(
         models.WordLevel({x: i for i, x in enumerate([".", *DOORS, *WAYS, *"0123456"])}, ".")
     )
@@ -75,11 +75,13 @@ def tiny(seed, critic):
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=len(tokenizer), **sizes))
+    critic = "separate" if has_critic else "none"
     return LanguageAgent(model, tokenizer, critic=critic, precision="fp32")
 
 
-def pretrained(seed, critic):
+def pretrained(seed, has_critic):
     """Its first preferences are strong and mean nothing, hence the temperature."""
+    critic = "shared" if has_critic else "none"
     return LanguageAgent("EleutherAI/pythia-70m", critic=critic, train_blocks=2, temperature=4.0)
 
 
@@ -90,7 +92,7 @@ TASKS = {
     #         dialogue  model    episode     score  gamma lambda  iterations  learning rates
     "echo":  (Echo,  tiny,       ONE_TURN,   0.8,   1.0,  0.95,   80,  (1e-3, 3e-3, 1e-2)),
     "quiz":  (Quiz,  pretrained, MANY_TURNS, 0.8,   0.5,  0.5,    40,  (1e-4, 3e-4, 1e-3)),
-    "rooms": (Rooms, tiny,       MANY_TURNS, 0.8,   0.95, 0.5,    80,  (1e-3, 3e-3, 1e-2)),
+    "rooms": (Rooms, tiny,       MANY_TURNS, 0.8,   0.95, 0.8,    80,  (1e-3, 3e-3, 1e-2)),
 }
 # fmt: on
 
@@ -98,14 +100,14 @@ TASKS = {
 def episodes_to_score(task, method, learning_rate, seed, most=math.inf):
     """Until the last 64 training episodes average the score. Infinite if they never do."""
     dialogue, new_agent, episode, score, gamma, gae_lambda, iterations, _ = TASKS[task]
-    agent = new_agent(seed, "shared" if method == "PPO" else "none")
+    agent = new_agent(seed, method == "PPO")
     envs = TextVectorEnv(EPISODES, tokenizer=agent.tokenizer, dialogue=dialogue, **episode)
     config = PPOConfig(
         advantage=METHODS[method],
         gamma=gamma,
         gae_lambda=gae_lambda,
         learning_rate=learning_rate,
-        critic_rate_factor=CRITIC_RATE,
+        critic_rate_factor=3 if new_agent is pretrained else 1,  # a new head has all to learn
         anneal_lr=False,
         num_iterations=iterations,
         kl_coef=0.0,
