@@ -1,6 +1,7 @@
 """Runs the snippets of the docs as they stand, with a tiny model in place of the real one."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -207,7 +208,9 @@ def test_an_experiment_script_sets_up_the_same_run_as_its_command(script, env_id
     monkeypatch.setattr(PPO, "train", lambda ppo: runs.append(describe_run(ppo)))
     runpy.run_path(str(ROOT / "experiments" / script))
     main(["train", env_id])
-    assert runs[0] == runs[1]
+    here = json.dumps(os.path.join(Path.cwd(), ""))[1:-1]  # a command records a folder's whole path
+    script, command = (json.loads(json.dumps(run).replace(here, "")) for run in runs)
+    assert script == command
 
 
 def test_scripts_and_callbacks():

@@ -37,8 +37,8 @@ _CONTROL = {
     "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, BOTH),
     "Pendulum-v1":    (16,   280_000,  128,   10,    8,   2e-3, 0.95,  0.9,   0.0,    0.0, BOTH),
     "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0, BOTH),
-    "HalfCheetah-v5": (16,   600_000,  128,   10,    8,   6e-4, 0.98,  0.92,  0.0,   -0.7, BOTH),
-    "Hopper-v5":      (16,   800_000,  128,   10,    8,   4e-4, 0.996, 0.95,  0.0,   -0.8, BOTH),
+    "HalfCheetah-v5": (16,   997_000,  128,   10,   16,   4e-4, 0.98,  0.92,  0.0,   -1.2, BOTH),
+    "Hopper-v5":      (16,   997_000,  128,   10,    8,   5e-4, 0.994, 0.96,  0.0,   -0.3, BOTH),
     "Walker2d-v5":    (16,   997_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
     "Taxi-v4":        (32,   300_000,   64,    4,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, REWARD),
     # For the suites:
@@ -51,8 +51,9 @@ _CONTROL = {
     "continuous":     (16, 1_000_000,  128,   10,    8,   6e-4, 0.99,  0.95,  0.0,   -0.5, BOTH),
 }
 # fmt: on
-_RECOMPUTE = {"recompute_advantages": True}
+_RECOMPUTE: Values = {"recompute_advantages": True}
 _FURTHER: dict[str, Values] = {
+    "HalfCheetah-v5": _RECOMPUTE | {"activation": "relu"},
     "Hopper-v5": _RECOMPUTE,
     "Walker2d-v5": _RECOMPUTE,
     "atari": {

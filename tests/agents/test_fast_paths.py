@@ -190,9 +190,9 @@ def test_the_switch_reaches_a_critic_model(fast_paths, save_classifier):
 @pytest.mark.parametrize("fast_paths", [False, True])
 def test_the_switch_reaches_the_supervised_stages(fast_paths, model_dir):
     objectives = [
-        SFT(model_dir, SFTSettings(fast_paths=fast_paths), CPU),
-        DPO(model_dir, DPOSettings(fast_paths=fast_paths), CPU),
-        RewardModel(model_dir, letter_tokenizer(), RewardModelSettings(fast_paths=fast_paths), CPU),
+        SFT(model_dir, SFTSettings(fast_paths=fast_paths)),
+        DPO(model_dir, DPOSettings(fast_paths=fast_paths)),
+        RewardModel(model_dir, letter_tokenizer(), RewardModelSettings(fast_paths=fast_paths)),
     ]
     assert [has_stock_gelu(objective.model) for objective in objectives] == [not fast_paths] * 3
 

@@ -90,7 +90,7 @@ def check_demonstration(tokenizer, messages, tools=None):
     return runs
 
 
-@pytest.mark.parametrize(("name", "turns", "system"), cases())
+@pytest.mark.parametrize(("name", "turns", "system"), list(cases()))
 def test_sft_the_env_and_a_reward_model_read_what_the_template_gives(name, turns, system):
     tokenizer, messages, scored = tokenizer_for(name), chat_of(turns, system), []
     if is_refused(tokenizer, messages):
@@ -126,7 +126,7 @@ def test_sft_the_env_and_a_reward_model_read_what_the_template_gives(name, turns
     assert JudgeEncoder(tokenizer, None, LIMIT)(pair).sequences[0].ids.tolist() == whole
 
 
-@pytest.mark.parametrize(("name", "turns", "system"), cases())
+@pytest.mark.parametrize(("name", "turns", "system"), list(cases()))
 def test_tools_calls_and_results_all_reach_the_model(name, turns, system):
     tokenizer, messages = tokenizer_for(name), chat_of(turns, system, tools=True)
     if is_refused(tokenizer, chat_of(turns, system)):

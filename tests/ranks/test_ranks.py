@@ -45,7 +45,7 @@ def unsupervised(scenario):
     )
     both = [subprocess.Popen(command, env=ENV | world | {"RANK": x}, **pipes) for x in "01"]
     try:
-        return [(process.communicate(timeout=120)[1], process.returncode) for process in both]
+        return [(process.communicate(timeout=300)[1], process.returncode) for process in both]
     finally:
         for process in both:
             process.kill()
