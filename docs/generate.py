@@ -8,16 +8,18 @@ from typing import Literal, get_args, get_origin
 
 import docstring_parser
 
+from ppo_gym.cli.flags import ConfigFile
+from ppo_gym.cli.stages import Sources
 from ppo_gym.recipes.settings import FOR_CONTROL, FOR_TEXT, SHARED
 from ppo_gym.settings import alternatives, flag
 from ppo_gym.supervised.settings import SETTINGS
 
 DOCS = Path(__file__).parent
 SECTIONS = {
-    "Any run": SHARED,
+    "Any run": [ConfigFile, *SHARED],
     "Control tasks": FOR_CONTROL,
     "Text tasks": FOR_TEXT,
-    "`sft`, `reward-model` and `dpo`": SETTINGS.values(),
+    "`sft`, `reward-model` and `dpo`": [Sources, *SETTINGS.values()],
 }
 INTRODUCTION = """\
 # Every setting
@@ -30,16 +32,18 @@ are for that env. `python docs/generate.py` writes this page from the dataclasse
 
 
 def settings_page():
-    lines = [INTRODUCTION]
+    lines, shared = [INTRODUCTION], set()
     for title, kinds in SECTIONS.items():
         rows = {}
         for kind in kinds:
             for name, row in rows_of(kind):
-                rows.setdefault(name, row)
+                if title.startswith("`sft`") or name not in shared:
+                    rows.setdefault(name, row)
+        shared = shared or set(rows)
         lines += [f"## {title}\n", "| flag | default | meaning |", "|---|---|---|"]
         for name, row in rows.items():
             stages = [stage for stage, kind in SETTINGS.items() if name in kind.names()]
-            is_of_some = "sft" in title and len(stages) < len(SETTINGS)
+            is_of_some = "sft" in title and 0 < len(stages) < len(SETTINGS)
             lines.append(f"{row} For {' and '.join(stages)}. |" if is_of_some else f"{row} |")
         lines.append("")
     return "\n".join(lines)

@@ -55,10 +55,8 @@ class ClassifierReward:
     ) -> None:
         self.__name__ = os.path.basename(os.path.normpath(model))
         self._source = portable_name(model)
-        # With its number, because a worker thread does not know which CUDA device is this rank's.
-        self._device = str(
-            choose_device(device or ("auto" if torch.cuda.is_available() else "cpu"))
-        )
+        if device is not None:
+            self._device = str(choose_device(device))
         self._has_own_device = device is not None
         self._fast_paths = checked("fast_paths", fast_paths, bool)
         config = load_config(model, "reward model")
@@ -102,12 +100,17 @@ class ClassifierReward:
         self._input("", "", conversation)
 
     def follow(self, device: str) -> None:
-        if not self._has_own_device and device != self._device:
+        if not self._has_own_device and device != vars(self).get("_device"):
             self._device = device
             vars(self).pop("_model", None)
 
     def __deepcopy__(self, memo: dict) -> "ClassifierReward":
         return self  # Gymnasium deep-copies an env's arguments whenever its spec is read
+
+    @cached_property
+    def _device(self) -> str:
+        """With its number, because a worker thread does not know which GPU is this rank's."""
+        return str(choose_device("auto" if torch.cuda.is_available() else "cpu"))
 
     @cached_property
     def _model(self) -> PreTrainedModel:

@@ -74,6 +74,8 @@ def test_the_tutorial_s_notebook(capsys):
             exec("".join(cell["source"]), names)
     assert "ratios from 1.00 to 1.00" in capsys.readouterr().out
     assert names["advantages"][-1] < 0
+    columns = str(names["report"].inspect(names["best"])).split()
+    assert {"token", "reward", "kl", "value", "advantage"} <= set(columns)
 
 
 def test_data(capsys):
@@ -135,12 +137,6 @@ def test_runs(capsys):
     assert Path("runs/further/ppo-gym-curves.csv").exists()
 
 
-def test_reading_a_run(capsys):
-    stand_in("distilbert/distilgpt2")
-    run_snippets("docs/reading-a-run.md")
-    assert {"token", "reward", "kl", "value", "advantage"} <= set(capsys.readouterr().out.split())
-
-
 def test_the_pipeline(capsys):
     stand_in("distilbert/distilgpt2")
     stand_in(
@@ -176,8 +172,13 @@ def test_trpo_moves_the_policy_as_far_as_its_trust_region_allows():
     "page", ["README.md", "CONTRIBUTING.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 )
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text("utf-8"))
-    assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", (ROOT / page).read_text("utf-8"))
+    for link, anchor in links:
+        target = (ROOT / page).parent / link if link else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
 def test_the_readme_s_script(model_dir, capsys):

@@ -27,6 +27,7 @@ from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.compute.actions import MASK, parts_of
 from ppo_gym.compute.devices import explaining_memory, keep_freed_memory
 from ppo_gym.compute.seeding import seeded
+from ppo_gym.compute.tensors import is_hooked
 from ppo_gym.compute.trees import Tree, leaves
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.settings import checked
@@ -224,14 +225,13 @@ class MLPAgent(nn.Module):
     def _suits_numpy(self) -> bool:
         """Whether it is two plain MLPs on the CPU, that no subclass or script has changed."""
         settings, modules = self.settings, list(self.modules())
-        is_hooked = any(x._forward_hooks or x._forward_pre_hooks for x in modules)
         return (
             settings.fast_paths
             and not (settings.recurrent or settings.action_mask or self.features.image_shapes)
             and not self.is_sharded  # FSDP2 frees the weights between passes
             and all(x.is_cpu and x.dtype == torch.float32 for x in self.parameters())
             and type(self) is MLPAgent
-            and not (is_hooked or "evaluate" in vars(self))
+            and not (is_hooked(self) or "evaluate" in vars(self))
             and list(map(type, modules)) == self._as_built
         )
 

@@ -33,6 +33,11 @@ def checked_hidden_size(model: PreTrainedModel) -> int:
         reason = "its logits change with later tokens, or bypass its head"
     except Exception as error:
         reason = brief(error)
+    if any(weight.dtype == torch.bfloat16 for weight in model.parameters()):
+        raise InputError(
+            f"A {type(model).__name__} does not run with weights in bf16 ({reason}). Leave out "
+            "frozen_dtype (--frozen-dtype)."
+        )
     raise InputError(
         f"LanguageAgent cannot train a {type(model).__name__} ({reason}). Name a causal text "
         "model with a trunk and a head, such as GPT-2, Llama or Qwen."

@@ -10,6 +10,7 @@ from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
 from ppo_gym.agents.language.attention import Attend, packed_pass
+from ppo_gym.compute.tensors import is_hooked
 from ppo_gym.models.products import Product, can_copy, copied_layers
 
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3")
@@ -50,7 +51,8 @@ class LeanForward:
 
     @staticmethod
     def fits(trunk: Any) -> bool:
-        return trunk.config.model_type in _LIKE_LLAMA and all(
+        is_like_llama = trunk.config.model_type in _LIKE_LLAMA and not is_hooked(trunk)
+        return is_like_llama and all(
             can_copy(layer) for block in trunk.layers for some in _joined(block) for layer in some
         )
 

@@ -67,6 +67,8 @@ def load_policy(
 
     if isinstance(model, str | os.PathLike):
         model = causal_lm.load_causal(model, settings.frozen_dtype)
+    elif source and settings.frozen_dtype == "bf16":
+        frozen.round_weights(model)
     settings = replace(settings, lora_rank=settings.lora_rank or lora.rank_of(model))
     if frozen.is_quantized(model) and not settings.lora_rank:
         raise InputError("Quantised weights cannot be trained. Set lora_rank (--lora-rank).")
@@ -78,6 +80,7 @@ def load_policy(
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(transformers_model(model, settings), settings.train_blocks)
     frozen.store(model, settings.frozen_dtype)
+    frozen.warn_of_surprises(model, settings.frozen_dtype)
     return LoadedPolicy(model, tokenizer, settings, source)
 
 

@@ -146,7 +146,7 @@ class PPOConfig(Settings):
     init_from: str | Path | None = None
     """Start from the weights and normalisers of this run, or of this folder in its checkpoints."""
     log_to: tuple[LoggerName, ...] = ()
-    """Where the curves go besides TensorBoard."""
+    """Where the curves go besides TensorBoard: csv, wandb or mlflow."""
     quiet: bool = False
     """Print no progress bar and no summary."""
 

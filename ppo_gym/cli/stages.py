@@ -18,7 +18,7 @@ _DESCRIPTIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sources:
+class Sources:
     model: str | None = None
     """The model to start from: a name on huggingface.co, or a folder."""
     data: str | None = None
@@ -36,13 +36,13 @@ class _Sources:
 
 def run(args: list[str], stage: str) -> None:
     groups = [
-        Group("stage", _Sources, defaults=None),
+        Group("stage", Sources, defaults=None),
         Group("file", ConfigFile, defaults=None),
         Group("training", SETTINGS[stage]),
     ]
     example = f"ppo-gym {stage} --model MODEL --data FILE --out OUT_DIR"
     typed = parse(stage, args, f"{_DESCRIPTIONS[stage]}\n\nexample:\n  {example}", groups)
-    declared = {x.name: x for kind in (_Sources, SETTINGS[stage]) for x in fields(kind)}
+    declared = {x.name: x for kind in (Sources, SETTINGS[stage]) for x in fields(kind)}
     from_file, from_flags = with_config_file(typed, declared)
     given = from_file | from_flags
     if given.get("preview"):

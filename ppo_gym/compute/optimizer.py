@@ -123,6 +123,8 @@ class Optimizer:
 
     def _adam(self, group: list[_State], learning_rate: float, decay: float, excess: float) -> None:
         weights, gradients, means, squares, steps = map(list, zip(*group, strict=True))
+        if excess > 1 and gradients[0].is_mps:  # where some versions of torch ignore grad_scale
+            gradients, excess = [gradient / excess for gradient in gradients], 1
         adam(
             weights,
             gradients,

@@ -54,3 +54,9 @@ def check_finite(rewards: Tensor, log_probs: Tensor) -> None:
             f"The action of env {env} at step {t} of a rollout has no finite log-prob. Check "
             "that the env's observations are finite, and lower the learning rate."
         )
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether it has a forward hook anywhere, which a shortcut around it would skip."""
+    kinds = "_forward_hooks", "_forward_pre_hooks"  # if torch renames them, assume the worst
+    return any(vars(x).get(kind, True) for x in module.modules() for kind in kinds)

@@ -3,11 +3,14 @@
 Activations and whatever is trained stay in fp32, so it needs no bf16 instructions.
 """
 
-from typing import Any, cast
+import warnings
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from ppo_gym.errors import InputError, InputWarning
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _WIDENED_AT_ONCE = 2**20  # weights: 4 MB, which stay in the CPU's cache
@@ -20,10 +23,13 @@ def is_quantized(model: nn.Module) -> bool:
 
 def store(model: nn.Module, dtype: str) -> None:
     """In place: frozen linear layers and embeddings in `dtype`, and other floats in fp32."""
-    frozen = [x for x in model.modules() if dtype == "bf16" and _can_be_narrow(x)]
+    others = (x for x in model.modules() if not _can_be_narrow(x))
+    wide = {id(weight) for x in others for weight in x.parameters(recurse=False)}  # some are tied
+    frozen = [x for x in model.modules() if _can_be_narrow(x) and id(x.weight) not in wide]
+    frozen = frozen if dtype == "bf16" else []
     narrow = {id(layer.weight) for layer in frozen}
     for module in model.modules():
-        if type(module).__module__.startswith("bitsandbytes."):
+        if _is_of_bitsandbytes(module):
             # Or a pass without gradients repacks its weights in a form that has no backward pass.
             vars(module)["support_avx512bf16_for_cpu"] = False
             continue
@@ -37,14 +43,52 @@ def store(model: nn.Module, dtype: str) -> None:
             layer.__class__ = _WideningConv1D if isinstance(layer, Conv1D) else _WideningLinear
 
 
-def _can_be_narrow(layer: nn.Module) -> bool:
-    """A subclass of a linear layer may compute anything, so it keeps fp32."""
-    is_known = type(layer) in (nn.Linear, Conv1D, _WideningLinear, _WideningConv1D)
-    is_table = isinstance(layer, nn.Embedding)
-    return (is_known or is_table) and not any(x.requires_grad for x in layer.parameters())
+def round_weights(model: nn.Module) -> None:
+    """As loading it in bf16 would have, so that a run finds the same model again."""
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
 
 
-def _widen_output(table: nn.Module, args: object, output: Tensor) -> Tensor:
+def warn_of_surprises(model: nn.Module, dtype: str) -> None:
+    frozen = [x for x in model.parameters() if not x.requires_grad]
+    wide = sum(x.numel() for x in frozen if x.dtype == torch.float32)
+    if dtype == "bf16" and 2 * wide > sum(x.numel() for x in frozen):
+        message = (
+            "frozen_dtype (--frozen-dtype) saves little here: most frozen weights are not in "
+            "plain linear layers or embeddings, and stay in fp32."
+        )
+        warnings.warn(message, InputWarning, stacklevel=1)
+    layers: list[Any] = [
+        x for x in model.modules() if _is_of_bitsandbytes(x) and "state" in vars(x)
+    ]
+    if any(layer.state.threshold for layer in layers):
+        message = (
+            "In 8 bits, a token's probability depends on the rest of its batch, which adds noise "
+            "to the ratio and the KL. Load the model with llm_int8_threshold=0."
+        )
+        warnings.warn(message, InputWarning, stacklevel=1)
+
+
+def _is_of_bitsandbytes(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("bitsandbytes.")
+
+
+def _can_be_narrow(layer: nn.Module) -> TypeGuard[nn.Linear | Conv1D | nn.Embedding]:
+    """A subclass may compute anything, as Gemma's embedding scales, so it keeps fp32."""
+    is_known = type(layer) in (nn.Linear, Conv1D, nn.Embedding, _WideningLinear, _WideningConv1D)
+    return is_known and not any(x.requires_grad for x in layer.parameters())
+
+
+def _check_frozen(weight: Tensor) -> None:
+    if weight.requires_grad and weight.dtype == torch.bfloat16:
+        raise InputError(
+            "A weight that frozen_dtype keeps in bf16 was unfrozen, and could not learn. Widen it "
+            "too, with layer.float(), or leave frozen_dtype out."
+        )
+
+
+def _widen_output(table: Any, args: object, output: Tensor) -> Tensor:
+    _check_frozen(table.weight)
     return output.float()
 
 
@@ -59,6 +103,7 @@ class _WideningConv1D(Conv1D):
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    _check_frozen(weight)
     if weight.dtype == torch.float32 or torch.is_autocast_enabled(x.device.type):
         return nn.functional.linear(x, weight, bias)
     output = _WidenedProduct.apply(x.reshape(-1, x.shape[-1]).float(), weight)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from ppo_gym.compute.tensors import is_hooked
 from ppo_gym.models import lora
 from ppo_gym.models.causal_lm import replacing_forward
 from ppo_gym.models.fast_layers import MIN_ONEDNN_WIDTH, is_linear
@@ -18,7 +19,7 @@ _USUAL_ROWS = 32  # a hint for oneDNN's layout
 
 
 def can_copy(layer: nn.Module) -> bool:
-    return is_linear(layer) or lora.term_of(layer) is not None
+    return (is_linear(layer) or lora.term_of(layer) is not None) and not is_hooked(layer)
 
 
 class Product:

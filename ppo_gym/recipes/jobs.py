@@ -92,6 +92,7 @@ class _Process(Generic[T]):
                 stdin=subprocess.PIPE,
                 stdout=printed,
                 start_new_session=True,  # so that Ctrl-C comes once, through `ask_to_stop`
+                creationflags=vars(subprocess).get("CREATE_NEW_PROCESS_GROUP", 0),  # on Windows
             )
 
     def has_ended(self) -> bool:
@@ -142,9 +143,14 @@ def _stop(processes: list[_Process], cause: BaseException) -> None:
 
 def _work(file: Path) -> None:
     def stop_with_parent() -> None:
-        os.read(0, 1)  # returns when the parent closes the pipe, or dies
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.read(pipe, 1)  # returns when the parent closes the pipe, or dies
+        if os.name == "posix":
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            signal.raise_signal(signal.SIGTERM)  # there, `kill` gives no chance to save
 
+    pipe = os.dup(0)  # on Windows, loading a library waits for any read of the standard input
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     show_warnings_plainly()
     try:

@@ -49,7 +49,7 @@ class StageSettings(Settings):
     shard: bool = False
     """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
     log_to: tuple[LoggerName, ...] = ()
-    """Where the curves go besides TensorBoard."""
+    """Where the curves go besides TensorBoard: csv, wandb or mlflow."""
     quiet: bool = False
     """Print no progress bar and no summary."""
     fast_paths: bool = True

@@ -197,6 +197,12 @@ def test_the_switch_reaches_the_supervised_stages(fast_paths, model_dir):
     assert [has_stock_gelu(objective.model) for objective in objectives] == [not fast_paths] * 3
 
 
+def test_a_hook_on_a_layer_acts_in_sampling_too():
+    agent = tiny_agent("llama", precision="fp32")
+    agent.model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, x, y: 0 * y)
+    assert precision.sampler_gap(agent, CPU) < 1e-5
+
+
 def test_a_model_that_a_script_puts_in_is_the_one_that_acts():
     agent = tiny_agent()
     agent.model = copy.deepcopy(agent.model)

@@ -24,14 +24,14 @@ def test_bf16_storage_changes_no_number_of_a_bf16_model(kind, trained, monkeypat
     monkeypatch.setattr(frozen, "_WIDENED_AT_ONCE", 100)
     agents = []
     for dtype in ("fp32", "bf16"):
-        model = tiny_model(kind)
+        model = tiny_model(kind, hidden_size=24)  # whose root, Gemma's scale, bf16 would round
         for weight in model.parameters():
             weight.data = weight.data.bfloat16().float()
         settings = {"frozen_dtype": dtype, "precision": "fp32", **trained}
         agents.append(LanguageAgent(model, letter_tokenizer(), **settings))
     wide, narrow = agents
     dtypes = {(x.requires_grad, x.dtype) for x in narrow.parameters() if x.ndim > 1}
-    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+    assert dtypes - {(False, torch.float32)} == {(True, torch.float32), (False, torch.bfloat16)}
     buffer = collect(text_envs(), narrow)
     scores, gradients = scores_and_gradients(narrow, buffer)
     torch.testing.assert_close(
@@ -54,6 +54,28 @@ def test_such_a_run_resumes_and_exports_what_it_learned(
     torch.testing.assert_close(exported(ids).logits, agent.model(ids).logits, atol=1e-4, rtol=0)
 
 
+def test_a_run_on_a_model_that_a_script_loaded_opens_again():
+    model = tiny_model()
+    torch.nn.init.normal_(model.transformer.ln_f.weight)
+    model.save_pretrained("base"), letter_tokenizer().save_pretrained("base")
+    model = AutoModelForCausalLM.from_pretrained("base")
+    agent = LanguageAgent(model, lora_rank=2, frozen_dtype="bf16")
+    make_ppo(text_envs(), agent, num_iterations=1, run_dir="run").train()
+    assert ppo_gym.load("run").agent.frozen_fingerprint == agent.frozen_fingerprint
+
+
+def test_a_weight_in_bf16_cannot_be_unfrozen():
+    agent = tiny_agent("llama", train_blocks=1, frozen_dtype="bf16")
+    agent.model.lm_head.requires_grad_(True)
+    with pytest.raises(InputError, match="was unfrozen"):
+        next(make_ppo(text_envs(), agent).iterate())
+
+
+def test_a_model_that_cannot_run_so_is_refused_by_the_setting():
+    with pytest.raises(InputError, match="Leave out frozen_dtype"):
+        tiny_agent("mamba", train_blocks=1, frozen_dtype="bf16")
+
+
 def test_it_is_refused_where_nothing_is_frozen():
     with pytest.raises(InputError, match="here all are trained"):
         tiny_agent(frozen_dtype="bf16")
@@ -66,14 +88,17 @@ def test_a_quantised_model_trains_its_adapter(bits):
         "llama", hidden_size=64, intermediate_size=64, initializer_range=0.05
     ).save_pretrained("base")
 
-    def load():
-        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    def load(threshold=0.0):
+        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=threshold)
         return AutoModelForCausalLM.from_pretrained(
             "base", quantization_config=config, dtype=torch.bfloat16, device_map="cpu"
         )
 
     with pytest.raises(InputError, match="Set lora_rank"):
         LanguageAgent(load(), letter_tokenizer())
+    if bits == 8:
+        with pytest.warns(ppo_gym.InputWarning, match="llm_int8_threshold=0"):
+            LanguageAgent(load(6.0), letter_tokenizer(), lora_rank=4)
     agent = LanguageAgent(load(), letter_tokenizer(), lora_rank=4, precision="fp32")
     plain = LanguageAgent("base", letter_tokenizer(), lora_rank=4, precision="fp32")
     buffer = collect(text_envs(), plain)

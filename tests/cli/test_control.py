@@ -29,6 +29,8 @@ def recorded():
     ],
 )
 def test_an_env_id_is_enough(cli, env_id):
+    if env_id.startswith(("LunarLander", "CarRacing")):
+        pytest.importorskip("Box2D")
     after = cli(f"train {env_id} {QUICK}").splitlines()[-1].split()[1:]
     assert cli("eval run").splitlines()[-1].split()[1:] == after
 

@@ -56,7 +56,7 @@ def solve():
     envs = gym.make_vec("CartPole-v1", tuned.num_envs)
     agent = agents.MLPAgent(envs.single_observation_space, envs.single_action_space, seed=seed)
     for report in PPO(
-        envs, agent, replace(tuned.config, total_timesteps=120_000, seed=seed, device="cpu")
+        envs, agent, replace(tuned.config, total_timesteps=100_000, seed=seed, device="cpu")
     ).iterate():
         returns += [episode.score for episode in report.episodes]
         if work.is_solved(returns):

@@ -117,7 +117,8 @@ def measure(side, case, options):
             sys.exit(f"{errors.read()}\n{side.name} failed on {case}.")
     result |= {"gb": peak / 1e9, "options": options}
     print(case, side.name, json.dumps(result), file=sys.stderr, flush=True)
-    return result if result.get("reached", True) else result | {"seconds": math.inf}
+    spent = {"spent": result["seconds"]}  # by a side that gave up: the least that it would need
+    return result if result.get("reached", True) else result | spent | {"seconds": math.inf}
 
 
 def take_turns(work, sides, rounds):
@@ -165,7 +166,7 @@ def run(name, case):
         key, theirs = row.measure, {side.name: results[side.name] for side in row.sides}
         best = min(theirs.values(), key=middle)
         pairs = zip(ours, best, strict=True)
-        ratios = [b[key] / a[key] if math.isfinite(a[key]) else 0 for a, b in pairs]
+        ratios = [b.get("spent", b[key]) / a[key] for a, b in pairs]
         ratio = median(ratios)
         met &= ratio >= row.must
         cells = [
