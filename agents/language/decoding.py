@@ -1,5 +1,6 @@
 """Decoding with transformers' own cache, for a model that the engine does not fit."""
 
+import inspect
 from typing import cast
 
 import numpy as np
@@ -24,6 +25,8 @@ class CachedDecoder:
         self._chunked_prefill = chunked_prefill
         self._device = next(trunk.parameters()).device
         self._cache: Cache | None = None
+        has_new_name = "cache" in inspect.signature(trunk.forward).parameters  # of transformers
+        self._cache_name = "cache" if has_new_name else "past_key_values"
         self._cached_tokens: dict[int, np.ndarray] = {}  # by env, in the order of the cache's rows
         self._mask = torch.empty(0)  # [rows, cached length], padded on the left
 
@@ -87,10 +90,10 @@ class CachedDecoder:
                 input_ids=chunk,
                 attention_mask=self._mask[:, :end],
                 position_ids=positions[:, start:end],
-                cache=self._cache,
                 use_cache=True,
+                **{self._cache_name: self._cache},
             )
-            self._cache = output.cache
+            self._cache = output[self._cache_name]
             start = end
         return output.last_hidden_state[:, -1]
 

@@ -51,7 +51,7 @@ class LeanForward:
 
     @staticmethod
     def fits(trunk: Any) -> bool:
-        is_like_llama = trunk.config.model_type in _LIKE_LLAMA and not is_hooked(trunk)
+        is_like_llama = trunk.config.model_type in _LIKE_LLAMA and not is_hooked(trunk.layers)
         return is_like_llama and all(
             can_copy(layer) for block in trunk.layers for some in _joined(block) for layer in some
         )

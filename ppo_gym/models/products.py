@@ -19,7 +19,8 @@ _USUAL_ROWS = 32  # a hint for oneDNN's layout
 
 
 def can_copy(layer: nn.Module) -> bool:
-    return (is_linear(layer) or lora.term_of(layer) is not None) and not is_hooked(layer)
+    is_known = is_linear(layer) or lora.term_of(layer) is not None
+    return is_known and not any(map(is_hooked, layer.children()))
 
 
 class Product:

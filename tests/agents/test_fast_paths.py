@@ -144,7 +144,7 @@ def test_switched_off_they_leave_the_user_s_model_unpatched(kind, settings):
 @pytest.mark.parametrize("train_blocks", ["all", 1])
 def test_switched_off_every_pass_is_a_plain_one(train_blocks, precision):
     model, passes, patched = tiny_model(), [], []
-    model.transformer.register_forward_hook(lambda _, args, output: passes.append(output.cache))
+    model.transformer.register_forward_hook(lambda _, args, output: passes.append(len(output)))
 
     def note_patches(module, args):
         is_sparse = isinstance(module, nn.Embedding) and module.sparse
@@ -156,7 +156,7 @@ def test_switched_off_every_pass_is_a_plain_one(train_blocks, precision):
     agent = LanguageAgent(model, letter_tokenizer(), **settings)
     envs = text_envs(prompts=PREFIXED, max_prompt_tokens=16)
     list(make_ppo(envs, agent, num_minibatches=1).iterate())
-    assert set(passes) == {None}  # no key-value cache, not even in a self-check
+    assert set(passes) == {1}  # the hidden states and no cache, not even in a self-check
     assert set(patched) == {False}
 
 

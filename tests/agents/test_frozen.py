@@ -72,8 +72,11 @@ def test_a_weight_in_bf16_cannot_be_unfrozen():
 
 
 def test_a_model_that_cannot_run_so_is_refused_by_the_setting():
+    model = tiny_model("llama")
+    reads_its_weight = model.model.layers[0].mlp.down_proj  # as Mamba's mixers do
+    reads_its_weight.register_forward_hook(lambda layer, args, _: args[0] @ layer.weight.T)
     with pytest.raises(InputError, match="Leave out frozen_dtype"):
-        tiny_agent("mamba", train_blocks=1, frozen_dtype="bf16")
+        LanguageAgent(model, letter_tokenizer(), train_blocks=1, frozen_dtype="bf16")
 
 
 def test_it_is_refused_where_nothing_is_frozen():
