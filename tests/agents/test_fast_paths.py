@@ -70,10 +70,10 @@ def tokens_fed(agent):
 
 
 def calls_of_block(agent, index=0):
-    calls = []
-    causal_lm.blocks_of(trunk_of(agent))[index].mlp.register_forward_hook(
-        lambda *_: calls.append(1)
-    )
+    """Not by a hook, which would turn the lean decoder off."""
+    calls, mlp = [], causal_lm.blocks_of(trunk_of(agent))[index].mlp
+    forward = mlp.forward
+    mlp.forward = lambda x: calls.append(1) or forward(x)
     return calls
 
 
