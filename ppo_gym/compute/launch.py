@@ -11,6 +11,10 @@ def is_distributed() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
+def has_other_hosts() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def check_single_process(what: str) -> None:
     if is_distributed():
         raise InputError(f"{what} runs in one process. Start it without torchrun.")

@@ -6,6 +6,8 @@ Every rank must call these functions in the same order, or the others wait for i
 import atexit
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
 from typing import TypeVar, cast
 
 import torch
@@ -28,6 +30,14 @@ def join(device: torch.device) -> None:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         if device.type != "cuda":  # after an error, NCCL would wait here for the other ranks
             atexit.register(_leave)
+
+
+def join_to_leave() -> None:
+    """For a rank that fails before it has met the others. On another host they would wait for it
+    for half an hour, and after this they fail at their first exchange."""
+    if not _has_joined():
+        with suppress(RuntimeError, ValueError):
+            dist.init_process_group("gloo", timeout=timedelta(minutes=2))
 
 
 def rank() -> int:

@@ -93,8 +93,9 @@ def test_what_eval_refuses(run, refusal):
 
 def test_generate_chat_and_the_export_all_say_the_same(cli, monkeypatch):
     tokenizer = chat_tokenizer()
-    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=256).save_pretrained("chat")
-    tokenizer.save_pretrained("chat")
+    model = tiny_model(vocab_size=len(tokenizer), max_position_embeddings=256)
+    model.lm_head.weight.data[256:] = 0  # so that no special token is the likeliest
+    model.save_pretrained("chat"), tokenizer.save_pretrained("chat")
     ppo_gym.make(
         "ppo_gym/Text-v0",
         model="chat",

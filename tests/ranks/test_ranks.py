@@ -36,14 +36,14 @@ def torchrun(*args, cwd=None):
     return done.stdout
 
 
-def unsupervised(scenario):
+def unsupervised(*args, folders=(".", ".")):
     """As on two hosts, where no torchrun stops one rank when the other dies."""
     world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command, pipes = (
-        [sys.executable, SCENARIOS, scenario],
-        {"stderr": subprocess.PIPE, "text": True},
-    )
-    both = [subprocess.Popen(command, env=ENV | world | {"RANK": x}, **pipes) for x in "01"]
+    pipes = {"stderr": subprocess.PIPE, "text": True}
+    both = [
+        subprocess.Popen([sys.executable, *args], env=ENV | world | {"RANK": x}, cwd=cwd, **pipes)
+        for x, cwd in zip("01", folders, strict=True)
+    ]
     try:
         return [(process.communicate(timeout=300)[1], process.returncode) for process in both]
     finally:
@@ -126,7 +126,7 @@ def test_a_callback_of_one_rank_that_raises_saves_and_stops_all(learned):
 
 
 def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
-    (_, survivor), (_, killed) = unsupervised("kill")
+    (_, survivor), (_, killed) = unsupervised(SCENARIOS, "kill")
     assert (survivor, killed) == (1, -9)
     assert checkpoints("run")[-1].name.endswith("02")
     main(["resume", "run"])
@@ -136,7 +136,17 @@ def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all():
-    for errors, code in unsupervised("terminate"):
+    for errors, code in unsupervised(SCENARIOS, "terminate"):
         assert code != 0
         assert "saved up to iteration 4" in errors
     assert checkpoints("run")[-1].name.endswith("04")
+
+
+def test_a_host_that_cannot_see_the_run_does_not_leave_the_other_waiting(cli):
+    cli("train CartPole-v1 --num-iterations 1 --eval-episodes 1 --run-dir run")
+    Path("other").mkdir()
+    command = ["-m", "ppo_gym", "resume", "run", "--num-iterations", "2"]
+    (first, code), (second, _) = unsupervised(*command, folders=(".", "other"))
+    assert code == 1
+    assert "lost touch" in first
+    assert "run is not a run" in second
