@@ -77,9 +77,9 @@ def _run_file(path: Path, modified: int) -> ModuleType:
     """Once for each version of the file, however many envs and rewards name it."""
     spec = importlib.util.spec_from_file_location(f"ppo_gym_user_{path.stem}", path)
     assert spec is not None
-    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     sys.path.append(str(path.parent))  # so that it can import its neighbours
-    spec.loader.exec_module(module)
+    # Not through the loader, whose bytecode would miss an edit within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

@@ -147,7 +147,14 @@ class RunFolder:
             yield
         except InputError:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            ArithmeticError,
+            AssertionError,
+        ) as error:
             raise InputError(
                 f"{self.path / 'config.json'} is damaged ({brief(error)}). Restore it, or train "
                 "again."
