@@ -2,6 +2,7 @@
 transformers lets us supply that, so the rest of the model is its own."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -89,15 +90,24 @@ class LikeRuns:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """`k` and `v` are `[runs, heads, keys, width]`. Gives `[runs x queries, heads, width]`."""
         is_plain = self._is_whole and (window or self.masks.length) >= self.masks.length
-        output = scaled_dot_product_attention(
-            gathered(q, self._queries),
-            k,
-            v,
-            None if is_plain else self.masks(window, q),
-            is_causal=is_plain,
-            scale=scale,
-            enable_gqa=True,
-        )
+        autocast: AbstractContextManager[object] = nullcontext()
+        if q.is_cpu and q.requires_grad:  # there, its backward pass is far slower in bf16
+            q, k, v, autocast = (
+                q.float(),
+                k.float(),
+                v.float(),
+                torch.autocast("cpu", enabled=False),
+            )
+        with autocast:
+            output = scaled_dot_product_attention(
+                gathered(q, self._queries),
+                k,
+                v,
+                None if is_plain else self.masks(window, q),
+                is_causal=is_plain,
+                scale=scale,
+                enable_gqa=True,
+            )
         return output.transpose(1, 2).flatten(0, 1)
 
 

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from statistics import median
 
@@ -164,7 +165,7 @@ def run(name, case):
     limit = share_of_limit(case.ours, work, ours)
     for row in case.rows:
         key, theirs = row.measure, {side.name: results[side.name] for side in row.sides}
-        best = min(theirs.values(), key=middle)
+        best = [min(x, key=itemgetter(key)) for x in zip(*theirs.values(), strict=True)]
         pairs = zip(ours, best, strict=True)
         ratios = [b.get("spent", b[key]) / a[key] for a, b in pairs]
         ratio = median(ratios)
