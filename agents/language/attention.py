@@ -92,12 +92,8 @@ class LikeRuns:
         is_plain = self._is_whole and (window or self.masks.length) >= self.masks.length
         autocast: AbstractContextManager[object] = nullcontext()
         if q.is_cpu and q.requires_grad:  # there, its backward pass is far slower in bf16
-            q, k, v, autocast = (
-                q.float(),
-                k.float(),
-                v.float(),
-                torch.autocast("cpu", enabled=False),
-            )
+            q, k, v = q.float(), k.float(), v.float()
+            autocast = torch.autocast("cpu", enabled=False)
         with autocast:
             output = scaled_dot_product_attention(
                 gathered(q, self._queries),

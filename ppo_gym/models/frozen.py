@@ -23,10 +23,7 @@ def is_quantized(model: nn.Module) -> bool:
 
 def store(model: nn.Module, dtype: str) -> None:
     """In place: frozen linear layers and embeddings in `dtype`, and other floats in fp32."""
-    others = (x for x in model.modules() if not _can_be_narrow(x))
-    wide = {id(weight) for x in others for weight in x.parameters(recurse=False)}  # some are tied
-    frozen = [x for x in model.modules() if _can_be_narrow(x) and id(x.weight) not in wide]
-    frozen = frozen if dtype == "bf16" else []
+    frozen = _narrow_layers(model) if dtype == "bf16" else []
     narrow = {id(layer.weight) for layer in frozen}
     for module in model.modules():
         if _is_of_bitsandbytes(module):
@@ -71,6 +68,13 @@ def warn_of_surprises(model: nn.Module, dtype: str) -> None:
 
 def _is_of_bitsandbytes(module: nn.Module) -> bool:
     return type(module).__module__.startswith("bitsandbytes.")
+
+
+def _narrow_layers(model: nn.Module) -> list[nn.Linear | Conv1D | nn.Embedding]:
+    """Those that can be, unless their weight is tied to a layer that cannot."""
+    others = (x for x in model.modules() if not _can_be_narrow(x))
+    wide = {id(weight) for x in others for weight in x.parameters(recurse=False)}
+    return [x for x in model.modules() if _can_be_narrow(x) and id(x.weight) not in wide]
 
 
 def _can_be_narrow(layer: nn.Module) -> TypeGuard[nn.Linear | Conv1D | nn.Embedding]:

@@ -31,7 +31,8 @@ def test_bf16_storage_changes_no_number_of_a_bf16_model(kind, trained, monkeypat
         agents.append(LanguageAgent(model, letter_tokenizer(), **settings))
     wide, narrow = agents
     dtypes = {(x.requires_grad, x.dtype) for x in narrow.parameters() if x.ndim > 1}
-    assert dtypes - {(False, torch.float32)} == {(True, torch.float32), (False, torch.bfloat16)}
+    scaled_table = {(False, torch.float32)} if kind == "gemma2" else set()
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)} | scaled_table
     buffer = collect(text_envs(), narrow)
     scores, gradients = scores_and_gradients(narrow, buffer)
     torch.testing.assert_close(
