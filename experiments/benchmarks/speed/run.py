@@ -92,10 +92,12 @@ CASES = {
     "cartpole-wide-sync": Case(CONTROL_SYNC, [Against([SB3, SBX])]),
     "cheetah": Case(CONTROL, [Against([SB3, SBX], 4)]),
     "solve": Case(OURS, [Against([SB3], 2)], rounds=5),
-    "ppo": Case(OURS, [Against([RELEASE], 1), Against([TRL_PPO])]),
+    "ppo": Case(
+        OURS, [Against([RELEASE], 1), Against([TRL_PPO], 2), Against([TRL_PPO], 1 / 0.85, "gb")]
+    ),
     "grpo": Case(OURS, [Against([RELEASE], 1.5), Against([TRL_GRPO], 1.5)]),
     "dialogue": Case(OURS, [Against([RELEASE], 3, "collecting"), Against([TRL_GRPO], 2)]),
-    "sentiment": Case(OURS_TUNED, [Against([RELEASE_TUNED], 1), Against([TRL_TUNED])], rounds=5),
+    "sentiment": Case(OURS_TUNED, [Against([RELEASE_TUNED], 1), Against([TRL_TUNED], 3)], rounds=5),
     "memory": Case(OURS_IN_HALF, [Against([RELEASE], 1 / 0.6, "gb")]),
 }
 
@@ -159,7 +161,7 @@ def share_of_limit(side, work, ours):
 def run(name, case):
     """Prints the case's rows, and says whether all met their targets."""
     work, met = name.removesuffix("-sync"), True
-    peers = [side for row in case.rows for side in row.sides]
+    peers = {side.name: side for row in case.rows for side in row.sides}.values()
     results = take_turns(work, [case.ours, *peers], case.rounds)
     ours = results[case.ours.name]
     limit = share_of_limit(case.ours, work, ours)
