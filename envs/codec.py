@@ -82,7 +82,10 @@ class Codec:
         if self.chat is None or shown is None:
             text = "".join(message["content"] for message in response.messages)
             return [*context, *reply, *self._coder.encode_after(reply, text)], None
-        content = self.chat.content(context, self._body(context, reply))
+        # An end token that is ordinary text, such as a full stop, is a part of what was said.
+        is_markup = reply[-1] in self.chat.end_tokens or reply[-1] in self._coder.added.values()
+        body = self._body(context, reply) if is_markup else self.chat.body(context, reply)
+        content = self.chat.content(context, body)
         said = response.reply or {"role": "assistant", "content": content}
         after = shown.with_messages(with_reply(shown.messages, said) + response.messages)
         return self.chat.next_context(shown, context, reply, after), after

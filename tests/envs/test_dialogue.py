@@ -124,6 +124,14 @@ def test_an_answer_is_a_user_turn_of_the_template(reply):
     assert text.endswith(f"a:{reply.removesuffix('<over>')}<over>\n<turn>u:gg<over>\n<turn>a:")
 
 
+@pytest.mark.parametrize(("end", "kept"), [(".", "hi."), ("<end>", "hi"), ("<over>", "hi")])
+def test_an_end_token_stays_in_the_history_if_it_is_ordinary_text(end, kept):
+    tokenizer = chat_tokenizer()
+    ids = tokenizer.encode("hi" + end, add_special_tokens=False)
+    _, text = play(ids, tool(), tokenizer=tokenizer, max_prompt_tokens=20, end_tokens=ids[-1:])
+    assert text.endswith(f"a:{kept}<over>\n<turn>u:gg<over>\n<turn>a:")
+
+
 def test_a_reward_can_score_the_whole_dialogue_too():
     def turns(conversations, completions):
         assert completions == ["b"]
