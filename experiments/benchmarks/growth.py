@@ -28,23 +28,52 @@ def control(envs=256, steps=64):
     return made, agent, {"num_steps": steps}
 
 
-def text(envs=16, prompt=32, reply=32, prompts=100_000, vocabulary=1000, train_blocks="all"):
+def small_agent(vocabulary=1000, **settings):
     words = {"END": 0} | {str(i): i for i in range(1, vocabulary)}
     core = Tokenizer(models.WordLevel(words, unk_token="END"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="END")
     shape = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=2, **shape))
+    return LanguageAgent(model, tokenizer, precision="fp32", **settings)
+
+
+def text(envs=16, prompt=32, reply=32, prompts=100_000, **settings):
+    agent = small_agent(**settings)
     made = TextVectorEnv(
         envs,
-        tokenizer=tokenizer,
+        tokenizer=agent.tokenizer,
         prompts=[f"{i // 1000} " + f"{i % 1000} " * (prompt - 1) for i in range(prompts)],
         reward=lambda completions: [len(reply) for reply in completions],
         max_prompt_tokens=prompt,
         max_new_tokens=reply,
         end_tokens=[],
     )
-    return made, LanguageAgent(model, tokenizer, precision="fp32", train_blocks=train_blocks), {}
+    return made, agent, {}
+
+
+class Rambler:
+    def start(self, rng):
+        self.rng = rng
+        return "1 2 3"
+
+    def respond(self, reply):
+        return " 7" * self.rng.integers(1, 9), len(reply) / 100
+
+
+def dialogue(turns=4):
+    """Replies and answers are of unequal length, so the rows are answered at different steps."""
+    agent = small_agent()
+    made = TextVectorEnv(
+        16,
+        tokenizer=agent.tokenizer,
+        dialogue=Rambler,
+        max_turns=turns,
+        max_new_tokens=8,
+        max_episode_tokens=1024,
+        end_tokens=list(range(200)),
+    )
+    return made, agent, {}
 
 
 def top_block(**sizes):
@@ -74,6 +103,7 @@ TENFOLD = {
     control: {"envs": 2560, "steps": 640, "iterations": 40},
     text: {"envs": 160, "prompt": 320, "reply": 320, "prompts": 1_000_000, "iterations": 40},
     top_block: {"reply": 320, "iterations": 40},
+    dialogue: {"turns": 40},
 }
 NOISE = 1.25  # between two timings of the same work
 

@@ -18,6 +18,10 @@ clock, sampled = [], [0]
 
 
 class Watch(transformers.TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        if tools:  # two turns are enough to warm up
+            trainer.max_tool_calling_iterations = work.TURNS - 1 if clock else 1
+
     def on_step_end(self, *_, **__):
         clock.append(time.perf_counter())
         sampled.append(0)
@@ -59,7 +63,7 @@ with tempfile.TemporaryDirectory() as folder:
         **lengths,
         **work.trainer_options(folder),
     )
-    GRPOTrainer(
+    trainer = GRPOTrainer(
         model,
         processing_class=tokenizer,
         reward_funcs=work.brevity,
@@ -68,5 +72,6 @@ with tempfile.TemporaryDirectory() as folder:
         train_dataset=Dataset.from_dict({"prompt": work.QUESTIONS}),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
         callbacks=[Watch()],
-    ).train()
+    )
+    trainer.train()
 work.report(seconds=clock[1] - clock[0], **{"tokens": sampled[1]} if tools else {})
