@@ -22,7 +22,7 @@ from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
-from ppo_gym.compute.devices import explaining_memory
+from ppo_gym.compute.devices import FreedMemory, explaining_memory
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import (
@@ -171,6 +171,7 @@ class LanguageAgent(nn.Module):
             cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
         with cache["head"]() if shortlist is None else nullcontext():
             log_probs = self._log_probs(hidden, allowed, shortlist)
+        cache.setdefault("freed", FreedMemory()).count(log_probs)
         if is_truncated:
             obs[KEPT_IDS] = scoring.likeliest(log_probs, self.settings.top_k, self.settings.top_p)
             log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, obs[KEPT_IDS])

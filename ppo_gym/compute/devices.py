@@ -11,6 +11,7 @@ import torch
 from ppo_gym.errors import InputError, brief
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_BYTES_BETWEEN_TRIMS = 2**29
 
 
 def choose_device(name: str, prefers_cpu: bool = False) -> torch.device:
@@ -55,6 +56,24 @@ def keep_freed_memory() -> None:
         # Larger ones still go back: kept, chunks of logits leave gigabytes of unusable holes.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+class FreedMemory:
+    """Counts short-lived tensors, and now and then has glibc give its holes to the kernel.
+
+    A freed block between two small ones that live on is a little too short for the next aligned
+    tensor of its size. So a rollout would otherwise keep the memory of every step's logits.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def count(self, tensor: torch.Tensor) -> None:
+        self._bytes += tensor.nbytes if tensor.is_cpu else 0
+        if self._bytes > _BYTES_BETWEEN_TRIMS:
+            self._bytes = 0
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -1,7 +1,9 @@
 """Each shortcut of `LanguageAgent` is shown to run, and to give what `fast_paths=False` gives."""
 
 import copy
+import platform
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ from helpers import (
 )
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language import fast_passes, precision, scoring
+from ppo_gym.compute import devices
 from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.models import causal_lm, fast_layers
 from ppo_gym.supervised.objectives import DPO, SFT, RewardModel
@@ -175,6 +178,21 @@ def test_only_with_fast_paths_is_malloc_tuned(fast_paths, monkeypatch):
     monkeypatch.setattr(fast_passes, "keep_freed_memory", lambda: calls.append(1))
     tiny_agent(fast_paths=fast_paths)
     assert bool(calls) == fast_paths
+
+
+def resident_mb():
+    return int(Path("/proc/self/status").read_text("utf-8").split("VmRSS:")[1].split()[0]) / 1000
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is trimmed")
+def test_a_long_rollout_gives_the_heaps_holes_back(monkeypatch):
+    agent = tiny_agent()
+    blocks = [torch.ones(25_000) for _ in range(4000)]
+    del blocks[::2]  # 200 MB of holes
+    before = resident_mb()
+    monkeypatch.setattr(devices, "_BYTES_BETWEEN_TRIMS", 0)
+    agent.act(observe([A, B]), np.arange(1), {}, True)
+    assert resident_mb() < before - 100
 
 
 def has_stock_gelu(module):
