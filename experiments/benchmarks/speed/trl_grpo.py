@@ -48,7 +48,6 @@ if case == "dialogue":
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(work.CLAUSE_ENDS)
     lengths = {
         "max_completion_length": 512,
-        "max_tool_calling_iterations": work.TURNS - 1,
         "generation_kwargs": {"max_new_tokens": work.TURN_TOKENS},
     }
 
