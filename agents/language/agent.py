@@ -170,7 +170,9 @@ class LanguageAgent(nn.Module):
         if shortlist is None and "head" not in cache:
             cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
         with cache["head"]() if shortlist is None else nullcontext():
-            log_probs = self._log_probs(hidden, allowed, shortlist)
+            logits = self._logits(hidden, shortlist)
+        width, allowed = self._columns(allowed, shortlist)
+        log_probs = scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
         cache.setdefault("freed", FreedMemory()).count(log_probs)
         if is_truncated:
             obs[KEPT_IDS] = scoring.likeliest(log_probs, self.settings.top_k, self.settings.top_p)
@@ -282,16 +284,23 @@ class LanguageAgent(nn.Module):
         self, batch: TokenBatch, actions: Tensor, with_entropy: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """The trunk's output, and the scores of the actions."""
+        shortlist = self._shortlist(batch.allowed)
+        width, allowed = self._columns(batch.allowed, shortlist)
+        if shortlist is not None:
+            actions = scoring.places_in(shortlist, actions)
+        of_logits = partial(
+            scoring.scores_of,
+            vocabulary_size=width,
+            temperature=self.settings.temperature,
+            with_entropy=with_entropy,
+        )
+
+        def score(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
+            return self._passes.scores(of_logits, self._logits(hidden, shortlist), actions, allowed)
+
         with self._passes.around_policy(self._lm, self.is_sharded):
             hidden = self._hidden(self._trunk, batch)
-            width = self._vocabulary_size
-            if (shortlist := self._shortlist(batch.allowed)) is not None:
-                width, actions = len(shortlist), scoring.places_in(shortlist, actions)
-            log_probs_of = partial(self._log_probs, shortlist=shortlist)
-            scores = scoring.score_actions(
-                log_probs_of, hidden, actions, batch.allowed, width, with_entropy
-            )
-        return hidden, scores
+            return hidden, scoring.in_chunks(score, hidden, actions, allowed, width)
 
     def _hidden(self, trunk: PreTrainedModel, batch: TokenBatch) -> Tensor:
         checks.check_length(batch.input_ids.shape[1], self._context_length)
@@ -301,17 +310,18 @@ class LanguageAgent(nn.Module):
     def _shortlist(self, allowed: Tensor | None) -> Tensor | None:
         return None if self.is_sharded else self._passes.shortlist(self._lm, allowed)
 
-    def _log_probs(
-        self, hidden: Tensor, allowed: Tensor | None, shortlist: Tensor | None
-    ) -> Tensor:
-        """`[rows, vocabulary]`, or over `shortlist`. Logits stay in fp32, where bf16 would do the
-        most harm."""
-        model, width = self._lm, self._vocabulary_size
-        if shortlist is not None and allowed is not None:
-            width, allowed = len(shortlist), scoring.places_in(shortlist, allowed)
-        with self._passes.around_head(model, hidden, self.precision):
-            logits = causal_lm.head_of(model, shortlist)(hidden.float())
-        return scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
+    def _columns(
+        self, allowed: Tensor | None, shortlist: Tensor | None
+    ) -> tuple[int, Tensor | None]:
+        """How many columns of the logits are actions, and which of them each row may take."""
+        if shortlist is None or allowed is None:
+            return self._vocabulary_size, allowed
+        return len(shortlist), scoring.places_in(shortlist, allowed)
+
+    def _logits(self, hidden: Tensor, shortlist: Tensor | None) -> Tensor:
+        """Of all tokens or of `shortlist`. They stay in fp32, where bf16 would do the most harm."""
+        with self._passes.around_head(self._lm, hidden, self.precision):
+            return causal_lm.head_of(self._lm, shortlist)(hidden.float())
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"

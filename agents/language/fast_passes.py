@@ -20,9 +20,11 @@ from ppo_gym.agents.language.engine import Engine, Forward
 from ppo_gym.agents.language.forwards import LeanForward, OwnForward
 from ppo_gym.agents.language.packing import Packing, padded
 from ppo_gym.agents.language.passes import Decoder, PlainPasses
+from ppo_gym.agents.language.scoring import Score
 from ppo_gym.agents.language.settings import LanguageSettings
+from ppo_gym.agents.language.sliced_scores import in_slices
 from ppo_gym.agents.language.tokens import TokenBatch
-from ppo_gym.compute.devices import keep_freed_memory
+from ppo_gym.compute.devices import keep_fewer_kernels, keep_freed_memory
 from ppo_gym.compute.tensors import to_device
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import fast_layers, lora
@@ -66,6 +68,7 @@ class FastPasses:
             else:
                 fast_layers.speed_up(trunk)
         keep_freed_memory()
+        keep_fewer_kernels()
 
         self._verdicts: dict[tuple[int, torch.device], _Verdict] = {}
         verdict = [self._verdict(trunk) for trunk in trunks][0]  # noqa: RUF015
@@ -100,6 +103,8 @@ class FastPasses:
     ) -> Callable[[], AbstractContextManager[None]]:
         head = model.get_output_embeddings()
         if is_sharded or head is None or model.device.type != "cpu":
+            return nullcontext
+        if fast_layers.uses_onednn(head):  # a copy would take some fifty tokens to pay for itself
             return nullcontext
         return copied_layers(head, self._dtype_of_copies(head))
 
@@ -147,6 +152,11 @@ class FastPasses:
         if precision == "bf16" and hidden.requires_grad and hidden.is_cpu:
             return with_bf16_backward(model.get_output_embeddings())
         return nullcontext()
+
+    def scores(
+        self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
+    ) -> list[Tensor]:
+        return in_slices(score, logits, actions, allowed)
 
     def _dtype_of_copies(self, module: nn.Module) -> torch.dtype | None:
         """Of the weights that sampling reads. None where copies would cost more than they give."""

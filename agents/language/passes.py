@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from ppo_gym.agents.language.scoring import Score
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.models import causal_lm
 
@@ -51,6 +52,11 @@ class Passes(Protocol):
     ) -> AbstractContextManager[None]:
         """Entered whenever the head is run on `hidden`."""
 
+    def scores(
+        self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
+    ) -> list[Tensor]:
+        """Applies `score`, which treats each row of `logits` by itself."""
+
 
 class PlainPasses:
     """The model's own forward pass over whole sequences. Nothing is kept between passes."""
@@ -86,6 +92,11 @@ class PlainPasses:
         self, model: PreTrainedModel, hidden: Tensor, precision: str
     ) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def scores(
+        self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
+    ) -> list[Tensor]:
+        return score(logits, actions, allowed)
 
 
 class PlainDecoder:

@@ -11,6 +11,9 @@ from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, masked
 
 MAX_LOGITS = 2**25  # held at once in the update: 128 MB
 
+# From a row for each step, its action and its legal ids, to some numbers for each step.
+Score = Callable[[Tensor, Tensor, Tensor | None], list[Tensor]]
+
 
 def token_log_probs(
     logits: Tensor, vocabulary_size: int, temperature: float, allowed: Tensor | None
@@ -44,26 +47,29 @@ def likeliest(log_probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     return ids.masked_fill(~is_kept, -1)[:, : max(1, int(is_kept.sum(1).max()))]
 
 
-def score_actions(
-    log_probs_of: Callable[[Tensor, Tensor | None], Tensor],
+def scores_of(
+    logits: Tensor,
+    actions: Tensor,
+    allowed: Tensor | None,
+    *,
+    vocabulary_size: int,
+    temperature: float,
+    with_entropy: bool,
+) -> list[Tensor]:
+    """Each action's log-prob and, if asked, the entropy at its step."""
+    log_probs = token_log_probs(logits, vocabulary_size, temperature, allowed)
+    entropy = [categorical_entropy(log_probs)] if with_entropy else []
+    return [log_prob_of(log_probs, actions), *entropy]
+
+
+def in_chunks(
+    score: Score,
     hidden: Tensor,  # [steps, hidden]
     actions: Tensor,  # [steps]
     allowed: Tensor | None,  # [steps, ids]
     vocabulary_size: int,
-    with_entropy: bool,
 ) -> list[Tensor]:
-    """Each action's log-prob and, if asked, the entropy at its step.
-
-    More than `MAX_LOGITS` are computed in chunks, and computed again in the backward pass.
-    """
-
-    def score(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
-        log_probs = log_probs_of(hidden, allowed)
-        if not with_entropy:
-            return [log_prob_of(log_probs, actions)]
-        entropy = categorical_entropy(log_probs)
-        return [log_prob_of(log_probs, actions), entropy]
-
+    """More than `MAX_LOGITS` are computed in chunks, and computed again in the backward pass."""
     rows = max(1, MAX_LOGITS // vocabulary_size)
     if len(hidden) <= rows:
         return score(hidden, actions, allowed)

@@ -58,6 +58,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def keep_fewer_kernels() -> None:
+    """oneDNN and torch's wrapper of it each keep 1,024 kernels, one for each shape that they meet.
+    Packed passes seldom repeat a shape, and would fill both. They read this at their first use."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
+
+
 class FreedMemory:
     """Counts short-lived tensors, and now and then has glibc give its holes to the kernel.
 

@@ -37,6 +37,10 @@ def is_linear(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D]:
     return is_known and "forward" not in vars(module)
 
 
+def uses_onednn(module: nn.Module) -> bool:
+    return type(module) in _ONEDNN_LAYERS.values()
+
+
 def transpose_frozen_weights(model: nn.Module) -> None:
     """Stores frozen linear weights column-major. For a few rows, MKL is up to twice as fast so."""
     embeddings = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}

@@ -34,7 +34,8 @@ class Product:
         terms = [lora.term_of(layer) for layer in layers]
         bases: list[Any] = [x.base_layer if t else x for x, t in zip(layers, terms, strict=True)]
         weights = [x.weight.T if isinstance(x, Conv1D) else x.weight for x in bases]
-        self._weight = torch.cat([weight.to(dtype) for weight in weights]).contiguous()
+        rounded = [weight.detach().to(dtype) for weight in weights]
+        self._weight = (torch.cat(rounded) if len(rounded) > 1 else rounded[0]).contiguous()
         self._dtype, self._bias, self._adapter = dtype, None, None
         if any(x.bias is not None for x in bases):
             pairs = zip(bases, weights, strict=True)

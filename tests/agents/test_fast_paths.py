@@ -1,6 +1,7 @@
 """Each shortcut of `LanguageAgent` is shown to run, and to give what `fast_paths=False` gives."""
 
 import copy
+import os
 import platform
 import warnings
 from pathlib import Path
@@ -178,6 +179,15 @@ def test_only_with_fast_paths_is_malloc_tuned(fast_paths, monkeypatch):
     monkeypatch.setattr(fast_passes, "keep_freed_memory", lambda: calls.append(1))
     tiny_agent(fast_paths=fast_paths)
     assert bool(calls) == fast_paths
+
+
+@pytest.mark.parametrize("fast_paths", [False, True])
+def test_fewer_kernels_are_kept_unless_the_user_has_chosen(fast_paths, monkeypatch):
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "7")
+    tiny_agent(fast_paths=fast_paths)
+    assert ("LRU_CACHE_CAPACITY" in os.environ) == fast_paths
+    assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "7"
 
 
 def resident_mb():
@@ -392,6 +402,12 @@ def test_copies_of_wide_layers_sample_as_the_layers_do(kind, settings):
     fast, plain = fast_and_plain(kind, WIDE_BY_KIND[kind], **settings)
     steps = [{0: [A] + [B] * n, 1: [A] + [C] * n} for n in range(3)]
     torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
+
+
+def test_a_head_that_is_on_onednn_is_not_copied_for_sampling(onednn):
+    agent = tiny_agent("llama", WIDE_BY_KIND["llama"] | {"vocab_size": 256})
+    with agent._passes.new_head(agent.model, is_sharded=False)():
+        assert ("forward" in vars(agent.model.lm_head)) != onednn
 
 
 def test_long_prompts_are_read_in_chunks_and_still_replayed():

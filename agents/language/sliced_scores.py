@@ -1,0 +1,61 @@
+"""Scores logits a few rows at a time, so that what lies between stays in the CPU's cache.
+
+Done at once, the softmax, the entropy and their gradients each fill a tensor as large as the
+logits, whose pages the kernel must first hand out and zero.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppo_gym.agents.language.scoring import Score
+
+LOGITS_PER_SLICE = 2**19  # 2 MB
+
+
+def in_slices(
+    score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
+) -> list[Tensor]:
+    """What `score` gives for the same arguments, by the same arithmetic."""
+    if not logits.is_cpu or logits.numel() <= LOGITS_PER_SLICE:
+        return score(logits, actions, allowed)
+    return list(_Sliced.apply(score, logits, actions, allowed))
+
+
+class _Sliced(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        ctx.score = score
+        ctx.save_for_backward(logits, actions, allowed)
+        ctx.set_materialize_grads(False)  # the entropy is usually only logged
+        scores = [score(*inputs) for _, inputs in _slices(logits, actions, allowed)]
+        return tuple(map(torch.cat, zip(*scores, strict=True)))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        logits, actions, allowed = ctx.saved_tensors
+        used = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        result, create_graph = torch.empty_like(logits), torch.is_grad_enabled()
+        with torch.enable_grad():
+            for rows, inputs in _slices(logits, actions, allowed):
+                scores = ctx.score(*inputs)
+                [result[rows]] = torch.autograd.grad(
+                    [scores[i] for i in used],
+                    inputs[0],
+                    [gradient[rows] for gradient in used.values()],
+                    create_graph=create_graph,
+                )
+        return None, result, None, None
+
+
+def _slices(
+    logits: Tensor, actions: Tensor, allowed: Tensor | None
+) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor | None]]]:
+    size = max(torch.get_num_threads(), LOGITS_PER_SLICE // logits.shape[1])  # a row to a thread
+    for start in range(0, len(logits), size):
+        rows = slice(start, start + size)
+        yield rows, (logits[rows], actions[rows], None if allowed is None else allowed[rows])
