@@ -22,7 +22,7 @@ from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
-from ppo_gym.compute.devices import FreedMemory, explaining_memory
+from ppo_gym.compute.devices import FreedMemory, explaining_memory, keep_fewer_kernels
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import (
@@ -118,6 +118,8 @@ class LanguageAgent(nn.Module):
             }
         )
         seed = checked("seed", seed, int)
+        if settings.fast_paths:
+            keep_fewer_kernels()  # before the model first runs
         with explaining_memory("Name a smaller model, or lower lora_rank (--lora-rank)."):
             policy = loading.load_policy(model, tokenizer, settings, seed)
         self.model = policy.model
@@ -288,19 +290,20 @@ class LanguageAgent(nn.Module):
         width, allowed = self._columns(batch.allowed, shortlist)
         if shortlist is not None:
             actions = scoring.places_in(shortlist, actions)
-        of_logits = partial(
+        score_logits = partial(
             scoring.scores_of,
             vocabulary_size=width,
             temperature=self.settings.temperature,
             with_entropy=with_entropy,
         )
 
-        def score(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
-            return self._passes.scores(of_logits, self._logits(hidden, shortlist), actions, allowed)
+        def score_hidden(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
+            logits = self._logits(hidden, shortlist)
+            return self._passes.scores(score_logits, logits, actions, allowed)
 
         with self._passes.around_policy(self._lm, self.is_sharded):
             hidden = self._hidden(self._trunk, batch)
-            return hidden, scoring.in_chunks(score, hidden, actions, allowed, width)
+            return hidden, scoring.in_chunks(score_hidden, hidden, actions, allowed, width)
 
     def _hidden(self, trunk: PreTrainedModel, batch: TokenBatch) -> Tensor:
         checks.check_length(batch.input_ids.shape[1], self._context_length)
@@ -313,7 +316,7 @@ class LanguageAgent(nn.Module):
     def _columns(
         self, allowed: Tensor | None, shortlist: Tensor | None
     ) -> tuple[int, Tensor | None]:
-        """How many columns of the logits are actions, and which of them each row may take."""
+        """How many columns of the logits are actions, and each row's legal columns."""
         if shortlist is None or allowed is None:
             return self._vocabulary_size, allowed
         return len(shortlist), scoring.places_in(shortlist, allowed)

@@ -1,6 +1,6 @@
 """Replaces `PlainPasses` with the quickest passes that are right for the model.
 
-Every shortcut of a language agent starts in this file, so without it none is taken.
+Every shortcut in these passes starts in this file, so without it none is taken.
 """
 
 import warnings
@@ -24,7 +24,7 @@ from ppo_gym.agents.language.scoring import Score
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.sliced_scores import in_slices
 from ppo_gym.agents.language.tokens import TokenBatch
-from ppo_gym.compute.devices import keep_fewer_kernels, keep_freed_memory
+from ppo_gym.compute.devices import keep_freed_memory
 from ppo_gym.compute.tensors import to_device
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import fast_layers, lora
@@ -68,7 +68,6 @@ class FastPasses:
             else:
                 fast_layers.speed_up(trunk)
         keep_freed_memory()
-        keep_fewer_kernels()
 
         self._verdicts: dict[tuple[int, torch.device], _Verdict] = {}
         verdict = [self._verdict(trunk) for trunk in trunks][0]  # noqa: RUF015

@@ -11,7 +11,7 @@ from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, masked
 
 MAX_LOGITS = 2**25  # held at once in the update: 128 MB
 
-# From a row for each step, its action and its legal ids, to some numbers for each step.
+# From each step's logits or hidden state, its action and its legal ids, to its scores.
 Score = Callable[[Tensor, Tensor, Tensor | None], list[Tensor]]
 
 

@@ -39,6 +39,8 @@ class _Sliced(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, actions, allowed = ctx.saved_tensors
         used = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        if not used:
+            return None, None, None, None
         result, create_graph = torch.empty_like(logits), torch.is_grad_enabled()
         with torch.enable_grad():
             for rows, inputs in _slices(logits, actions, allowed):

@@ -61,7 +61,8 @@ def keep_freed_memory() -> None:
 def keep_fewer_kernels() -> None:
     """oneDNN and torch's wrapper of it each keep 1,024 kernels, one for each shape that they meet.
     Packed passes seldom repeat a shape, and would fill both. They read this at their first use."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    # The older of oneDNN's two names, so that a user's choice under either one wins.
+    for name in ("DNNL_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
 
 

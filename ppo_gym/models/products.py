@@ -27,6 +27,7 @@ class Product:
     """Several layers on one input, with their outputs joined, in `dtype` and without gradients.
 
     An adapter stays a term of its own: added to the weights, bf16 would round most of it away.
+    A lone weight that needs no change is shared with its layer, and not copied.
     """
 
     @torch.no_grad()

@@ -182,12 +182,16 @@ def test_only_with_fast_paths_is_malloc_tuned(fast_paths, monkeypatch):
 
 
 @pytest.mark.parametrize("fast_paths", [False, True])
-def test_fewer_kernels_are_kept_unless_the_user_has_chosen(fast_paths, monkeypatch):
+def test_fewer_kernels_are_kept_from_the_first_pass_unless_the_user_chose(fast_paths, monkeypatch):
     monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
-    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "7")
-    tiny_agent(fast_paths=fast_paths)
-    assert ("LRU_CACHE_CAPACITY" in os.environ) == fast_paths
-    assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "7"
+    monkeypatch.setenv("DNNL_PRIMITIVE_CACHE_CAPACITY", "7")
+    model, is_limited = tiny_model(), set()
+    model.get_input_embeddings().register_forward_hook(
+        lambda *_: is_limited.add("LRU_CACHE_CAPACITY" in os.environ)
+    )
+    LanguageAgent(model, letter_tokenizer(), fast_paths=fast_paths)
+    assert is_limited == {fast_paths}
+    assert os.environ["DNNL_PRIMITIVE_CACHE_CAPACITY"] == "7"
 
 
 def resident_mb():

@@ -42,6 +42,17 @@ def test_scores_and_their_gradients_are_the_same(is_masked, used):
     torch.testing.assert_close(*results)
 
 
+def test_scores_that_get_no_gradient_pass_none_on():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    score, logits, actions, allowed = inputs(is_masked=False)
+    log_prob, _ = in_slices(score, logits, actions, allowed)
+    (Stop.apply(log_prob).sum() + logits.sum()).backward()
+    assert logits.grad.eq(1).all()
+
+
 def test_the_gradient_has_a_gradient():
     results = []
     for apply in (in_slices, at_once):

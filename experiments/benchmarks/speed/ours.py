@@ -1,5 +1,6 @@
 """ppo-gym and its first release, through the public API that they share."""
 
+import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,9 @@ import work
 
 from ppo_gym import PPO, PPOConfig, agents, preset
 from ppo_gym import envs as text
+
+# Only the tests install this, and peft would spend two seconds importing it for our side alone.
+sys.modules["bitsandbytes"] = None
 
 case, options = work.options()
 seed = options["seed"]
