@@ -47,7 +47,7 @@ def for_policy(row):
 
 
 def sft():
-    ours = objectives.SFT(POLICY, settings.SFTSettings(precision="fp32"), CPU)
+    ours = objectives.SFT(POLICY, settings.SFTSettings(precision="fp32"))
     theirs = trl.SFTTrainer(
         AutoModelForCausalLM.from_pretrained(POLICY),
         trl.SFTConfig(**COMMON),
@@ -57,7 +57,8 @@ def sft():
 
 
 def dpo():
-    ours = objectives.DPO(POLICY, settings.DPOSettings(precision="fp32"), CPU)
+    ours = objectives.DPO(POLICY, settings.DPOSettings(precision="fp32"))
+    ours.place(CPU, shard=False)  # which takes the reference
     for weight in ours.model.parameters():  # at the reference, any loss would be log 2
         weight += 2e-3 * torch.randn_like(weight)
     start, moved = (AutoModelForCausalLM.from_pretrained(POLICY) for _ in range(2))
@@ -70,7 +71,7 @@ def dpo():
 
 def reward_model():
     tokenizer = AutoTokenizer.from_pretrained(ENCODER)
-    ours = objectives.RewardModel(ENCODER, tokenizer, settings.RewardModelSettings(), CPU)
+    ours = objectives.RewardModel(ENCODER, tokenizer, settings.RewardModelSettings())
     ours.model.classifier.weight *= 20  # scores that are far enough apart to tell
     # TRL appends an end token unless the text has one. An encoder's tokenizer adds its own.
     rows = [{key: x["prompt"] + x[key] for key in ("chosen", "rejected")} for x in PAIRS]

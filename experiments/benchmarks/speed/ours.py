@@ -12,8 +12,8 @@ import work
 from ppo_gym import PPO, PPOConfig, agents, preset
 from ppo_gym import envs as text
 
-# Only the tests install this, and peft would spend two seconds importing it for our side alone.
-sys.modules["bitsandbytes"] = None
+# Only the tests' extras bring these. peft and transformers would import them for our side alone.
+sys.modules.update(bitsandbytes=None, scipy=None)
 
 case, options = work.options()
 seed = options["seed"]
