@@ -2,9 +2,10 @@
 
 python experiments/benchmarks/growth.py
 
-Each size runs in a process of its own. An iteration's time is the least of the last three, and
-memory is the growth of the peak resident size from just before the envs are made. The language
-model is small and random, so that the framework's own costs show.
+The two sizes take turns for three rounds, each time in a new process, and a factor is the median of
+the rounds. An iteration's time is the least of the last three, and memory is the growth of the peak
+resident size from just before the envs are made. The language model is small and random, so that
+the framework's own costs show.
 """
 
 import resource
@@ -12,6 +13,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
+from statistics import median
 
 import gymnasium as gym
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -99,6 +101,15 @@ def measure(make, iterations=4, **sizes):
         return process.submit(run, make, iterations, sizes).result()
 
 
+def factors(make, **sizes):
+    """A shared machine's speed drifts, so each timing has the usual size's just before it."""
+    rounds = [
+        [b / a for a, b in zip(measure(make), measure(make, **sizes), strict=True)]
+        for _ in range(3)
+    ]
+    return [median(column) for column in zip(*rounds, strict=True)]
+
+
 TENFOLD = {
     control: {"envs": 2560, "steps": 640, "iterations": 40},
     text: {"envs": 160, "prompt": 320, "reply": 320, "prompts": 1_000_000, "iterations": 40},
@@ -111,9 +122,8 @@ if __name__ == "__main__":
     print("| task | ten times the | set-up | an iteration | memory |\n|---|---|---|---|---|")
     missed = []
     for make, sizes in TENFOLD.items():
-        usual = measure(make)
         for name, size in sizes.items():
-            growth = [b / a for a, b in zip(usual, measure(make, **{name: size}), strict=True)]
+            growth = factors(make, **{name: size})
             cells = [make.__name__, name, *(f"{factor:.1f}x" for factor in growth)]
             print(f"| {' | '.join(cells)} |", flush=True)
             if max(growth[1:]) > NOISE * (1 if name == "iterations" else 10):
