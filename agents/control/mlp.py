@@ -48,6 +48,7 @@ class MLPAgent(nn.Module):
         activation: What follows each hidden layer.
         norm_obs: Normalise Box observations by their running mean and variance.
         norm_pixels: Do the same for each pixel of an image.
+        scale_actions: For Box actions, the network's -1 to 1 spans the env's bounds.
         log_std_init: For Box actions, the log of their first standard deviation.
         recurrent: Give the policy and the critic a memory of the episode.
         memory_size: The width of that memory.
@@ -77,6 +78,7 @@ class MLPAgent(nn.Module):
         activation: Literal["tanh", "relu"] = MLPSettings.activation,
         norm_obs: bool = MLPSettings.norm_obs,
         norm_pixels: bool = MLPSettings.norm_pixels,
+        scale_actions: bool = MLPSettings.scale_actions,
         log_std_init: float = MLPSettings.log_std_init,
         recurrent: Literal["lstm", "gru"] | None = MLPSettings.recurrent,
         memory_size: int = MLPSettings.memory_size,
@@ -95,6 +97,7 @@ class MLPAgent(nn.Module):
                 "activation": activation,
                 "norm_obs": norm_obs,
                 "norm_pixels": norm_pixels,
+                "scale_actions": scale_actions,
                 "log_std_init": log_std_init,
                 "recurrent": recurrent,
                 "memory_size": memory_size,

@@ -18,6 +18,8 @@ class MLPSettings(Settings):
     """Normalise Box observations by their running mean and variance. Images are only scaled."""
     norm_pixels: bool = False
     """Do the same for each pixel of an image, so that what moves stands out from the background."""
+    scale_actions: bool = True
+    """For Box actions: the network's -1 to 1 spans the env's bounds. Off, it is in their units."""
     log_std_init: float = setting(0.0, at_least=-20, at_most=20)
     """For Box actions: the log of their first standard deviation."""
     recurrent: Literal["lstm", "gru"] | None = None
