@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     *("__main__", "cli", "recipes", "ppo", "supervised", "training", "analysis", "runs"),
     *("agents", "envs", "algorithm", "models", "data", "compute"),
-    *("hooks", "settings", "writing", "limits", "errors", "escapes", "version"),
+    *("hooks", "settings", "writing", "limits", "errors", "escapes", "secrets", "version"),
 ]
 TEXT = ("ppo_gym.agents", "ppo_gym.envs", "ppo_gym.models", "transformers", "tokenizers", "peft")
 
