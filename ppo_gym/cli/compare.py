@@ -14,7 +14,7 @@ class _Flags:
     run_dirs: tuple[Path, ...]
     """Runs, or folders of runs."""
     threshold: float | None = None
-    """Time how long the training return takes to reach this. None takes the env's own mark of
+    """Time how long the training return takes to reach this. None takes each env's own mark of
     "solved", or else nine tenths of the best gain."""
     csv: Path | None = None
     """Write the table to this .csv file too."""

@@ -21,7 +21,8 @@ def compare(
     """Compare runs, ours or CleanRL's, as `ppo-gym compare` does. The result prints as a table.
 
     `run_dirs` are runs or folders of runs, and those that differ only in seed form a group.
-    `threshold` is the return whose arrival is timed. `csv` and `plot` are new files to write.
+    `threshold` is the return whose arrival is timed: by default each env has its own. `csv` and
+    `plot` are new files to write.
     """
     folders = [run_dirs] if isinstance(run_dirs, str | os.PathLike) else list(run_dirs)
     if not folders:
@@ -32,7 +33,8 @@ def compare(
     if plot_file:
         plots.check_installed()
 
-    comparison = Comparison(read_runs(folders), threshold)
+    runs, others = read_runs(folders)
+    comparison = Comparison(runs, threshold, others)
     if csv_file:
         comparison.write_csv(csv_file)
     if plot_file:

@@ -5,23 +5,23 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from tensorboard.compat.proto.event_pb2 import Event
 
 from ppo_gym.algorithm.config import BUDGETS
 from ppo_gym.errors import InputError
+from ppo_gym.runs.checkpoints import Checkpoints
+from ppo_gym.runs.curves import read_events
 from ppo_gym.runs.format import read_config
 from ppo_gym.runs.inputs import relocated
-from ppo_gym.runs.paths import EVENTS, user_path
-from ppo_gym.runs.recorded import short_settings
+from ppo_gym.runs.paths import EVENTS, LOCK, matching, user_path
+from ppo_gym.runs.recorded import settings_of, short_settings
+from ppo_gym.secrets import redacted
 from ppo_gym.settings import Values
 
-RETURN = "charts/episodic_return"
+RETURN, CLOCK = "charts/episodic_return", "time/total"
 # CleanRL's settings that say nothing about the result, or that follow from others.
 _NOT_SETTINGS = {
     *("track", "wandb_project_name", "wandb_entity", "capture_video", "save_model", "cuda"),
@@ -36,76 +36,109 @@ class Curve:
     values: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class History:
     path: Path
     settings: Values
     """Without the seed."""
     curves: dict[str, Curve]
     """By tag. `time/total` is the seconds of training so far."""
+    seed: object = None
+    details: Values = field(default_factory=dict)
+    """What else decides the result: fingerprints of data and models, and a script's own parts."""
+
+    @property
+    def steps(self) -> int:
+        return int(self.curves[CLOCK].steps[-1]) if CLOCK in self.curves else 0
 
     @property
     def is_finished(self) -> bool:
         numbers = {name: x for name, x in self.settings.items() if isinstance(x, int | float)}
-        clock, (steps, iterations) = self.curves["time/total"], map(numbers.get, BUDGETS)
-        target = numbers.get("stop_at_return")
-        if target is not None and self.curves[RETURN].values[-1] >= target:
-            return True
+        steps, iterations = map(numbers.get, BUDGETS)
         if self.settings.get("library") != "ppo-gym":  # theirs end with their last episode
-            return not steps or clock.steps[-1] >= 0.9 * steps
-        return clock.steps[-1] >= (steps or np.inf) or len(clock.steps) >= (iterations or np.inf)
+            return not steps or self.steps >= 0.9 * steps
+        done = len(self.curves[CLOCK].steps) if CLOCK in self.curves else 0
+        if self.steps >= (steps or np.inf) or done >= (iterations or np.inf):
+            return True
+        target = numbers.get("stop_at_return", np.inf)
+        if RETURN in self.curves and self.curves[RETURN].values[-1] >= target:
+            return True
+        with suppress(OSError, ValueError, LookupError, TypeError):  # a callback may have ended it
+            state = Checkpoints(self.path).all()[-1].state()
+            return state["steps"] == self.steps and state["is_last"]
+        return False
 
 
-def read_runs(folders: Iterable[str | os.PathLike]) -> list[History]:
-    """The runs in or below `folders` that have played an episode."""
-    runs: dict[bytes, History] = {}
+def read_runs(folders: Iterable[str | os.PathLike]) -> tuple[list[History], list[Path]]:
+    """The PPO runs in or below `folders`, and the folders there with curves of another kind."""
+    found: dict[Path, tuple[Path, History | None]] = {}
     for folder in map(user_path, folders):
-        below = sorted({path.parent for path in folder.rglob(EVENTS)}) if folder.is_dir() else []
-        played = [run for run in map(_read_run, below) if RETURN in run.curves]
-        if not played:
+        below = {path: _read_run(path) for path in _run_folders(folder, set())}
+        if not any(below.values()):
             raise InputError(
-                f"{folder} holds no PPO run with a finished episode. Name a run's folder, ours or "
-                "CleanRL's, or a folder of runs. The stages before PPO compare in TensorBoard."
+                f"{folder} holds no PPO run. Name a run's folder, ours or CleanRL's, or a folder "
+                "of runs. The stages before PPO compare in TensorBoard."
             )
-        for run in played:  # a copy of a run is not another seed: it has the same clock
-            runs.setdefault(
-                run.curves["time/total"].values.tobytes() + run.curves[RETURN].values.tobytes(), run
-            )
-    return list(runs.values())
+        for path, run in below.items():
+            found.setdefault(path.resolve(), (path, run))
+    return [run for _, run in found.values() if run], [x for x, run in found.values() if not run]
 
 
-def _read_run(path: Path) -> History:
+def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Unlike `rglob`, it follows links."""
+    if os.path.isdir(folder) and os.access(folder, os.R_OK) and folder.resolve() not in seen:
+        seen.add(folder.resolve())
+        if matching(folder, [EVENTS]) or len(matching(folder, ["config.json", LOCK])) == 2:
+            yield folder
+        for inner in sorted(folder.iterdir()):
+            yield from _run_folders(inner, seen)
+
+
+def _read_run(path: Path) -> History | None:
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     clock, table, started = [], "", None
-    for event in _events(path):
+    for event in read_events(path):
         started = started or event.wall_time
         for value in event.summary.value:
             if value.HasField("simple_value") and np.isfinite(value.simple_value):
                 points[value.tag].append((event.step, value.simple_value))
-                if value.tag == RETURN:
-                    clock.append((event.step, event.wall_time - started))
+                clock.append((event.step, event.wall_time - started))
             elif value.tag.startswith("hyperparameters") and value.tensor.string_val:
                 table = value.tensor.string_val[0].decode(errors="replace")
-    points.setdefault("time/total", clock)
+    details: Values = {}
     if (path / "config.json").exists() and not table:
-        settings = {"library": "ppo-gym", **short_settings(relocated(read_config(path), path))}
-    else:
+        config = relocated(read_config(path), path)
+        if "ppo" not in config:
+            return None
+        settings, details = {"library": "ppo-gym", **short_settings(config)}, _details(config, path)
+    elif table or RETURN in points:
         settings = {"library": "CleanRL", **_from_table(table)} if table else {"run": str(path)}
-    settings.pop("seed", None)
+        points[CLOCK] = clock
+    else:
+        return None
+    seed = settings.pop("seed", None)
     curves = {tag: Curve(*np.array(sorted(xy)).T) for tag, xy in points.items() if xy}
-    return History(path, settings, curves)
+    return History(path, settings, curves, seed, details)
 
 
-def _events(path: Path) -> Iterator[Event]:
-    """A file that a kill cut short gives what it has."""
-    for file in sorted(path.glob(EVENTS)):
-        with suppress(DecodeError):
-            yield from LegacyEventFileLoader(str(file.absolute())).Load()
+def _details(config: Values, path: Path) -> Values:
+    details = {name: x for name, x in settings_of(config).items() if not name.endswith(".seed")}
+    details |= {Path(x["path"]).name: f"#{x['sha256'][:8]}" for x in config.get("inputs", ())}
+    details["ranks"] = config.get("ranks", 1)  # each has `num_envs` envs
+    if config["ppo"].get("lr_schedule") != "constant":
+        changes = [x for x in config.get("changes", ()) if x["setting"] in BUDGETS]
+        template = "{setting} was {from} until iteration {iteration}"  # the rate followed it
+        details["budget"] = ", ".join(map(template.format_map, changes)) or "-"
+    if isinstance(config.get("parts"), dict):
+        return details | config["parts"]
+    names = config["agent"]["class"], config["policy_loss"], config["advantage"]
+    is_built_in = config["env"]["rebuildable"] and all(x.startswith("ppo_gym.") for x in names)
+    return details if is_built_in else details | {"folder": str(path)}  # nothing shows a repeat
 
 
 def _from_table(markdown: str) -> Values:
     rows = re.findall(r"^\|(\w+)\|(.*)\|$", markdown, re.MULTILINE)[1:]  # after the header
-    return {name: _parsed(text) for name, text in rows if name not in _NOT_SETTINGS}
+    return redacted({name: _parsed(text) for name, text in rows if name not in _NOT_SETTINGS})
 
 
 def _parsed(text: str) -> object:

@@ -1,4 +1,5 @@
 import csv
+import re
 import shutil
 import time
 from pathlib import Path
@@ -7,8 +8,8 @@ import pytest
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
-from ppo_gym.analysis.comparison import mean_and_margin
-from ppo_gym.cli.main import main
+import ppo_gym
+from ppo_gym.analysis.statistics import mean_and_margin
 
 QUICK = "CartPole-v1 --num-iterations 3 --num-envs 4 --eval-episodes 4"
 
@@ -91,13 +92,96 @@ def test_the_interval_is_student_s(count, t):
     assert mean_and_margin(samples)[1] * count == pytest.approx(t, rel=1e-3)
 
 
-def test_a_copy_is_no_seed_and_an_unfinished_run_is_named(cli, capsys):
-    cli("train CartPole-v1 --num-iterations 2 --eval-episodes 2 --run-dir runs/a")
-    shutil.copytree("runs/a", "runs/backup")
-    assert " of 1 " in cli("compare runs")
-    config = Path("runs/a/config.json")
-    config.write_text(
-        config.read_text("utf-8").replace('"num_iterations": 2', '"num_iterations": 9'), "utf-8"
-    )
-    main(["compare", "runs/a"])
-    assert "Not finished" in capsys.readouterr().err
+def counts(folder="runs"):
+    return [row["runs"] for row in ppo_gym.compare(folder).rows]
+
+
+def train(run_dir, env_id="CartPole-v1", callbacks=(), **settings):
+    usual = {"num_envs": 4, "num_steps": 32, "num_iterations": 2, "eval_episodes": 0}
+    ppo = ppo_gym.make(env_id, run_dir=run_dir, update_epochs=1, **usual | settings)
+    return ppo.train(callbacks=callbacks)
+
+
+def test_a_copy_or_a_seed_that_was_trained_twice_counts_once_and_is_named(cli):
+    for name, seed in [("a", 1), ("again", 1), ("b", 2)]:
+        train(f"runs/{name}", seed=seed)
+    shutil.copytree("runs/b", "runs/backup")
+    assert counts() == [2]
+    shown = cli("compare runs")
+    assert "again has the curves of" in shown
+    assert "backup has the curves of" in shown
+
+
+def test_one_seed_with_two_results_is_not_pooled():
+    for seed, final in [(1, 5), (2, 6), (1, 50), (2, 60)]:
+        cleanrl_run(seed, [0, final])
+    assert sorted(row["final_return"] for row in ppo_gym.compare("cleanrl").rows) == [5, 6, 50, 60]
+
+
+def test_an_unfinished_run_has_its_own_row_and_one_that_a_callback_ended_is_finished():
+    def stop_or_fail(report):
+        if Path("fail").exists():
+            raise KeyboardInterrupt
+        return report.iteration == 2 + Path("late").exists()
+
+    train("runs/1", seed=1, num_iterations=9, callbacks=[stop_or_fail])
+    Path("late").touch()
+    train("runs/2", seed=2, num_iterations=9, callbacks=[stop_or_fail])
+    Path("fail").touch()
+    with pytest.raises(KeyboardInterrupt):
+        train("runs/3", seed=3, num_iterations=9, callbacks=[stop_or_fail])
+    finished, unfinished = ppo_gym.compare("runs").rows
+    assert (finished["runs"], finished["unfinished"], unfinished["runs"]) == (2, "-", 1)
+    assert re.fullmatch(r"at \d+ steps", unfinished["unfinished"])
+
+
+def test_a_run_whose_annealed_rate_followed_another_budget_is_no_repeat():
+    train("runs/a", seed=1, num_iterations=1, lr_schedule="linear")
+    ppo_gym.resume("runs/a", num_iterations=2)
+    train("runs/b", seed=2, lr_schedule="linear")
+    budgets = [row["budget"] for row in ppo_gym.compare("runs").rows]
+    assert budgets == ["num_iterations was 1 until iteration 1", "-"]
+
+
+def test_runs_that_ended_no_episode_are_shown(cli):
+    evaluated = train("runs/a", "MountainCar-v0", eval_episodes=1)
+    train("runs/b", "MountainCar-v0", gamma=0.5)
+    train("runs/c")
+    shown = cli("compare runs --plot t.png --csv t.csv")
+    assert [row["final_return"] for row in table()][:2] == [str(evaluated.after.mean_return), ""]
+    assert len(table()) == 3
+    assert "b ended no episode" in shown
+    assert counts("runs/b") == [1]
+
+
+def test_a_linked_run_is_shown_and_curves_of_another_kind_are_named(cli):
+    train("runs/a", seed=1)
+    train("elsewhere", seed=2)
+    Path("runs/b").symlink_to(Path("elsewhere").absolute())
+    Path("runs/loop").symlink_to(Path("runs").absolute())
+    with SummaryWriter("runs/sft") as writer:
+        writer.add_scalar("train/loss", 1, 1)
+    assert counts() == [2]
+    assert "sft is no PPO run" in cli("compare runs")
+
+
+def test_each_env_has_its_own_threshold(cli):
+    cleanrl_run(1, [0, 480, 500])
+    cleanrl_run(1, [-500, -200, -90], env_id="Acrobot-v1")
+    cleanrl_run(1, [0, 0.95, 1], env_id="Small-v0")
+    cleanrl_run(1, [0, 100, 1000], env_id="Large-v0")
+    rows = ppo_gym.compare("cleanrl", plot="t.png").rows
+    assert {row["env_id"]: (row["threshold"], row["steps_to_threshold"]) for row in rows} == {
+        "CartPole-v1": (475, 200),
+        "Acrobot-v1": (-100, 300),
+        "Small-v0": (0.9, 200),
+        "Large-v0": (900, 300),
+    }
+
+
+def test_a_secret_in_cleanrl_s_settings_is_not_shown(cli):
+    cleanrl_run(1, [1, 2], api_key="sk-first-key", server="http://me:hunter22@one")
+    cleanrl_run(2, [1, 3], api_key="sk-other-key", server="http://me:hunter22@two")
+    shown = cli("compare cleanrl --csv t.csv") + Path("t.csv").read_text("utf-8")
+    assert "@two" in shown
+    assert not re.search("sk-|hunter22", shown)
