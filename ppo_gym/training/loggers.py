@@ -10,8 +10,9 @@ from ppo_gym.algorithm.config import LoggerName
 from ppo_gym.errors import InputWarning, brief
 from ppo_gym.runs.metrics_csv import MetricsCSV
 from ppo_gym.runs.paths import METRICS
+from ppo_gym.secrets import hidden
 from ppo_gym.settings import Values
-from ppo_gym.training.trackers import MLflow, Threaded, WandB
+from ppo_gym.training.trackers import Tracker
 
 
 class Logger(Protocol):
@@ -22,21 +23,21 @@ class Logger(Protocol):
 
 
 class Loggers:
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[LoggerName], run_dir: Path) -> None:
+        self._names, self._run_dir = dict.fromkeys(names), run_dir
         self._open: dict[str, Logger] = {}
-        self._run_dir = Path()
 
-    def open(
-        self, names: Iterable[LoggerName], run_dir: Path, settings: Values, resumed_at: int | None
-    ) -> None:
-        self._run_dir = run_dir
-        for name in dict.fromkeys(names):
-            with self._guarded(name):
-                if name == "csv":
-                    self._open[name] = MetricsCSV(run_dir / METRICS, resumed_at)
-                else:
-                    tracker = WandB(run_dir) if name == "wandb" else MLflow(run_dir)
-                    self._open[name] = Threaded(tracker, settings)
+    def open_csv(self, resumed_at: int | None) -> None:
+        if "csv" in self._names:
+            with self._guarded("csv"):
+                self._open["csv"] = MetricsCSV(self._run_dir / METRICS, resumed_at)
+
+    def open_trackers(self, settings: Values) -> None:
+        """They also get what was logged before."""
+        for name in self._names:
+            if name != "csv":
+                with self._guarded(name):
+                    self._open[name] = Tracker(name, self._run_dir, settings)
 
     def write(self, numbers: Mapping[str, float], step: int) -> None:
         for name, logger in list(self._open.items()):
@@ -61,4 +62,4 @@ class Loggers:
             message = (
                 f"Logging to {name} has stopped for {self._run_dir} ({brief(error)}). {advice}"
             )
-            warnings.warn(message, InputWarning, stacklevel=1)
+            warnings.warn(hidden(message), InputWarning, stacklevel=1)

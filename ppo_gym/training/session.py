@@ -17,9 +17,9 @@ from ppo_gym.compute.sharding import full_tensors, is_dtensor
 from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.escapes import for_terminal
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
-from ppo_gym.runs.curves import Curves
+from ppo_gym.runs.curves import Curves, write_hparams
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.format import FORMAT_VERSION
+from ppo_gym.runs.format import FORMAT_VERSION, read_config
 from ppo_gym.runs.journal import Journal
 from ppo_gym.runs.recorded import short_settings
 from ppo_gym.settings import Values
@@ -51,7 +51,7 @@ class Session:
     ) -> None:
         self.folder, self.journal, self.options = folder, Journal(folder.path), options
         self.interrupts = Interrupts(self._may_stop_now, self._save_and_exit)
-        self.loggers = Loggers()
+        self.loggers = Loggers(options.log_to, folder.path)
         self.is_ending = False  # the budget is spent, or a callback has asked to stop
         self.saved_at = time.monotonic()
         self._model, self._optimizer = model, optimizer
@@ -59,7 +59,7 @@ class Session:
         self._marked: Values = {"iteration": 0, "eval_score": None}
         self._marked_at_step = optimizer.steps
         self._saved_iteration = 0
-        self._saving = False
+        self._saving = self._has_published = False
 
     def start(self, get_state: Callable[[], Values]) -> Values | None:
         """Load the last whole checkpoint, if there is one, and give the trainer's state in it.
@@ -77,18 +77,25 @@ class Session:
         ranks.on_rank_zero(lambda: self.journal.rewind(state["files"] if state else {}))
 
         resumed_at = state["steps"] if state else None
-        settings = short_settings(self.folder.config)
         self.curves = Curves(self.journal, resumed_at)
-        if state is None:
-            self.curves.add_settings(settings, self.folder.path)
         if ranks.rank() == 0:
-            self.loggers.open(self.options.log_to, self.folder.path, settings, resumed_at)
+            self.loggers.open_csv(resumed_at)
         return state
 
     def record_changes(self) -> None:
         """Once it is clear that a resumed run has training left to do."""
         for change in self.folder.record_changes(self._marked["iteration"]):
             self.say("{setting} changes from {from} to {to}.".format_map(change))
+        self.publish_settings()
+
+    def publish_settings(self) -> None:
+        """To TensorBoard and the trackers, once, as `config.json` has them: a resume that trains
+        nothing changes none."""
+        if ranks.rank() == 0 and not self._has_published:
+            settings = short_settings(read_config(self.folder.path))
+            write_hparams(settings, self.folder.path)
+            self.loggers.open_trackers(settings)
+        self._has_published = True
 
     def log(self, numbers: Mapping[str, float], step: int) -> None:
         self.curves.add_numbers(numbers, step)
@@ -171,7 +178,7 @@ class Session:
 
     def _write(self, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
         self.journal.sync()
-        self.folder.checkpoints.save(weights, moments, self._marked)
+        self.folder.checkpoints.save(weights, moments, self._marked | {"is_last": self.is_ending})
 
 
 @contextmanager
@@ -190,4 +197,5 @@ def open_session(
                 session.journal.close()
                 folder.discard()  # nothing was learned, and the corrected command needs the name
             raise
+        session.publish_settings()
         session.loggers.close(succeeded=True)
