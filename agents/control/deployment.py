@@ -2,9 +2,9 @@
 
 import copy
 import importlib.util
+import io
 import logging
 import warnings
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -48,10 +48,10 @@ def check_can_write(suffix: str) -> None:
         raise InputError("ONNX needs more packages: pip install onnx onnxscript. Or name a .pt2.")
 
 
-def write_program(
-    agent: MLPAgent, observation_space: Space, action_space: Space, path: Path, suffix: str
-) -> str:
-    """Says what its inputs and outputs are."""
+def serialize(
+    agent: MLPAgent, observation_space: Space, action_space: Space, suffix: str
+) -> tuple[bytes, str]:
+    """The file, and what its inputs and outputs are. torch aborts if its own write fails."""
     inputs = {
         name: torch.from_numpy(np.ones((2, *(part.shape or ())), _input_dtype(part)))
         for name, part in _named(_mask_last(observation_space), "observation").items()
@@ -70,17 +70,29 @@ def write_program(
     with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
         module = _Program(agent, observation_space, action_space).eval()
         program = torch.export.export(module, examples, dynamic_shapes=((batch,) * len(examples),))
-        if suffix == ".onnx":
-            named = {"input_names": names, "output_names": outputs}
-            torch.onnx.export(program, (), path, external_data=False, verbose=False, **named)  # type: ignore[arg-type]
-        else:
-            with path.open("wb") as file:
-                torch.export.save(program, file)
+        data = _as_onnx(program, names, outputs) if suffix == ".onnx" else _as_pt2(program)
     shapes = [
         f"{name} ({str(x.dtype).removeprefix('torch.')} {['batch', *x.shape[1:]]})".replace("'", "")
         for name, x in zip(names, examples, strict=True)
     ]
-    return f"It takes {', '.join(shapes)}, and gives {', '.join(outputs)}."
+    return data, f"It takes {', '.join(shapes)}, and gives {', '.join(outputs)}."
+
+
+def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    assert converted is not None
+    ClearMetadataAndDocStringPass()(converted.model)  # stack traces, which hold local paths
+    return converted.model_proto.SerializeToString()
+
+
+def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it holds local paths
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
 
 
 def _mask_last(space: Space) -> Tree:

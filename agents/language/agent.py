@@ -10,21 +10,22 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ppo_gym.agents.categorical import log_prob_of, sample_categorical
 from ppo_gym.agents.language import checks, loading, scoring
 from ppo_gym.agents.language.fast_passes import FastPasses
-from ppo_gym.agents.language.passes import Passes, PlainPasses
+from ppo_gym.agents.language.long_rope import SplitDecoder, split_hidden
+from ppo_gym.agents.language.passes import Decoder, Passes, PlainPasses
 from ppo_gym.agents.language.precision import PrecisionChoice
-from ppo_gym.agents.language.settings import LanguageSettings
+from ppo_gym.agents.language.settings import LanguageSettings, LoraTargets
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
 from ppo_gym.compute.devices import FreedMemory, explaining_memory, keep_fewer_kernels
 from ppo_gym.errors import InputError
-from ppo_gym.models import causal_lm, lora
+from ppo_gym.models import causal_lm, lora, rope
 from ppo_gym.models.pretrained import (
     in_dtype,
     portable_name,
@@ -59,6 +60,8 @@ class LanguageAgent(nn.Module):
         train_blocks: Train only this many transformer blocks, from the top, or all weights.
         lora_rank: Train LoRA adapters of this rank, in place of the weights.
         lora_alpha: The adapters are scaled by alpha / rank. None takes twice the rank.
+        lora_targets: `"all-linear"` is peft's own choice of layers, which leaves the experts of
+            some mixtures out.
         frozen_dtype: Of the weights that are not trained. `"bf16"` halves their memory.
         gradient_checkpointing: Compute each block again in the backward pass, to save memory.
         precision: Of the trunk's arithmetic. `"auto"` takes bf16 where it is fast and safe.
@@ -71,6 +74,7 @@ class LanguageAgent(nn.Module):
 
     observes_on_cpu = True  # it compares token ids there, and sends the device only the new ones
     is_sharded = False
+    is_masked = False  # whether its env says which tokens are legal
     memory_advice = (
         "Or set --gradient-checkpointing, --lora-rank, --train-blocks or --frozen-dtype, lower "
         "--max-new-tokens or --max-prompt-tokens, move the reward model with --reward-device, or "
@@ -92,6 +96,7 @@ class LanguageAgent(nn.Module):
         train_blocks: int | Literal["all"] = LanguageSettings.train_blocks,
         lora_rank: int | None = LanguageSettings.lora_rank,
         lora_alpha: float | None = LanguageSettings.lora_alpha,
+        lora_targets: LoraTargets = LanguageSettings.lora_targets,
         frozen_dtype: Literal["fp32", "bf16"] = LanguageSettings.frozen_dtype,
         gradient_checkpointing: bool = LanguageSettings.gradient_checkpointing,
         precision: Literal["auto", "fp32", "bf16"] = LanguageSettings.precision,
@@ -110,6 +115,7 @@ class LanguageAgent(nn.Module):
                 "train_blocks": train_blocks,
                 "lora_rank": lora_rank,
                 "lora_alpha": lora_alpha,
+                "lora_targets": lora_targets,
                 "frozen_dtype": frozen_dtype,
                 "gradient_checkpointing": gradient_checkpointing,
                 "precision": precision,
@@ -138,6 +144,7 @@ class LanguageAgent(nn.Module):
         self._context_length = text_config_value(self._lm.config, "max_position_embeddings")
         self.critic = new_critic(self._trunk, hidden_size, self.settings, seed)
         self.frozen_fingerprint = loading.frozen_fingerprint(self)
+        self._checksums = loading.weight_checksums(self, policy.came_with_adapter)
 
         self._passes: Passes
         if self.settings.fast_paths:
@@ -154,7 +161,7 @@ class LanguageAgent(nn.Module):
         deterministic: bool,
     ) -> tuple[Tensor, ...]:
         sequences = unpadded(obs)
-        checks.check_length(max(map(len, sequences)), self._context_length)
+        self._check_length(self._trunk, max(map(len, sequences)))
         checks.check_token_ids(sequences, self._num_embeddings)
         if "weights" not in cache:
             cache["weights"] = [] if self.is_sharded else list(self.parameters())
@@ -164,7 +171,7 @@ class LanguageAgent(nn.Module):
         # This may run the bf16 trial, whose decoder would displace ours if it came second.
         with self._autocast():
             if "decoder" not in cache:
-                cache["decoder"] = self._passes.new_decoder(self._trunk, self.is_sharded)
+                cache["decoder"] = self._new_decoder()
             hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
         allowed = allowed_ids(obs, hidden.device)
         is_truncated = self.settings.top_k or self.settings.top_p < 1
@@ -220,6 +227,7 @@ class LanguageAgent(nn.Module):
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         checks.check_spaces(observation_space, action_space, len(self.tokenizer))
+        self.is_masked = "allowed_ids" in cast(spaces.Dict, observation_space).spaces
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -231,8 +239,12 @@ class LanguageAgent(nn.Module):
             },
             "commit": self._commit,
             "precision": self.precision,
-            "frozen_weights": self.frozen_fingerprint,
+            **self.describe_weights(),
         }
+
+    def describe_weights(self) -> dict[str, object]:
+        """Checksums of those that it was built with, by which a run notices a changed base."""
+        return {"frozen_weights": self.frozen_fingerprint, **self._checksums}
 
     def export(
         self,
@@ -240,14 +252,14 @@ class LanguageAgent(nn.Module):
         adapter: bool = False,
         *,
         end_tokens: Collection[int] | None = None,
-        max_new_tokens: int | None = None,
         dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     ) -> None:
         """Write the policy and its tokenizer as a plain transformers folder.
 
         A LoRA adapter is merged in. With `adapter`, it is written alone, for peft to load.
         `generate` will stop at `end_tokens`, which default to those at which a text env stops,
-        and will sample as the agent does.
+        and will sample as the agent does. After training under masks it samples as the model did
+        before, since a temperature that suits a few legal tokens does not suit them all.
         """
         if self.is_sharded:
             raise InputError(
@@ -265,8 +277,9 @@ class LanguageAgent(nn.Module):
             end_tokens = usual_end_tokens(self.tokenizer)
         sampling = {"do_sample": True, "temperature": self.settings.temperature}
         sampling |= {"top_k": self.settings.top_k or 0, "top_p": self.settings.top_p}
-        sampling |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
-        save_model(model, self.tokenizer, Path(folder), end_tokens, sampling)
+        save_model(
+            model, self.tokenizer, Path(folder), end_tokens, None if self.is_masked else sampling
+        )
 
     @property
     def _lm(self) -> PreTrainedModel:
@@ -305,10 +318,22 @@ class LanguageAgent(nn.Module):
             hidden = self._hidden(self._trunk, batch)
             return hidden, scoring.in_chunks(score_hidden, hidden, actions, allowed, width)
 
+    def _new_decoder(self) -> Decoder:
+        new = partial(self._passes.new_decoder, self._trunk, self.is_sharded)
+        limit = rope.short_context(self._trunk.config)
+        return new() if limit is None else SplitDecoder(new, limit)
+
     def _hidden(self, trunk: PreTrainedModel, batch: TokenBatch) -> Tensor:
-        checks.check_length(batch.input_ids.shape[1], self._context_length)
+        self._check_length(trunk, length := batch.input_ids.shape[1])
+        hidden = partial(self._passes.hidden, trunk, is_sharded=self.is_sharded)
+        limit = rope.short_context(trunk.config)
         with self._autocast():
-            return self._passes.hidden(trunk, batch, self.is_sharded)
+            return split_hidden(hidden, batch, limit) if limit and length > limit else hidden(batch)
+
+    def _check_length(self, trunk: PreTrainedModel, length: int) -> None:
+        checks.check_length(length, self._context_length)
+        if self.is_sharded and (limit := rope.short_context(trunk.config)) and length > limit:
+            raise rope.refuse_sharding(limit)
 
     def _shortlist(self, allowed: Tensor | None) -> Tensor | None:
         return None if self.is_sharded else self._passes.shortlist(self._lm, allowed)

@@ -5,11 +5,13 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from ppo_gym.agents.language.tokens import extends
 from ppo_gym.compute.tensors import to_device
+from ppo_gym.models import rope
 
 _PREFILL_TOKENS = 4096  # per forward pass, over all rows
 
@@ -20,9 +22,10 @@ class CachedDecoder:
     `chunked_prefill` reads long prompts in several passes, to bound their memory.
     """
 
-    def __init__(self, trunk: nn.Module, chunked_prefill: bool = True) -> None:
+    def __init__(self, trunk: PreTrainedModel, chunked_prefill: bool = True) -> None:
         self._trunk = trunk
         self._chunked_prefill = chunked_prefill
+        self._short_context = rope.short_context(trunk.config)
         self._device = next(trunk.parameters()).device
         self._cache: Cache | None = None
         has_new_name = "cache" in inspect.signature(trunk.forward).parameters  # of transformers
@@ -82,6 +85,8 @@ class CachedDecoder:
         """Runs the trunk on `ids`, which are the last columns of the mask."""
         rows, length = ids.shape
         width = max(1, _PREFILL_TOKENS // rows) if self._chunked_prefill else length
+        if self._short_context and self._mask.shape[1] > self._short_context:
+            width = length  # or its first chunks would be read with the short factors
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)
         start = self._mask.shape[1] - length
         for chunk in ids.split(width, dim=1):

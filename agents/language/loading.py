@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
@@ -12,8 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.value_head import check_critic_model
 from ppo_gym.errors import InputError
-from ppo_gym.models import causal_lm, frozen, lora
-from ppo_gym.models.pretrained import load_tokenizer, portable_name
+from ppo_gym.models import causal_lm, frozen, lora, quantization
+from ppo_gym.models.pretrained import checksum, load_tokenizer, portable_name
 from ppo_gym.models.revisions import pinned, repository
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class LoadedPolicy:
     tokenizer: PreTrainedTokenizerBase
     settings: LanguageSettings  # with the rank of an adapter that the model came with
     source: str  # the name that loads this model again, or "" if none does
+    came_with_adapter: bool
 
 
 def load_policy(
@@ -47,6 +49,8 @@ def load_policy(
     elif settings.revision is not None:
         raise InputError("revision is for a model's name, and this model is loaded already.")
     else:
+        _check_on_one_device(model)
+        quantization.check_loaded(cast(PreTrainedModel, model))
         name = portable_name(model.name_or_path or "")
         # An adapted or a quantised model has the name of the one that it was made from.
         source = "" if lora.rank_of(model) or frozen.is_quantized(model) else name
@@ -65,6 +69,7 @@ def load_policy(
         check_critic_model(critic_model, tokenizer)
         settings = replace(settings, critic_model=critic_model)
 
+    is_named = isinstance(model, str)
     if isinstance(model, str | os.PathLike):
         model = causal_lm.load_causal(model, settings.frozen_dtype)
     elif source and settings.frozen_dtype == "bf16":
@@ -76,12 +81,16 @@ def load_policy(
         frozen.store(model, "fp32")  # first, or a new adapter would be rounded as the model is
     causal_lm.check_embeddings(len(cast(Tensor, model.get_input_embeddings().weight)), tokenizer)
     if settings.lora_rank:
-        model = lora.train_adapter(model, settings.lora_rank, settings.lora_alpha, seed)
+        model = lora.train_adapter(
+            model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, seed
+        )
+        if is_named:
+            lora.name_base(model, source)
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(transformers_model(model, settings), settings.train_blocks)
     frozen.store(model, settings.frozen_dtype)
-    frozen.warn_of_surprises(model, settings.frozen_dtype)
-    return LoadedPolicy(model, tokenizer, settings, source)
+    frozen.warn_of_small_savings(model, settings.frozen_dtype)
+    return LoadedPolicy(model, tokenizer, settings, source, bool(has_adapter))
 
 
 def transformers_model(model: nn.Module, settings: LanguageSettings) -> PreTrainedModel:
@@ -101,6 +110,29 @@ def frozen_fingerprint(agent: nn.Module) -> str:
             sample = weight.data[np.unravel_index(indices, weight.shape)]
             digest.update(sample.cpu().float().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def weight_checksums(agent: nn.Module, came_with_adapter: bool) -> dict[str, int]:
+    """Of the frozen weights and of the trained ones, as they were loaded."""
+    # What we draw at random may round otherwise on another machine, and changes no output.
+    unused = re.compile(
+        r"\.original_module\.|^critic\..*\.lora_" if came_with_adapter else r"\.lora_"
+    )
+    weights = {name: x for name, x in agent.named_parameters() if not unused.search(name)}
+    return {
+        "base_fingerprint": checksum({k: x for k, x in weights.items() if not x.requires_grad}),
+        "start_fingerprint": checksum({k: x for k, x in weights.items() if x.requires_grad}),
+    }
+
+
+def _check_on_one_device(model: nn.Module) -> None:
+    devices = {str(weight.device) for weight in model.parameters()}  # "meta" if it is offloaded
+    if len(devices) > 1 or "meta" in devices:
+        raise InputError(
+            f"This model's weights are on {' and '.join(sorted(devices))}, as a device_map spreads "
+            "or offloads them, and training needs them on one device. Load it without device_map. "
+            "To split a model over GPUs, use shard (--shard) under torchrun."
+        )
 
 
 def _tokenizer_for(

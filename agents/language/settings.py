@@ -8,6 +8,8 @@ from ppo_gym import limits
 from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, name_and_flag, setting
 
+LoraTargets = Literal["all", "all-linear"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageSettings(Settings):
@@ -28,9 +30,11 @@ class LanguageSettings(Settings):
     train_blocks: int | Literal["all"] = setting("all", at_least=1)
     """Train only this many transformer blocks, from the top, or all weights."""
     lora_rank: int | None = setting(None, at_least=1, at_most=limits.LORA_RANK.most)
-    """Train LoRA adapters of this rank on the blocks' linear layers, in place of their weights."""
+    """Train LoRA adapters of this rank on linear layers and experts, in place of their weights."""
     lora_alpha: float | None = setting(None, above=0)
     """The adapters are scaled by alpha / rank. None takes twice the rank."""
+    lora_targets: LoraTargets = "all"
+    """all-linear is peft's own choice of layers, which leaves the experts of some mixtures out."""
     frozen_dtype: Literal["fp32", "bf16"] = "fp32"
     """Of the weights that LoRA or train_blocks leaves frozen. bf16 halves their memory."""
     gradient_checkpointing: bool = False

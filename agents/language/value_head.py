@@ -10,7 +10,7 @@ from transformers import (
 
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.errors import InputError
-from ppo_gym.models import causal_lm, frozen, lora
+from ppo_gym.models import causal_lm, frozen, lora, quantization
 from ppo_gym.models.pretrained import load_config, load_model, load_tokenizer
 
 # Adam moves a weight by about the learning rate. At a language model's, the bias would need
@@ -56,6 +56,7 @@ def new_critic(
 def check_critic_model(name: str, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuses an unfit model from its config and tokenizer, before any weights load."""
     config = load_config(name, "critic model")
+    quantization.check_trainable(config, name, is_policy=False)
     its_tokenizer = load_tokenizer(name, "critic model")
     if config.num_labels != 1 or its_tokenizer.get_vocab() != tokenizer.get_vocab():
         raise _unfit(name)
@@ -69,7 +70,9 @@ def _from_reward_model(settings: LanguageSettings, seed: int) -> Critic:
         raise _unfit(name)
     trunk = causal_lm.trunk_of(model)
     if settings.lora_rank:
-        adapted = lora.with_new_adapter(trunk, settings.lora_rank, settings.lora_alpha, seed)
+        adapted = lora.with_new_adapter(
+            trunk, settings.lora_rank, settings.lora_alpha, settings.lora_targets, seed
+        )
         trunk = lora.unwrap(adapted)
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(trunk, settings.train_blocks)

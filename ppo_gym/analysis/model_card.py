@@ -1,4 +1,8 @@
-"""The README.md of an exported model. It is meant for publishing, so it shows no local path."""
+"""The README.md of an exported model.
+
+It is meant for publishing, so it takes only the entries of a run that it knows, and none that may
+hold a local path, training data or a key, as an env's arguments do.
+"""
 
 import json
 import os
@@ -8,15 +12,23 @@ from ppo_gym.escapes import for_markdown
 from ppo_gym.runs.recorded import short_settings
 from ppo_gym.settings import Values
 
-_DATA = ("prompts", "eval_prompts")
 _FOR_USE = ("system_prompt", "chat_template_kwargs", "stop_strings", "choices", "tools")
+_OF_ENV = (
+    *("training_prompts", "max_prompt_tokens", "max_new_tokens", "max_turns", "history"),
+    *("reward_weights", "clip_reward", "length_penalty", "no_end_penalty", "overlong_share"),
+    *("turn_gamma", "max_episode_tokens", "chat_template"),
+)
+_MODELS = ("model", "tokenizer", "critic_model")
+_LOAD_ADAPTER = """\
+transformers alone would take the base model's newest revision and its generation config, so load
+the adapter with peft:
+
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(folder))"""
 
 
-def model_card(config: Values, state: Values, is_adapter: bool) -> str:
+def model_card(config: Values, state: Values, is_adapter: bool, is_masked: bool) -> str:
     """`config` is the run's, and `state` that of the checkpoint."""
-    settings: Values = {
-        name: _public(name, value) for name, value in short_settings(config).items()
-    }
     env, base = config["env"]["settings"], config["agent"]["settings"]["model"]
     header = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -26,9 +38,9 @@ def model_card(config: Values, state: Values, is_adapter: bool) -> str:
         header["base_model"] = base
     rewards = [*env.get("rewards", ()), *filter(None, [env.get("dialogue")])]
     commit, steps = config["agent"].get("commit"), state.get("steps", 0)
-    task = " ".join(filter(None, [settings["env_id"], settings.get("task")]))
+    task = " ".join(map(_without_folder, filter(None, [config["env"]["id"], env.get("task")])))
     facts = {
-        "base model": f"{_public('model', base)} at {commit}" if commit else _public("model", base),
+        "base model": _without_folder(base) + (f" at {commit}" if commit else ""),
         "task": task or "a script's own",
         "reward": ", ".join(rewards),
         "trained for": f"{state.get('iteration', 0):,} iterations, {steps:,} tokens",
@@ -42,12 +54,11 @@ def model_card(config: Values, state: Values, is_adapter: bool) -> str:
         "## Held-out result",
         _result(state, config["ppo"]["eval_episodes"]),
         "## Use",
-        "Its generation config samples as training did, and stops at the same tokens.",
+        *_use(env, is_adapter, is_masked),
+        "## Settings",
+        _listed(_settings(config)),
     ]
-    if needed := {name: env[name] for name in _FOR_USE if env.get(name)}:
-        sections += ["Training also had these, which you must supply yourself:", _listed(needed)]
-    shown = {name: x for name, x in settings.items() if x not in (None, [], "")}
-    return "\n\n".join([*sections, "## Settings", _listed(shown)]) + "\n"
+    return "\n\n".join(sections) + "\n"
 
 
 def _result(state: Values, episodes: int) -> str:
@@ -59,15 +70,38 @@ def _result(state: Values, episodes: int) -> str:
     return f"{result} That is by the reward that it was trained on."
 
 
+def _use(env: Values, is_adapter: bool, is_masked: bool) -> list[str]:
+    sections = ["Its generation config samples as training did, and stops at the same tokens."]
+    if is_masked:
+        sections = [
+            "It was trained to choose among legal replies, so restrict it to those. Its generation "
+            "config samples as the base model's does, and stops at the same tokens as training."
+        ]
+    if is_adapter:
+        sections.append(_LOAD_ADAPTER)
+    # As JSON, so that white space can be seen and copied.
+    needed = {x: json.dumps(env[x], ensure_ascii=False) for x in _FOR_USE if env.get(x)}
+    if needed:
+        sections += ["Training also had these, which you must supply yourself:", _listed(needed)]
+    if "stop_strings" in needed:
+        sections.append("`generate` takes `stop_strings` only together with `tokenizer`.")
+    return sections
+
+
+def _settings(config: Values) -> Values:
+    agent, env = config["agent"]["settings"], config["env"]["settings"]
+    known = {*config["ppo"], *agent, "advantage", "policy_loss", "changes"} - {"init_from"}
+    without_env = config | {"env": {}}
+    settings = {name: x for name, x in short_settings(without_env).items() if name in known}
+    settings |= {name: _without_folder(agent[name]) for name in _MODELS if agent.get(name)}
+    settings |= {name: env.get(name) for name in _OF_ENV} | {"num_envs": config["env"]["num_envs"]}
+    return {name: x for name, x in settings.items() if x not in (None, [], "")}
+
+
 def _listed(values: Values) -> str:
     return for_markdown("\n".join(f"{name}: {value}" for name, value in values.items()))
 
 
-def _public(name: str, value: object) -> object:
-    if "env_kwargs" in name and not isinstance(value, int | float | None):
-        return "(not shown)"  # it may be a key to a service
-    if isinstance(value, list | tuple):
-        return f"{len(value):,} rows" if name in _DATA else [_public(name, x) for x in value]
-    if name.startswith(tuple(f"{key}." for key in _DATA)):
-        return None  # a column of rows that a script gave
-    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
+def _without_folder(name: str) -> str:
+    """Of a model or an env. A run records one that is local by its absolute path."""
+    return os.path.basename(name) if os.path.isabs(name) else name

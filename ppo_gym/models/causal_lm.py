@@ -23,9 +23,10 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError
-from ppo_gym.models import lora
+from ppo_gym.models import lora, quantization
 from ppo_gym.models.pretrained import (
     load_config,
+    load_generation_config,
     load_model,
     portable_name,
     quiet_transformers,
@@ -51,6 +52,7 @@ def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> No
             f'The model "{name}" is a {kind}, not a causal language model. Name one that '
             "continues text, such as distilbert/distilgpt2."
         )
+    quantization.check_trainable(config, name, is_policy=True)
     _check_block_count(train_blocks, text_config_value(config, "num_hidden_layers"))
 
 
@@ -67,6 +69,7 @@ def load_causal(name: str | os.PathLike, dtype: str = "fp32") -> "PreTrainedMode
         model = load_model(AutoModelForCausalLM, source, "model", dtype=dtype)
     if base is None:
         return model
+    model.generation_config = load_generation_config(name) or model.generation_config
     rows = lora.embedding_rows(name, model)
     if rows is not None:  # it was trained with added tokens, and brings their weights
         with quiet_transformers(), seeded(0, torch.device("cpu")):

@@ -29,6 +29,9 @@ def store(model: nn.Module, dtype: str) -> None:
         if _is_of_bitsandbytes(module):
             # Or a pass without gradients repacks its weights in a form that has no backward pass.
             vars(module)["support_avx512bf16_for_cpu"] = False
+            if "state" in vars(module):
+                # 8-bit layers find outliers over a whole batch, so rows would change each other.
+                vars(module)["state"].threshold = 0.0
             continue
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if tensor.is_floating_point():
@@ -46,22 +49,13 @@ def round_weights(model: nn.Module) -> None:
         weight.data = weight.data.bfloat16()
 
 
-def warn_of_surprises(model: nn.Module, dtype: str) -> None:
+def warn_of_small_savings(model: nn.Module, dtype: str) -> None:
     frozen = [x for x in model.parameters() if not x.requires_grad]
     wide = sum(x.numel() for x in frozen if x.dtype == torch.float32)
     if dtype == "bf16" and 2 * wide > sum(x.numel() for x in frozen):
         message = (
             "frozen_dtype (--frozen-dtype) saves little here: most frozen weights are not in "
             "plain linear layers or embeddings, and stay in fp32."
-        )
-        warnings.warn(message, InputWarning, stacklevel=1)
-    layers: list[Any] = [
-        x for x in model.modules() if _is_of_bitsandbytes(x) and "state" in vars(x)
-    ]
-    if any(layer.state.threshold for layer in layers):
-        message = (
-            "In 8 bits, a token's probability depends on the rest of its batch, which adds noise "
-            "to the ratio and the KL. Load the model with llm_int8_threshold=0."
         )
         warnings.warn(message, InputWarning, stacklevel=1)
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 from types import MethodType, ModuleType
@@ -18,7 +19,7 @@ from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.fast_layers import is_linear
 from ppo_gym.models.frozen import is_quantized
-from ppo_gym.models.revisions import pinned, repository, revision_of
+from ppo_gym.models.revisions import commit_of, pinned, repository, revision_of
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -88,10 +89,12 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
     return cast(PreTrainedModel, cast("PeftModel", model).get_base_model())
 
 
-def train_adapter(model: nn.Module, rank: int, alpha: float | None, seed: int) -> "PeftModel":
+def train_adapter(
+    model: nn.Module, rank: int, alpha: float | None, targets: str, seed: int
+) -> "PeftModel":
     """`model` with only an adapter to train: the one that it has, or else a new one."""
     if rank_of(model) is None:
-        return with_new_adapter(model, rank, alpha, seed, task_type="CAUSAL_LM")
+        return with_new_adapter(model, rank, alpha, targets, seed, task_type="CAUSAL_LM")
     adapted = cast("PeftModel", model)
     config = cast("LoraConfig", adapted.active_peft_config)
     if rank != config.r or alpha not in (None, config.lora_alpha):
@@ -103,16 +106,30 @@ def train_adapter(model: nn.Module, rank: int, alpha: float | None, seed: int) -
     return adapted
 
 
+def name_base(model: nn.Module, source: str) -> None:
+    """Has the adapter's config say which commit it adapts. `source` is what was just loaded."""
+    config = cast("PeftModel", model).active_peft_config
+    config.revision = commit_of(adapter_base(source) or source) or config.revision
+
+
 def with_new_adapter(
-    model: nn.Module, rank: int, alpha: float | None, seed: int, task_type: str | None = None
+    model: nn.Module,
+    rank: int,
+    alpha: float | None,
+    targets: str,
+    seed: int,
+    task_type: str | None = None,
 ) -> "PeftModel":
-    """Adapts every linear layer but the head, in place."""
+    """Adapts every linear layer but the head and, if `targets` is "all", every expert, in place."""
     config = peft().LoraConfig(
         r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear", task_type=task_type
     )
-    if mixers := _state_space_mixers(model, config):
-        # Their kernels read these weights directly, and would skip an adapter.
-        config.exclude_modules = [f"{name}.{x}" for name in mixers for x in ("out_proj", "dt_proj")]
+    # Their kernels read these weights directly, and would skip an adapter.
+    mixers = _state_space_mixers(model, config)
+    excluded = [f"{name}.{x}" for name in mixers for x in ("out_proj", "dt_proj")]
+    config.exclude_modules = [*excluded, *_linear_in_name_only(model)] or None
+    if targets == "all":
+        config.target_parameters = _fused_experts(model) or None
     with seeded(seed, torch.device("cpu")), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fan_in_fan_out")  # peft sets it right for GPT-2
         try:
@@ -122,6 +139,28 @@ def with_new_adapter(
                 f"peft cannot adapt a {type(model).__name__} ({brief(error)}). Leave out "
                 "lora_rank (--lora-rank)."
             ) from error
+
+
+def _fused_experts(model: nn.Module) -> list[str]:
+    """The weights of experts that are stacked in one tensor, which is in no linear layer."""
+    return sorted(
+        {
+            f"{path.rpartition('.')[2]}.{name}"
+            for path, module in model.named_modules()
+            if re.search("Experts$|ExpertGLU$", type(module).__name__)
+            for name, weight in module.named_parameters(recurse=False)
+            if weight.ndim > 1 and "bias" not in name
+        }
+    )
+
+
+def _linear_in_name_only(model: nn.Module) -> list[str]:
+    """Subclasses to whose output no adapter can be added, such as a router that picks experts."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and re.search("Router|Grouped", type(module).__name__)
+    ]
 
 
 def _state_space_mixers(model: nn.Module, config: "LoraConfig") -> list[str]:
@@ -149,7 +188,30 @@ def merged(model: nn.Module) -> PreTrainedModel:
             "Merging into quantised weights would round the adapter away. Export it alone, with "
             "adapter=True (--adapter)."
         )
-    return cast("PeftModel", copy.deepcopy(model).float()).merge_and_unload()
+    adapted = cast("PeftModel", copy.deepcopy(model).float())
+    # An adapter may be on one of two tied layers, so each gets a weight of its own to merge into.
+    tied = _untie(unwrap(adapted))
+    with warnings.catch_warnings(action="ignore"):  # of tied layers
+        plain = adapted.merge_and_unload()
+    if tied:
+        head, table = plain.get_output_embeddings(), plain.get_input_embeddings()
+        if is_tied := torch.equal(head.weight, table.weight):
+            head.weight = table.weight
+        for config in (plain.config, plain.config.get_text_config()):
+            config.tie_word_embeddings = is_tied
+    return plain
+
+
+def _untie(model: PreTrainedModel) -> bool:
+    """Gives the head a copy of the embeddings, if it shares them."""
+    shared = {id(weight) for weight in model.get_input_embeddings().parameters()}
+    was_tied = False
+    for layer in model.get_output_embeddings().modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if id(weight) in shared:
+                setattr(layer, name, nn.Parameter(weight.detach().clone()))
+                was_tied = True
+    return was_tied
 
 
 def fuse_layers(model: nn.Module) -> None:

@@ -27,6 +27,7 @@ from ppo_gym import writing
 from ppo_gym.data.chat import Chat
 from ppo_gym.data.template import TemplateError
 from ppo_gym.errors import InputError, brief
+from ppo_gym.models import lora, quantization
 from ppo_gym.models.frozen import DTYPES
 from ppo_gym.models.revisions import repository, revision_of
 from ppo_gym.settings import checked
@@ -77,14 +78,22 @@ def load_model(
 
     `new_head` holds changes to the config. With it, the head may start from random weights.
     """
-    options = _options(name)
+    config, options = load_config(name, role), _options(name)
+    quantization.prepare_loading(config, name)
     if new_head:
-        options |= {"ignore_mismatched_sizes": True, **new_head}
+        quantization.check_trainable(config, name, is_policy=False)
+        config.update(new_head)
+        options["ignore_mismatched_sizes"] = True
     with _loading(name, role):
         loaded = auto_class.from_pretrained(
-            repository(name), dtype=DTYPES[dtype], output_loading_info=True, **options
+            repository(name),
+            config=config,
+            dtype=DTYPES[dtype],
+            output_loading_info=True,
+            **options,
         )
     model, report = cast(tuple[PreTrainedModel, dict[str, list[str]]], loaded)
+    quantization.check_scales_used(report["unexpected_keys"], name)
     missing = sorted(report["missing_keys"])
     if new_head:
         trunk = f"{model.base_model_prefix}."
@@ -107,26 +116,44 @@ def save_model(
 ) -> None:
     """`generate` will stop at `end_tokens`, besides where it stops already. `sampling` replaces all
     that the model's own generation config says of how to choose tokens."""
+    generation = _generation_config(model, end_tokens, sampling) if model.can_generate() else None
+    if isinstance(model, PreTrainedModel):
+        # transformers refuses to save some generation configs that it loads, so ours is apart.
+        model = copy.copy(model)
+        model.generation_config = GenerationConfig()
     with quiet_transformers(), writing.scratch_folder(folder) as partial:
         model.save_pretrained(os.fspath(partial))
+        writing.remove(partial / "README.md")  # peft's empty form, with the base's local path
         tokenizer.save_pretrained(partial)
-        if end_tokens or sampling:
-            generation = copy.deepcopy(model.generation_config)
-            if sampling:
-                ids = {
-                    name: x for name, x in vars(generation).items() if name.endswith("_token_id")
-                }
-                generation = GenerationConfig(**ids, **sampling)
-            ends = list(dict.fromkeys([*_as_list(generation.eos_token_id), *sorted(end_tokens)]))
-            generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
-            generation._from_model_config = False  # or loading would take the config's end again
+        if generation is not None:
             generation.to_json_file(partial / "generation_config.json", use_diff=True)
+        names = {"config.json", "adapter_config.json", *os.listdir(partial)}
+        if taken := sorted(name for name in names if os.path.lexists(folder / name)):
+            raise InputError(
+                f"{folder / taken[0]} exists, and nothing is overwritten. Choose a new folder."
+            )
         for file in sorted(partial.rglob("*")):  # a folder comes before what is in it
             final = folder / file.relative_to(partial)
             if file.is_dir():
-                final.mkdir(exist_ok=True)
+                final.mkdir()
             else:
                 writing.move(file, final)
+
+
+def _generation_config(
+    model: "PreTrainedModel | PeftModel",
+    end_tokens: Collection[int],
+    sampling: Mapping[str, object] | None,
+) -> GenerationConfig:
+    generation = copy.deepcopy(model.generation_config)
+    if sampling:
+        ids = {name: x for name, x in vars(generation).items() if name.endswith("_token_id")}
+        generation = GenerationConfig(**ids, **sampling)
+    ends = list(dict.fromkeys([*_as_list(generation.eos_token_id), *sorted(end_tokens)]))
+    generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
+    generation.max_new_tokens = None  # it would win over the max_length that a caller gives
+    generation._from_model_config = False  # or loading would take the config's end again
+    return generation
 
 
 def in_dtype(model: ModelT, dtype: str) -> ModelT:
@@ -141,18 +168,22 @@ def in_dtype(model: ModelT, dtype: str) -> ModelT:
     return rounded
 
 
-def generation_end_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The end tokens in the generation config beside a tokenizer, if there is one."""
-    if not (name := tokenizer.name_or_path):
-        return []
+def load_generation_config(name: str | os.PathLike) -> GenerationConfig | None:
+    """A model's or an adapter's. An adapter that was saved without one has its base model's."""
     try:
         with quiet_transformers():
-            ends = GenerationConfig.from_pretrained(
+            return GenerationConfig.from_pretrained(
                 repository(name), revision=revision_of(name) or "main"
             )
     except (OSError, ValueError):
-        return []
-    return _as_list(ends.eos_token_id)
+        base = lora.adapter_base(name)
+        return load_generation_config(base) if base and not lora.adapter_base(base) else None
+
+
+def generation_end_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The end tokens in the generation config beside a tokenizer, if there is one."""
+    generation = load_generation_config(tokenizer.name_or_path) if tokenizer.name_or_path else None
+    return _as_list(generation.eos_token_id) if generation else []
 
 
 def chat_for(
@@ -200,6 +231,15 @@ def fingerprint(name: str | os.PathLike) -> int | None:
             for offset in range(0, size, max(1024, size // 1024)):
                 file.seek(offset)
                 crc = zlib.crc32(file.read(1024), crc or 0)
+    return crc
+
+
+def checksum(weights: Mapping[str, torch.Tensor]) -> int:
+    """Of every byte, in the order of their names."""
+    crc = 0
+    for name in sorted(weights):
+        flat = weights[name].data.cpu().contiguous().view(-1)
+        crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
     return crc
 
 

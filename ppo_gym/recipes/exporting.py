@@ -8,6 +8,7 @@ from ppo_gym import agents, writing
 from ppo_gym.analysis.model_card import model_card
 from ppo_gym.errors import InputError
 from ppo_gym.recipes.loading import load
+from ppo_gym.recipes.rebuilding import check_is_ppo
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import MLP_AGENT
@@ -31,23 +32,30 @@ def export(
         return _export_control(folder, out, checkpoint)
     if out.suffix.lower() in (".onnx", ".pt2"):
         raise InputError("Only a run of MLPAgent is exported as one file. Name a folder.")
+    check_is_ppo(folder)
     check_empty(out)
-    agent = load(run_dir, checkpoint=checkpoint).agent
+    if adapter and not config.get("agent", {}).get("settings", {}).get("lora_rank"):
+        raise InputError(f"{folder.path} was trained without LoRA, so it has no adapter to export.")
+    policy = load(run_dir, checkpoint=checkpoint)
+    agent = policy.agent
     assert isinstance(agent, agents.LanguageAgent)
+    agent.check_spaces(policy.observation_space, policy.action_space)
+    # A failure leaves no half model.
     with writing.scratch_folder(out if out.exists() else out.parent) as partial:
-        ends, longest = map(config["env"]["settings"].get, ("end_tokens", "max_new_tokens"))
-        # A failure leaves no half model.
-        agent.export(partial, adapter, end_tokens=ends, max_new_tokens=longest, dtype=dtype)
+        ends = config["env"]["settings"].get("end_tokens")
+        agent.export(partial, adapter, end_tokens=ends, dtype=dtype)
         state = (
             {}
             if checkpoint == "start"
             else folder.checkpoints.choose(checkpoint, WEIGHTS, STATE).state()
         )
-        card = model_card(config, state, adapter)
+        card = model_card(config, state, adapter, agent.is_masked)
         writing.write_bytes(card.encode(errors="replace"), partial / "README.md")
         out.mkdir(exist_ok=True)
         for file in partial.iterdir():
             writing.rename(file, out / file.name)
+    if adapter:
+        return f"Exported to {out}. Its README.md shows how to load it."
     return f"Exported to {out}. Load it with AutoModelForCausalLM.from_pretrained."
 
 
@@ -64,7 +72,8 @@ def _export_control(folder: RunFolder, out: Path, checkpoint: str | int) -> str:
     deployment.check_can_write(suffix)
     policy = load(folder.path, checkpoint=checkpoint)
     assert isinstance(policy.agent, agents.MLPAgent)
+    spaces = policy.observation_space, policy.action_space
+    data, signature = deployment.serialize(policy.agent, *spaces, suffix)
     with writing.new_file(out) as partial:
-        spaces = policy.observation_space, policy.action_space
-        signature = deployment.write_program(policy.agent, *spaces, partial, suffix)
+        partial.write_bytes(data)
     return f"Exported to {out}. {signature}"
