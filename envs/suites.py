@@ -16,7 +16,6 @@ from ppo_gym.errors import InputError
 from ppo_gym.settings import nearest_name
 
 _POOL = "EnvPool/"
-_LARGEST_MINIGRID = 32  # cells on a side. Its pictures are larger
 MINIGRID_FEATURES = "ppo_gym.envs.suites:minigrid_features"
 
 
@@ -57,9 +56,8 @@ def _pool(module: ModuleType, env_id: str) -> EnvSpec:
 
 def minigrid_features(env: gym.Env) -> gym.Env:
     """Unless a wrapper of the user's has already made something else of the observation."""
-    parts = env.observation_space.spaces if isinstance(env.observation_space, Dict) else {}
-    has_codes = "image" in parts and max(parts["image"].shape or ()) <= _LARGEST_MINIGRID
-    return MiniGridFeatures(env) if has_codes and "mission" in parts else env
+    space = env.observation_space
+    return MiniGridFeatures(env) if isinstance(space, Dict) and "mission" in space.spaces else env
 
 
 SUITES = (

@@ -8,10 +8,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from ppo_gym.compute.actions import MASK, mask_size
+from ppo_gym.compute.actions import MASK, TO_IGNORE_MASK, checked_mask_size
 from ppo_gym.errors import InputError, excerpt
 
 _MINIGRID_CODES = (11, 6, 3)  # objects, colours and states
+_MINIGRID_PICTURES = {"RGBImgObsWrapper", "RGBImgPartialObsWrapper"}
+_LARGEST_MINIGRID = 32  # cells on a side
 _MISSION_BITS = 128
 
 
@@ -24,12 +26,7 @@ class ActionMask(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        size, space = mask_size(env.action_space), env.observation_space
-        if size is None:
-            raise InputError(
-                f"Masks are for Discrete and MultiDiscrete actions, and these are "
-                f"{env.action_space}. Leave out action_mask (--action-mask)."
-            )
+        size, space = checked_mask_size(env.action_space), env.observation_space
         self._size = size
         parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
         self.observation_space = spaces.Dict(parts | {MASK: spaces.MultiBinary(size)})
@@ -47,14 +44,15 @@ class ActionMask(gym.Wrapper):
         if mask is None:
             raise InputError(
                 f'The env gave no mask. Put it in info["{MASK}"] at each reset and step, or in '
-                "that key of the observation, or give the env a method action_masks()."
+                "that key of the observation, or give the env a method action_masks(). "
+                + TO_IGNORE_MASK
             )
         is_in_parts = isinstance(mask, list | tuple) and np.ndim(mask[0] if mask else 0)
         flat = np.concatenate(mask, None) if is_in_parts else np.ravel(mask)
         if flat.size != self._size:
             raise InputError(
                 f"The env's mask is {excerpt(mask)}. Give it {self._size} entries: one for each "
-                f"choice of {self.action_space}."
+                f"choice of {self.action_space}. {TO_IGNORE_MASK}"
             )
         return with_mask(obs, flat)
 
@@ -90,23 +88,52 @@ class KeepEntries(gym.wrappers.TransformObservation):
 
 
 class MiniGridFeatures(gym.ObservationWrapper):
-    """Each code of a cell becomes a channel, and the mission a bag of its words and word pairs."""
+    """Each code of a cell becomes a channel, and the mission a bag of its words and word pairs.
+
+    A picture, and a mission that a wrapper has turned into numbers, stay as they are.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         assert isinstance(env.observation_space, spaces.Dict)
-        parts = env.observation_space.spaces
-        *sides, _ = parts["image"].shape or ()
-        grid = spaces.Box(0, 1, (*sides, sum(_MINIGRID_CODES)), np.uint8)
-        mission = spaces.MultiBinary(_MISSION_BITS)
-        self.observation_space = spaces.Dict(parts | {"image": grid, "mission": mission})
-        self._offsets = np.cumsum(_MINIGRID_CODES) - _MINIGRID_CODES
+        parts = dict(env.observation_space.spaces)
+        self._channels = _minigrid_channels(env, parts["image"]) if "image" in parts else None
+        if self._channels is not None:
+            side = max((parts["image"].shape or ())[:2])  # a square tells a CNN which axis is which
+            parts["image"] = spaces.Box(0, 1, (side, side, len(self._channels[0])), np.uint8)
+        self._reads_mission = np.dtype(parts["mission"].dtype).kind == "U"
+        if self._reads_mission:
+            parts["mission"] = spaces.MultiBinary(_MISSION_BITS)
+        self.observation_space = spaces.Dict(parts)
+        self._parts = parts
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
-        codes, words = observation["image"], observation["mission"].split()
-        grid = np.zeros((*codes.shape[:2], sum(_MINIGRID_CODES)), np.uint8)
-        np.put_along_axis(grid, codes + self._offsets, 1, axis=2)
-        mission = np.zeros(_MISSION_BITS, np.int8)
-        for phrase in (*words, *map(" ".join, pairwise(words))):
-            mission[zlib.crc32(phrase.encode()) % _MISSION_BITS] = 1
-        return observation | {"image": grid, "mission": mission}
+        features = dict(observation)
+        if self._channels is not None:
+            cells, (entries, codes) = observation["image"], self._channels
+            features["image"] = grid = np.zeros(self._parts["image"].shape or (), np.uint8)
+            grid[: len(cells), : cells.shape[1]] = cells[:, :, entries] == codes
+        if self._reads_mission:
+            words = observation["mission"].split()
+            features["mission"] = bag = np.zeros(_MISSION_BITS, np.int8)
+            for phrase in (*words, *map(" ".join, pairwise(words))):
+                bag[zlib.crc32(phrase.encode()) % _MISSION_BITS] = 1
+        return features
+
+
+def _minigrid_channels(env: gym.Env, image: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """For each channel, the entry of a cell that it looks at and the code that turns it on."""
+    wrappers, shape = set(), image.shape or ()
+    while isinstance(env, gym.Wrapper):
+        wrappers.add(type(env).__name__)
+        env = env.env
+    if wrappers & _MINIGRID_PICTURES or len(shape) != 3 or max(shape) > _LARGEST_MINIGRID:
+        return None
+    if "SymbolicObsWrapper" in wrappers:  # a cell is its x, its y and its object
+        return np.full(_MINIGRID_CODES[0], 2), np.arange(_MINIGRID_CODES[0])
+    if "OneHotPartialObsWrapper" in wrappers:
+        return np.arange(shape[2]), np.ones(shape[2])
+    if shape[2] != len(_MINIGRID_CODES):
+        return None
+    # In a full view the agent's state is its direction, and the fourth turns no channel on.
+    return np.repeat(range(3), _MINIGRID_CODES), np.concatenate([*map(np.arange, _MINIGRID_CODES)])

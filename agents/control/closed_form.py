@@ -97,10 +97,13 @@ class MLPGradient:
         self, means: np.ndarray, actions: np.ndarray, batch: PolicyBatch, bonus: float
     ) -> dict[str, np.ndarray]:
         assert isinstance(self._distribution, Gaussian)
-        weight = self._distribution.log_std
+        gaussian, weight = self._distribution, self._distribution.log_std
         log_std = weight.detach().numpy()
         precision, offset = np.exp(-log_std), float(log_std.sum()) + len(log_std) * _HALF_LOG_2_PI
-        noise = (actions.reshape(means.shape) - means) * precision
+        actions, offset = actions.reshape(means.shape), offset + gaussian.log_volume
+        if gaussian.is_scaled:
+            actions = (actions - gaussian.center.numpy()) / gaussian.scale.numpy()
+        noise = (actions - means) * precision
         squares = noise * noise
         terms, d_log_prob = _clipped(-0.5 * squares.sum(1) - offset, batch)
         self._gradients[weight].numpy()[:] = d_log_prob.dot(squares - 1) - bonus * len(means)

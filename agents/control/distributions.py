@@ -9,11 +9,12 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
-from ppo_gym.compute.actions import parts_of, split_rows
+from ppo_gym.compute.actions import center_and_scale, parts_of, split_rows
 from ppo_gym.compute.trees import Tree, leaves, map_leaves
 from ppo_gym.errors import InputError
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
+_FEWEST_FLOATS = 64  # between the middle of a range and its end
 
 
 class Categorical(nn.Module):
@@ -72,39 +73,72 @@ class MultiCategorical(nn.Module):
 class Gaussian(nn.Module):
     """For `Box`: the actor's outputs are means, and the spread is learned apart from the state.
 
-    Actions are not clipped here. The env gets them clipped, and the log-prob is of the sample.
+    Both are in units of `scale` around `center`. Actions and their densities are in the env's
+    units. The env gets an action clipped, and the log-prob is of the sample.
     """
 
-    def __init__(self, space: spaces.Box, log_std: float) -> None:
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, space: spaces.Box, log_std: float, scale_actions: bool) -> None:
         super().__init__()
         self.shape, self.size = space.shape, math.prod(space.shape)
         self.log_std = nn.Parameter(torch.full((self.size,), log_std))
+        center, scale = np.zeros(self.size), np.ones(self.size)
+        if scale_actions:
+            center, scale = center_and_scale(space)
+            _check_float32_resolves(space, center, scale)
+        self.is_scaled = bool(center.any() or (scale != 1).any())
+        self.log_volume = float(np.log(scale).sum())
+        # They are saved where they matter, so that no agent loads weights that mean another range.
+        for name, value in (("center", center), ("scale", scale)):
+            self.register_buffer(name, torch.tensor(value).float(), persistent=self.is_scaled)
 
     def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
         noise = torch.zeros_like(outputs) if deterministic else torch.randn_like(outputs)
         actions = outputs + noise * self.log_std.exp()
+        if self.is_scaled:
+            actions = self.center + self.scale * actions
+            noise = self._noise(outputs, actions)  # of the rounded action, as the update finds it
         return actions.view(-1, *self.shape), self._log_density(noise)
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        noise = (actions.reshape(outputs.shape) - outputs) / self.log_std.exp()
-        entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        noise = self._noise(outputs, actions.reshape(outputs.shape))
+        entropy = (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum() + self.log_volume
         return self._log_density(noise), entropy.expand(outputs.shape[0])
 
     def probabilities(self, outputs: Tensor) -> dict[str, Tensor]:
-        mean = outputs.view(-1, *self.shape)
-        return {"mean": mean, "std": self.log_std.exp().view(self.shape).expand_as(mean)}
+        mean = (self.center + self.scale * outputs).view(-1, *self.shape)
+        std = self.scale * self.log_std.exp()
+        return {"mean": mean, "std": std.view(self.shape).expand_as(mean)}
+
+    def _noise(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return ((actions - self.center) / self.scale - outputs) / self.log_std.exp()
 
     def _log_density(self, noise: Tensor) -> Tensor:
-        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        terms = -0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)
+        return terms.sum(-1) - self.log_volume
+
+
+def _check_float32_resolves(space: spaces.Box, center: np.ndarray, scale: np.ndarray) -> None:
+    """Actions are float32, which a range of float64 can be too narrow or too large for."""
+    float32, varies = np.finfo(np.float32), (space.low < space.high).ravel()
+    step = np.abs(center) * float32.eps + float32.tiny
+    is_too_narrow = space.dtype.itemsize > 4 and (scale < _FEWEST_FLOATS * step)[varies].any()
+    if is_too_narrow or np.abs(center).max(initial=0) > float32.max / 16:
+        raise InputError(
+            f"MLPAgent acts in float32, which cannot tell the actions of {space} apart. Wrap the "
+            'env in gymnasium.wrappers.RescaleAction, as --wrap "RescaleAction(-1.0, 1.0)" does.'
+        )
 
 
 class Joint(nn.Module):
     """For `Dict` and `Tuple`: independent parts. An action is one row of floats."""
 
-    def __init__(self, space: Space, log_std: float) -> None:
+    def __init__(self, space: Space, log_std: float, scale_actions: bool) -> None:
         super().__init__()
         self._space = space
-        self._parts = [distribution_for(part, log_std) for part in leaves(parts_of(space))]
+        self._parts = [distribution_for(x, log_std, scale_actions) for x in leaves(parts_of(space))]
         self.parts = nn.ModuleList(self._parts)
         self.size: int = sum(part.size for part in self._parts)
 
@@ -133,10 +167,10 @@ class Joint(nn.Module):
 Distribution = Categorical | MultiCategorical | Gaussian | Joint
 
 
-def distribution_for(space: Space, log_std: float) -> Distribution:
+def distribution_for(space: Space, log_std: float, scale_actions: bool) -> Distribution:
     match space:
         case spaces.Dict() | spaces.Tuple() if leaves(parts_of(space)):
-            return Joint(space, log_std)
+            return Joint(space, log_std, scale_actions)
         case spaces.Discrete():
             return Categorical(space)
         case spaces.MultiDiscrete():
@@ -144,7 +178,7 @@ def distribution_for(space: Space, log_std: float) -> Distribution:
         case spaces.MultiBinary():
             return MultiCategorical(np.full(space.shape, 2), np.zeros(space.shape, int))
         case spaces.Box() if np.issubdtype(space.dtype, np.floating):
-            return Gaussian(space, log_std)
+            return Gaussian(space, log_std, scale_actions)
         case spaces.Box() if space.is_bounded():
             counts = space.high.astype(float) - space.low + 1
             if counts.max() <= _MAX_INTEGERS:

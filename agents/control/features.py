@@ -76,7 +76,7 @@ class Features(nn.Module):
         parts = [_flat(_at(obs, path)) for path in self._bits]
         parts += [self.one_hots[i](_at(obs, path)) for path, i in self._categories]
         if self._numbers:
-            numbers = self._raw_numbers(obs)
+            numbers = self.raw_numbers(obs)
             if self.normalizer is not None:
                 numbers = self.normalizer(numbers)
             parts.append(numbers)
@@ -87,14 +87,13 @@ class Features(nn.Module):
             return Inputs(images[0].new_empty(images[0].shape[0], 0), images)
         return Inputs(_joined(parts), images)
 
-    def update_statistics(self, obs: Tree) -> None:
-        if self.normalizer is not None:
-            self.normalizer.update(self._raw_numbers(obs))
+    def raw_pixels(self, obs: Tree) -> Iterator[tuple[RunningMoments, Tensor]]:
+        """Each image's normaliser, with a sample of what it normalises."""
         for normalizer, (path, read) in zip(self.pixel_normalizers, self._images, strict=False):
             assert isinstance(normalizer, RunningMoments)
-            normalizer.update(read(_at(obs, path)[::_PIXEL_SAMPLE]).movedim(1, -1))
+            yield normalizer, read(_at(obs, path)[::_PIXEL_SAMPLE]).movedim(1, -1)
 
-    def _raw_numbers(self, obs: Tree) -> Tensor:
+    def raw_numbers(self, obs: Tree) -> Tensor:
         return _joined([_flat(_at(obs, path)) for path in self._numbers])
 
 

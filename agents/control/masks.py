@@ -2,34 +2,26 @@
 
 import math
 
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor
 
-from ppo_gym.compute.actions import MASK, mask_size
+from ppo_gym.compute.actions import MASK, TO_IGNORE_MASK, checked_mask_size, parts_of
 from ppo_gym.errors import InputError
 
 
 def check_can_mask(observation_space: Space, action_space: Space) -> None:
-    size = mask_size(action_space)
-    if size is None:
+    size, mask = checked_mask_size(action_space), parts_of(observation_space)[MASK]
+    if math.prod(getattr(mask, "shape", None) or ()) != size:
         raise InputError(
-            f"Masks are for Discrete and MultiDiscrete actions, and these are {action_space}. "
-            "Leave out action_mask (--action-mask)."
-        )
-    if not isinstance(observation_space, spaces.Dict) or MASK not in observation_space.spaces:
-        raise InputError(
-            f'action_mask needs the mask in the observation, under "{MASK}". To put it there, wrap '
-            "each env in ppo_gym.envs.ActionMask, or use ppo_gym.make."
-        )
-    if math.prod(observation_space[MASK].shape or ()) != size:
-        raise InputError(
-            f"The mask is {observation_space[MASK]}. Give it one entry for each of the {size} "
-            f"choices of {action_space}."
+            f"The mask is {mask}. Give it one entry for each of the {size} choices of "
+            f"{action_space}, as ppo_gym.envs.ActionMask does. {TO_IGNORE_MASK}"
         )
 
 
-def check_not_empty(mask: Tensor, counts: list[int]) -> None:
+def check_mask_values(mask: Tensor, counts: list[int]) -> None:
     """`counts` are the choices of each entry of an action."""
+    if (mask < 0).any():  # as in a mask to add to logits, where 0 is legal
+        raise InputError(f"An action mask is negative. Make it true or false. {TO_IGNORE_MASK}")
     for entry, part in enumerate(mask.reshape(len(mask), -1).split(counts, 1)):
         if not part.any(1).all():
             where = f" in entry {entry}" if len(counts) > 1 else ""

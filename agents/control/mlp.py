@@ -1,7 +1,7 @@
 """The agent for control tasks: an actor and a critic, each a small network."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -20,16 +20,17 @@ from ppo_gym.agents.control.distributions import (
     distribution_for,
 )
 from ppo_gym.agents.control.features import Features, has_grid, layout
-from ppo_gym.agents.control.masks import check_can_mask, check_not_empty
+from ppo_gym.agents.control.masks import check_can_mask, check_mask_values
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.settings import MLPSettings
-from ppo_gym.compute.actions import MASK, parts_of
+from ppo_gym.agents.control.statistics import Statistics
+from ppo_gym.compute.actions import MASK, has_choices, holds_mask, parts_of
 from ppo_gym.compute.devices import explaining_memory, keep_freed_memory
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.compute.tensors import is_hooked
 from ppo_gym.compute.trees import Tree, leaves
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
 
 _SMALL = 10**6  # weights in the actor
@@ -53,11 +54,12 @@ class MLPAgent(nn.Module):
         recurrent: Give the policy and the critic a memory of the episode.
         memory_size: The width of that memory.
         action_mask: Choose among the actions that the observation's `"action_mask"` allows.
+            PPO refuses an env that offers a mask elsewhere, unless this is off.
         shared_trunk: The actor and the critic share their CNN and their memory.
         cnn: For images from 36 pixels a side.
         cnn_precision: `"auto"` runs the CNN in bf16 on a device that has the instructions.
-        grids: Read a small grid of integers as codes, with a CNN. Left out, it is off, and warns
-            if there is one.
+        grids: Read a small grid of integers as codes, with a CNN. Left out, it is on if there
+            is one.
         fast_paths: Sample and take gradients in NumPy where that is quicker.
 
     Raises:
@@ -105,7 +107,7 @@ class MLPAgent(nn.Module):
                 "shared_trunk": shared_trunk,
                 "cnn": cnn,
                 "cnn_precision": cnn_precision,
-                "grids": False if grids is None else grids,
+                "grids": has_grid(observation_space) if grids is None else grids,
                 "fast_paths": fast_paths,
                 **unknown,
             }
@@ -114,18 +116,20 @@ class MLPAgent(nn.Module):
         self._observation_space = observation_space
         self._action_space = action_space
         self._seed = seed = checked("seed", seed, int)
-        if action_mask:
+        wants_mask = action_mask and has_choices(action_space)
+        is_masked = wants_mask and holds_mask(observation_space)
+        self.misses_mask = wants_mask and not is_masked
+        if is_masked:
             check_can_mask(observation_space, action_space)
-        if grids is None and has_grid(observation_space):
-            message = (
-                "These observations look like a grid of codes. To read them so, pass grids=True."
-            )
-            warnings.warn(message, InputWarning, stacklevel=2)
-        mask = (MASK,) if action_mask else None
+        mask = (MASK,) if is_masked else None
         self.features = Features(
-            observation_space, self.settings.norm_obs, bool(grids), mask, norm_pixels
+            observation_space, norm_obs, self.settings.grids, mask, norm_pixels
         )
-        self.distribution = distribution_for(action_space, self.settings.log_std_init)
+        log_std = self.settings.log_std_init
+        self.distribution = distribution_for(action_space, log_std, scale_actions)
+        is_scaled = any(isinstance(x, Gaussian) and x.is_scaled for x in self.modules())
+        # A run records what these came to for its spaces.
+        self.settings = replace(self.settings, action_mask=is_masked, scale_actions=is_scaled)
         self.defaults: dict[str, int] = {}
         if not self.features.image_shapes:
             self.defaults["num_threads"] = 1  # threads cost an MLP more than they save
@@ -147,12 +151,14 @@ class MLPAgent(nn.Module):
         self._state_size = self.actor.memory.state_size if self.actor.memory else 0
         trunks = 2 if isinstance(self.critic, Network) else 1
         self.initial_state = torch.zeros(trunks * self._state_size) if recurrent else None
+        self._statistics = Statistics(self.features)
         self._as_built = list(map(type, self.modules()))
 
     def act(
         self, obs: Tree, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
     ) -> tuple[Tensor, ...]:
         if "sampler" not in cache:
+            self._statistics.begin_rollout(self.actor, self.critic)
             cache["sampler"] = self._new_sampler()
         return cache["sampler"](obs, deterministic)
 
@@ -185,10 +191,11 @@ class MLPAgent(nn.Module):
         if self.settings.action_mask:
             choices = self.distribution
             counts = choices.counts if isinstance(choices, MultiCategorical) else [choices.size]
-            check_not_empty(obs[MASK], counts)
+            check_mask_values(obs[MASK], counts)
 
     def update_statistics(self, batch: Tree) -> None:
-        self.features.update_statistics(batch.observation if self._state_size else batch)
+        obs = batch.observation if self._state_size else batch
+        self._statistics.update(obs, self.actor, self.critic)
 
     def closed_form(self, gradients: list[Tensor]) -> MLPGradient | None:
         weights, distribution = list(self.parameters()), self.distribution

@@ -70,7 +70,7 @@ class Network(Trunk):
         self, features: Features, outputs: int, settings: MLPSettings, last_gain: float
     ) -> None:
         super().__init__(features, settings)
-        self.mlp = _mlp(self.size, outputs, settings, last_gain)
+        self.mlp, self.last_gain = _mlp(self.size, outputs, settings, last_gain), last_gain
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Of a network without memory."""
@@ -80,9 +80,19 @@ class Network(Trunk):
 class Head(nn.Module):
     """An MLP on the actor's trunk."""
 
+    last_gain = 1.0
+
     def __init__(self, inputs: int, settings: MLPSettings) -> None:
         super().__init__()
-        self.mlp = _mlp(inputs, 1, settings, 1.0)
+        self.mlp = _mlp(inputs, 1, settings, self.last_gain)
+
+
+def is_as_built(network: Network | Head) -> bool:
+    """Whether it is untrained, whatever its seed: no bias, and the last layer at its first norm."""
+    *_, last = layers = [x for x in network.mlp.modules() if isinstance(x, nn.Linear)]
+    first_norm = network.last_gain * math.sqrt(min(last.weight.shape))
+    has_bias = any(x.bias is not None and x.bias.any() for x in layers)
+    return not has_bias and math.isclose(last.weight.detach().norm(), first_norm, rel_tol=0.01)
 
 
 def _mlp(inputs: int, outputs: int, settings: MLPSettings, last_gain: float) -> nn.Sequential:

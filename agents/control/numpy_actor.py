@@ -34,9 +34,10 @@ class NumpyActor:
         layers = [(_view(layer.weight).T, _view(layer.bias)) for layer in linear]
         self._hidden_layers, self._last_layer = layers[:-1], layers[-1]
         self._activation = _ACTIVATIONS[activation]
-        self._moments: tuple[np.ndarray, np.ndarray] | None = None
-        if features.normalizer is not None:
-            self._moments = _view(features.normalizer.mean), _view(features.normalizer.variance)
+        self._moments: tuple[np.ndarray, ...] | None = None
+        if (own := features.normalizer) is not None:
+            self._moments = _view(own.count), _view(own.mean), _view(own.variance)
+            self._clips_at_once = own.clips_at_once
         self._distribution: _NumpyCategorical | _NumpyGaussian
         if isinstance(distribution, Gaussian):
             self._distribution = _NumpyGaussian(distribution)
@@ -48,8 +49,8 @@ class NumpyActor:
         x = obs.numpy()
         if x.ndim != 2 or x.dtype != np.float32:
             x = x.reshape(len(x), -1).astype(np.float32)
-        if self._moments is not None:
-            mean, variance = self._moments
+        if self._moments is not None and (self._clips_at_once or self._moments[0]):
+            _, mean, variance = self._moments
             x = (x - mean) / np.sqrt(variance + EPSILON)
             x = np.maximum(np.minimum(x, LARGEST), -LARGEST)  # np.clip has more overhead
         for weight, bias in self._hidden_layers:
@@ -90,12 +91,18 @@ class _NumpyGaussian:
     def __init__(self, distribution: Gaussian) -> None:
         self._shape = distribution.shape
         self._log_std = _view(distribution.log_std)
+        self._center, self._scale = _view(distribution.center), _view(distribution.scale)
+        self._is_scaled, self._log_volume = distribution.is_scaled, distribution.log_volume
 
     def sample(self, means: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray]:
         noise = np.zeros_like(means) if deterministic else torch.randn(means.shape).numpy()
-        actions = means + noise * np.exp(self._log_std)
+        std = np.exp(self._log_std)
+        actions = means + noise * std
+        if self._is_scaled:
+            actions = self._center + self._scale * actions
+            noise = ((actions - self._center) / self._scale - means) / std
         log_density = -0.5 * noise * noise - (self._log_std + 0.5 * math.log(2 * math.pi))
-        return actions.reshape(-1, *self._shape), log_density.sum(1)
+        return actions.reshape(-1, *self._shape), log_density.sum(1) - self._log_volume
 
 
 def _relu(x: np.ndarray) -> np.ndarray:

@@ -28,12 +28,12 @@ _MOST_EMPTY_ROLLOUTS = 10
 
 class Collector:
     def __init__(self, envs: VectorEnv, agent: Agent, config: PPOConfig) -> None:
-        self.stepper = Stepper(envs, whole_episodes=config.num_steps is None)
+        hooks = AgentHooks.of(agent)
+        self.stepper = Stepper(envs, config.num_steps is None, getattr(agent, "misses_mask", False))
         # Gets the actions of each rollout by steps, and the seed if it began with a reset.
         self.on_rollout: Callable[[np.ndarray, int | None], None] | None = None
         self._agent = agent
         self._config = config
-        hooks = AgentHooks.of(agent)
         self.states = States(hooks.initial_state, envs.num_envs, observation_device(agent))
         self.scores = EpisodeTotals(envs.num_envs)
         self.lengths = EpisodeTotals(envs.num_envs)

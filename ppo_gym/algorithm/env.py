@@ -33,12 +33,12 @@ class EnvHooks(Hooks):
     compares_groups: bool = False
     """Its rewards depend on the rest of an episode's group, so evaluation plays groups too."""
     autoreset_mode: AutoresetMode | None = None
-    """Counts before the metadata's, which Gymnasium shares between its own vector envs."""
+    """Counts before the metadata's, which some envs share with others."""
 
 
 class Metadata(TypedDict, total=False):
     autoreset_mode: AutoresetMode
-    """Next-step, if it is left out."""
+    """An env that names none is refused."""
     can_idle: bool
     """The env takes the reset option `may_idle`."""
 

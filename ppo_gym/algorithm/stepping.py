@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from ppo_gym.algorithm.env import EnvHooks, Info, Metadata, ResetOptions, StepInfo
+from ppo_gym.algorithm import env_checks
+from ppo_gym.algorithm.env import Info, Metadata, ResetOptions, StepInfo
 from ppo_gym.compute.actions import Filler
 from ppo_gym.compute.trees import Tree, info_of, map_leaves
 from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
@@ -34,7 +35,7 @@ class Transition(NamedTuple):
 class Stepper:
     """Holds the current observations, and knows which envs are `live`: ready for an action."""
 
-    def __init__(self, envs: VectorEnv, whole_episodes: bool) -> None:
+    def __init__(self, envs: VectorEnv, whole_episodes: bool, misses_mask: bool = False) -> None:
         if not isinstance(envs, VectorEnv):
             raise InputError(
                 f"PPO needs a Gymnasium vector env, not {type(envs).__name__}. Make one with "
@@ -48,8 +49,8 @@ class Stepper:
         self._whole_episodes, self._no_decay = whole_episodes, np.zeros(envs.num_envs)
         base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
         self._idles = whole_episodes and metadata.get("can_idle", False)
-        declared = metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(EnvHooks.of(base).autoreset_mode or declared)
+        self._mode, self._misses_mask = env_checks.autoreset_mode(envs), misses_mask
+        env_checks.check_no_normalizer(envs)
         keeps_pending_reset = isinstance(base, AsyncVectorEnv) and not base.shared_memory
         if whole_episodes and keeps_pending_reset and self._mode == AutoresetMode.NEXT_STEP:
             raise InputError(
@@ -62,7 +63,9 @@ class Stepper:
         options = dict(ResetOptions(may_idle=True)) if self._idles else None
         seeds: Any = [seed + i // group_size for i in range(self.envs.num_envs)]
         try:
-            self.obs, _ = self.envs.reset(seed=seed if group_size == 1 else seeds, options=options)
+            self.obs, infos = self.envs.reset(
+                seed=seed if group_size == 1 else seeds, options=options
+            )
         except InputError:
             raise
         except Exception as error:
@@ -73,7 +76,9 @@ class Stepper:
                 ) from error
             if seed < 2**31:
                 raise
-            self.obs, _ = self.envs.reset(seed=(seed + 2**29) % 2**30)  # it takes 32-bit seeds
+            self.obs, infos = self.envs.reset(seed=(seed + 2**29) % 2**30)  # it takes 32-bit seeds
+        if self._misses_mask and env_checks.offers_mask(self.envs, infos):
+            raise env_checks.missed_mask()
         self._filler = Filler(self.envs, seed)
         self.live = np.ones(self.envs.num_envs, bool)
         self.waiting = ~self.live
@@ -90,6 +95,8 @@ class Stepper:
             raise
         if np.shape(rewards) != self.live.shape:
             raise InputError(f"The envs' rewards have the shape {np.shape(rewards)}. {STEP_RULE}")
+        if self._misses_mask and env_checks.gives_mask(infos):
+            raise env_checks.missed_mask()
         self.seconds += perf_counter() - started
         acted = live = self.live
         if self._idles:
@@ -101,7 +108,8 @@ class Stepper:
             decay = (1 - infos["step_discount"]) * (live & infos.get("_step_discount", True))
         if not self._idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
             return Transition(acted, self.waiting, np.array(rewards, float), done, done, {}, decay)
-        finals = {env: self._final(env, infos) for env in (done & live).nonzero()[0].tolist()}
+        ended = (done & live).nonzero()[0].tolist()
+        finals = {env: self._final(env, infos, terminated[env]) for env in ended}
         transition = Transition(
             acted,
             self.waiting,
@@ -119,9 +127,17 @@ class Stepper:
             self.live = ~done  # a finished env spends the next step on its reset
         return transition
 
-    def _final(self, env: int, infos: Info | list[Info]) -> Final:
+    def _final(self, env: int, infos: Info | list[Info], terminated: bool) -> Final:
         if self._mode != AutoresetMode.SAME_STEP:
             return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), info_of(env, infos))
         if isinstance(infos, list):
-            return Final(infos[env]["final_obs"], infos[env].get("final_info", {}))
-        return Final(infos["final_obs"][env], info_of(env, infos.get("final_info", {})))
+            final = Final(infos[env].get("final_obs"), infos[env].get("final_info", {}))
+        else:
+            obs = infos["final_obs"][env] if "final_obs" in infos else None
+            final = Final(obs, info_of(env, infos.get("final_info", {})))
+        if final.obs is None and not terminated:  # nothing is bootstrapped from a terminal one
+            raise InputError(
+                "An episode was truncated and restarted in the same step, so its last observation "
+                'is lost. Make the env give that in info["final_obs"], as Gymnasium\'s envs do.'
+            )
+        return final

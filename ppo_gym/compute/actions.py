@@ -11,9 +11,12 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ppo_gym.compute.trees import Tree, leaves, map_leaves
+from ppo_gym.errors import InputError
 
 MASK = "action_mask"  # the key of an observation that says which actions are legal
+TO_IGNORE_MASK = "To ignore the mask, set action_mask=False (--no-action-mask)."
 Composite = spaces.Dict | spaces.Tuple
+_NO_BOUND = 1e9  # a bound this large, and far beyond the other one, stands for infinity
 
 
 def parts_of(space: Space) -> Tree:
@@ -21,6 +24,25 @@ def parts_of(space: Space) -> Tree:
     if isinstance(space, spaces.Dict):
         return {key: parts_of(part) for key, part in space.items()}
     return tuple(map(parts_of, space)) if isinstance(space, spaces.Tuple) else space
+
+
+def is_continuous(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
+
+
+def center_and_scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry of a `Box` of floats: the middle and half the width of the range to explore.
+
+    Without a second bound, that range is [-1, 1] if this fits, and else it starts at the one bound.
+    """
+    low, high = (x.ravel().astype(float) for x in (space.low, space.high))
+    largest = min(_NO_BOUND, float(np.finfo(space.dtype).max))
+    no_low, no_high = (low <= -largest) & (low / 1e3 < high), (high >= largest) & (high / 1e3 > low)
+    low = np.where(no_high, low.clip(min=-1), low)
+    high = np.where(no_low, high.clip(max=1), high)
+    low = np.where(no_low & ~no_high, high - 2 * np.abs(high).clip(1, 1e300), low)
+    high = np.where(no_high, low + 2 * np.abs(low).clip(1, 1e300), high)
+    return low / 2 + high / 2, np.where(high > low, high / 2 - low / 2, 1.0)
 
 
 def row_format(space: Space) -> tuple[np.dtype, tuple[int, ...]]:
@@ -57,6 +79,25 @@ def mask_size(space: Space) -> int | None:
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     return int(space.nvec.sum()) if isinstance(space, spaces.MultiDiscrete) else None
+
+
+def checked_mask_size(space: Space) -> int:
+    if (size := mask_size(space)) is None:
+        raise InputError(
+            f"Masks are for Discrete and MultiDiscrete actions, and these are {space}. "
+            + TO_IGNORE_MASK
+        )
+    return size
+
+
+def has_choices(space: Space) -> bool:
+    """Whether any part of an action is discrete, so that a mask could mean something."""
+    kinds = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+    return any(isinstance(x, kinds) and not is_continuous(x) for x in leaves(parts_of(space)))
+
+
+def holds_mask(observation_space: Space) -> bool:
+    return isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
 
 
 class Filler:

@@ -1,7 +1,6 @@
 """From one run's settings to its `PPO`, with the cheap checks before the slow loads."""
 
 import gc
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,15 +11,15 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from ppo_gym import agents
-from ppo_gym.agents.control.features import has_grid
 from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.algorithm.agent import Agent, AgentHooks
 from ppo_gym.algorithm.config import PPOConfig, estimator_needs
+from ppo_gym.compute.actions import TO_IGNORE_MASK
 from ppo_gym.compute.devices import choose_device
 from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.envs.settings import TextSettings
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError
 from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
 from ppo_gym.recipes import presets
@@ -37,7 +36,7 @@ from ppo_gym.recipes.environments import (
     vector_kwargs,
 )
 from ppo_gym.recipes.settings import FOR_CONTROL, FOR_TEXT, EnvSettings, TextSources, given_for
-from ppo_gym.recipes.wrapping import ACTION_MASK
+from ppo_gym.recipes.wrapping import ACTION_MASK, NO_WRAPPER
 from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
 from ppo_gym.settings import Values, flag
 from ppo_gym.training.parent import check_same_policy, open_parent
@@ -181,20 +180,20 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
     settings = MLPSettings.among(_agent_settings(given, preset, MLP_AGENT))
     config = _config(given, preset, {})
     env = EnvSettings(**EnvSettings.among(given))
-    kwargs = vector_kwargs(spec, env, config.group_size > 1, settings.get("action_mask", False))
+    kwargs = vector_kwargs(spec, env, config.group_size > 1)
     if env.env_kwargs or env.wrap:
         try_a_step(given["env_id"], kwargs)
-    if "action_mask" not in given and offers_mask(given["env_id"], kwargs):
-        message = f"{spec.id} says which actions are legal. To take only those, add --action-mask."
-        warnings.warn(message, InputWarning, stacklevel=1)
-    is_new = given.get("init_from") is None  # and else it keeps its parent's network
-    if not is_new:
-        then = open_parent(given["init_from"])[0].config["env"]["kwargs"].get("wrappers", [])
-        if lost := [x for x in then if x not in kwargs.get("wrappers", ()) and x != ACTION_MASK]:
-            message = f"The run that this starts from had --wrap {lost[0]}, and this one has not."
-            warnings.warn(message, InputWarning, stacklevel=1)
+    if given.get("init_from") is not None:
+        _check_nothing_is_left_unsaid(given, settings, kwargs)
+    if "action_mask" not in settings and offers_mask(given["env_id"], kwargs):
+        settings["action_mask"] = True
+    # A native env takes no wrapper. Its mask must be in its observation, and PPO checks that.
+    is_native = spec.entry_point is None or env.vectorization_mode == "native"
+    if settings.get("action_mask") and not is_native:
+        kwargs = vector_kwargs(spec, env, config.group_size > 1, masks=True)
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
-    settings.setdefault("grids", is_new and has_grid(envs.single_observation_space))
+    if given.get("preset") in presets.CLEANRL and presets.suits_cleanrl(envs.single_action_space):
+        settings.setdefault("scale_actions", False)
     return envs, partial(
         agents.MLPAgent,
         envs.single_observation_space,
@@ -203,6 +202,24 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
         critic="separate" if config.uses_critic else "none",
         **settings,
     )
+
+
+def _check_nothing_is_left_unsaid(given: Values, settings: Values, kwargs: Values) -> None:
+    """Of a run with a parent, where keeping to the parent and the default are both likely."""
+    parent, _ = open_parent(given["init_from"])
+    then, now = parent.config["env"]["kwargs"].get("wrappers", ()), kwargs.get("wrappers", ())
+    lost = [x for x in then if x not in (*now, ACTION_MASK)]
+    if lost and "wrap" not in given:
+        raise InputError(
+            f"{parent.path} was trained with --wrap {lost[0]}. Name this run's wrappers too, or "
+            f"say --wrap {NO_WRAPPER}."
+        )
+    was_unmasked = "action_mask" not in given and not settings.get("action_mask")
+    if was_unmasked and offers_mask(given["env_id"], kwargs):
+        raise InputError(
+            f"{given['env_id']} says which actions are legal, and {parent.path} ignored that. "
+            f"To obey the mask, set action_mask=True (--action-mask). {TO_IGNORE_MASK}"
+        )
 
 
 def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:

@@ -16,16 +16,16 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym import limits
+from ppo_gym.algorithm import env_checks
 from ppo_gym.algorithm.env import EnvHooks
-from ppo_gym.compute.actions import Filler, mask_size
+from ppo_gym.compute.actions import Filler, has_choices, holds_mask
 from ppo_gym.data.locations import portable_source
 from ppo_gym.envs.registration import GYMNASIUM, TEXT_VECTOR_ENV
 from ppo_gym.envs.suites import suite_of
 from ppo_gym.envs.user_code import import_location, names_code
-from ppo_gym.envs.wrappers import mask_of
 from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
 from ppo_gym.recipes.settings import EnvSettings
-from ppo_gym.recipes.wrapping import ACTION_MASK, NamedWrapper
+from ppo_gym.recipes.wrapping import ACTION_MASK, NO_WRAPPER, NamedWrapper
 from ppo_gym.settings import Values
 
 _MOST_EVAL_ENVS = 20
@@ -81,7 +81,8 @@ def vector_kwargs(
         )
     mode: str | None = settings.vectorization_mode
     family = suite_of(spec.id)
-    wrappers = [*settings.wrap, *(family.wrappers if family else ()), *[ACTION_MASK] * masks]
+    own = [x for x in settings.wrap if x.lower() != NO_WRAPPER]
+    wrappers = [*own, *(family.wrappers if family else ()), *[ACTION_MASK] * masks]
     if wrappers:
         kwargs["wrappers"] = [str(NamedWrapper.parse(x)) for x in wrappers]
     if needs_own_seeds or wrappers or settings.autoreset_mode not in (None, "next-step"):
@@ -130,12 +131,11 @@ def make_env(env_id: str, kwargs: Values) -> gym.Env:
 
 
 def offers_mask(env_id: str, kwargs: Values) -> bool:
-    if find_spec(env_id).vector_entry_point or ACTION_MASK in kwargs.get("wrappers", ()):
-        return False
-    with suppress(Exception), closing(make_env(env_id, kwargs)) as env:  # it is only for a hint
-        obs, info = env.reset(seed=0)
-        return mask_size(env.action_space) is not None and mask_of(env, obs, info) is not None
-    return False
+    with _probe(env_id, kwargs) as envs:
+        if not has_choices(envs.single_action_space):
+            return False
+        _, infos = envs.reset(seed=0)
+        return holds_mask(envs.single_observation_space) or env_checks.offers_mask(envs, infos)
 
 
 def close_envs(envs: VectorEnv) -> None:
@@ -172,18 +172,22 @@ def closing_envs(*several: VectorEnv | None) -> Iterator[None]:
 
 def try_a_step(env_id: str, kwargs: Values) -> None:
     """Many envs first use an argument when they step."""
-    if kwargs.get("vectorization_mode") == "async":
-        kwargs = kwargs | {"vectorization_mode": "sync"}
-    with (
-        closing(make_envs(env_id, 1, kwargs)) as envs,
-        _making(find_spec(env_id)),
-    ):
+    with _probe(env_id, kwargs) as envs:
         obs, _ = envs.reset(seed=0)
         try:
             envs.step(Filler(envs, 0).drawn(obs))
         except (ValueError, TypeError) as error:
             explain_batching_error(error)
             raise
+
+
+@contextmanager
+def _probe(env_id: str, kwargs: Values) -> Iterator[VectorEnv]:
+    """One env to try out, in this process. Its errors come as InputError."""
+    if kwargs.get("vectorization_mode") == "async":
+        kwargs = kwargs | {"vectorization_mode": "sync"}
+    with closing(make_envs(env_id, 1, kwargs)) as envs, _making(find_spec(env_id)):
+        yield envs
 
 
 def make_renderer(env_id: str, kwargs: Values) -> gym.Env:

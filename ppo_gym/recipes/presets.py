@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gymnasium import Space, spaces
+
 from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.envs.suites import suite_of
@@ -35,7 +37,7 @@ _CONTROL = {
     "CartPole-v1":    (64,   100_000,   32,    8,    4,   2e-3, 0.99,  0.9,   0.0,    0.0, REWARD),
     "Acrobot-v1":     (32,   490_000,   64,    8,    4,   3e-3, 0.99,  0.94,  0.0,    0.0, BOTH),
     "MountainCar-v0": (32,   500_000,   64,    8,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, BOTH),
-    "Pendulum-v1":    (16,   280_000,  128,   10,    8,   2e-3, 0.95,  0.9,   0.0,    0.0, BOTH),
+    "Pendulum-v1":    (16,   280_000,  128,   10,    8,   2e-3, 0.95,  0.9,   0.0,   -0.7, BOTH),
     "LunarLander-v3": (32,   500_000,  128,    8,    8,   2e-3, 0.997, 0.97,  0.005,  0.0, BOTH),
     "HalfCheetah-v5": (16,   997_000,  128,   10,   16,   4e-4, 0.98,  0.92,  0.0,   -1.2, BOTH),
     "Hopper-v5":      (16,   997_000,  128,   10,    8,   5e-4, 0.994, 0.96,  0.0,   -0.3, BOTH),
@@ -43,7 +45,7 @@ _CONTROL = {
     "Taxi-v4":        (32,   300_000,   64,    4,    4,   3e-3, 0.99,  0.9,   0.03,   0.0, REWARD),
     # For the suites:
     "atari":          (16, 1_000_000,   64,    3,    4,   1e-3, 0.99,  0.9,   0.01,   0.0, NEITHER),
-    "minigrid":       (16,    97_000,   64,    4,    4,   1e-3, 0.99,  0.95,  0.0,    0.0, NEITHER),
+    "minigrid":       (16,   150_000,   64,    8,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, REWARD),
     "minatar":        (32, 3_000_000,   64,    4,    4,   1e-3, 0.99,  0.95,  0.01,   0.0, REWARD),
     "popgym":         (32, 1_000_000,   64,    4,    4,   2e-3, 0.99,  0.9,   0.003,  0.0, BOTH),
     # For any other env, by its kind of action:
@@ -157,6 +159,13 @@ def name_for(env_id: str) -> str | None:
         return env_id
     family = suite_of(env_id)
     return family.preset if family else None
+
+
+def suits_cleanrl(action_space: Space) -> bool:
+    """CleanRL does not scale actions. It starts from N(0, 1), which needs some room around 0."""
+    return isinstance(action_space, spaces.Box) and bool(
+        (action_space.low <= -0.25).all() and (action_space.high >= 0.25).all()
+    )
 
 
 def with_memory(tuned: Preset) -> Preset:

@@ -13,10 +13,10 @@ from ppo_gym.envs.user_code import import_named
 from ppo_gym.errors import InputError, brief, excerpt
 
 ACTION_MASK = "ppo_gym.envs.wrappers:ActionMask"
+NO_WRAPPER = "none"
 _FORM = re.compile(r"(?:(?P<location>.+?):)?(?P<name>\w+)(?P<call>\(.*\))?", re.DOTALL)
 _OURS, _GYMNASIUMS = ("ppo_gym.envs", "ppo_gym.envs.wrappers"), "gymnasium.wrappers"
 _WRITE_OR_SHOW = ("RecordVideo", "HumanRendering")
-_UNSAVED = {"NormalizeObservation": "--norm-obs", "NormalizeReward": "--norm-reward"}
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,6 @@ class NamedWrapper:
             raise InputError(
                 f"The wrapper {self.name} gave {excerpt(wrapped)}. Make it give an env."
             )
-        layer = wrapped
-        while isinstance(layer, gym.Wrapper) and layer is not env:
-            if (kind := type(layer).__name__) in _UNSAVED:
-                raise InputError(
-                    f"{kind} keeps statistics that no checkpoint holds, so the policy would not "
-                    f"work afterwards. Use {_UNSAVED[kind]} in its place."
-                )
-            layer = layer.env
         return wrapped
 
     def _named(self) -> Callable[..., object]:
