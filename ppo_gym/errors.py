@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_gym.escapes import for_terminal
+from ppo_gym.secrets import hidden
 
 STEP_RULE = (
     "A step must give an observation of its space, one number as in float(reward), and two bools."
@@ -47,7 +48,7 @@ def brief(error: BaseException) -> str:
 
 def excerpt(value: object, width: int = 80) -> str:
     """The `repr` of a user's value, short enough for a message."""
-    text = repr(value)
+    text = hidden(repr(value))  # half a secret would no longer be recognised
     return text if len(text) <= width else text[: width - 3] + "..."
 
 

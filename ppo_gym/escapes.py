@@ -1,9 +1,15 @@
-"""Users' text stays text, wherever it is written. Each destination has its function here."""
+"""Users' text stays text, and shows no secret, wherever it is written.
 
+Each destination has its function here.
+"""
+
+import html
 import json
 import math
 import re
 import unicodedata
+
+from ppo_gym.secrets import hidden
 
 _JOINERS = "\u200c\u200d"  # invisible, and part of ordinary spelling and of emoji
 _ODD_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # valid there, but commands or line ends
@@ -11,11 +17,12 @@ _ODD_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # valid there, but command
 
 def for_terminal(text: str) -> str:
     """With an escape for each character that would command a terminal. Line feeds stay."""
-    return "\n".join(map(for_one_line, text.split("\n")))
+    return "\n".join(map(for_one_line, hidden(text).split("\n")))
 
 
 def for_one_line(text: str) -> str:
     """`for_terminal`, for a cell of a table: line feeds are escaped too."""
+    text = hidden(text)
     if text.isprintable():
         return text
     return "".join(c if _is_harmless(c) else c.encode("unicode_escape").decode() for c in text)
@@ -29,7 +36,11 @@ def for_spreadsheet(text: str) -> str:
 
 def for_markdown(text: object) -> str:
     """TensorBoard renders Markdown. Indented by four spaces, text stays text."""
-    return "\n".join("    " + line for line in re.split(r"\r\n|\r|\n", str(text)))
+    return "\n".join("    " + line for line in re.split(r"\r\n|\r|\n", hidden(str(text))))
+
+
+def for_html(text: str) -> str:
+    return html.escape(hidden(text))
 
 
 def for_plot(text: str) -> str:
@@ -62,4 +73,4 @@ def _plain(value: object) -> object:
         return list(map(_plain, value))
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    return value if isinstance(value, int | None) else hidden(str(value))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from ppo_gym.algorithm.collect import Collector
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.declarations import needs_of
 from ppo_gym.algorithm.kl_control import KLController
-from ppo_gym.algorithm.losses import SURROGATES, PolicyBatch, PolicyLoss, clipped_loss
+from ppo_gym.algorithm.losses import SURROGATES, PolicyBatch, PolicyLoss
 from ppo_gym.algorithm.reference import Reference, shape_rewards
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation, play_held_out
@@ -36,6 +35,9 @@ _MEMORY_ADVICE = (
     "Lower micro_batch_size (--micro-batch-size), num_envs (--num-envs) or num_steps (--num-steps)."
 )
 
+# The collector and the learner are made from these, and would not follow a change.
+_FIXED = ("config", "envs", "agent", "policy_loss", "advantage")
+
 
 class PPO:
     """Trains `agent` on `envs`, any Gymnasium vector env.
@@ -51,14 +53,19 @@ class PPO:
         config: PPOConfig | None = None,
         *,
         eval_envs: VectorEnv | None = None,
-        policy_loss: PolicyLoss = clipped_loss,
+        policy_loss: PolicyLoss | None = None,
         advantage: AdvantageEstimator | None = None,
     ) -> None:
         if eval_envs is envs:
             raise InputError("Evaluating resets eval_envs, so they must be other envs than envs.")
-        own_loss = None if policy_loss is clipped_loss else policy_loss
-        self.config = config = _resolved(config or PPOConfig(), agent, advantage, own_loss)
-        policy_loss = own_loss or SURROGATES[config.surrogate]
+        if advantage is not None and not callable(advantage):
+            raise InputError(
+                f"advantage= takes a function. Use PPOConfig(advantage={advantage!r})."
+            )
+        self.config = config = (config or PPOConfig()).resolved(
+            AgentHooks.of(agent).defaults, estimator=needs_of(advantage), loss=needs_of(policy_loss)
+        )
+        policy_loss = policy_loss or SURROGATES[config.surrogate]
         self.envs, self.eval_envs, self.agent = envs, eval_envs, agent
         self.policy_loss, self.advantage = policy_loss, advantage or ESTIMATORS[config.advantage]
         self.iteration = self.steps = 0
@@ -80,6 +87,14 @@ class PPO:
             self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
             self.kl = KLController(config, envs.num_envs)
             self.learner = Learner(agent, config, policy_loss, self.collector.longest_episode)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and name in vars(self):
+            raise AttributeError(
+                f"A PPO keeps the {name} that it was built with. Build a new one or, to go on with "
+                "other settings, resume the run with them."
+            )
+        super().__setattr__(name, value)
 
     def train(
         self,
@@ -135,9 +150,8 @@ class PPO:
         watch.lap("advantages")
 
         # 4. Optimise the loss, for some epochs of minibatches.
-        schedule = config.lr_schedule or ("linear" if config.anneal_lr else "constant")
         learning_rate = config.learning_rate * rate_factor(
-            schedule, self.progress, self.iteration, config.warmup_iterations
+            config.lr_schedule, self.progress, self.iteration, config.warmup_iterations
         )
         warming_up = self.iteration < config.critic_warmup
         metrics = self.learner.update(
@@ -201,14 +215,3 @@ class PPO:
     def _explaining_memory(self) -> AbstractContextManager[None]:
         advice = f"{_MEMORY_ADVICE} {AgentHooks.of(self.agent).memory_advice}"
         return explaining_memory(advice.strip())
-
-
-def _resolved(
-    config: PPOConfig, agent: Agent, advantage: AdvantageEstimator | None, loss: PolicyLoss | None
-) -> PPOConfig:
-    if advantage is not None and not callable(advantage):
-        raise InputError(f"advantage= takes a function. Use PPOConfig(advantage={advantage!r}).")
-    estimator = needs_of(advantage)
-    if estimator and estimator is needs_of(ESTIMATORS.get(estimator.name)):
-        config = replace(config, advantage=estimator.name)  # type: ignore[arg-type]
-    return config.resolved(AgentHooks.of(agent).defaults, estimator=estimator, loss=needs_of(loss))

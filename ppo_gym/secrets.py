@@ -14,7 +14,9 @@ from urllib.parse import quote, unquote
 
 MARKER = "<secret>"
 
-_ANYWHERE = re.compile(r"password|passwd|passphrase|secret|credential|authorization|api_?key|cookie")
+_ANYWHERE = re.compile(
+    r"password|passwd|passphrase|secret|credential|authorization|api_?key|cookie"
+)
 _LAST_WORD = re.compile(
     r"(^|_)(\w*token|keys?|\w*(access|private)key|auth|bearer|jwt|pat|pass|pw|pwd|sig|signature)$"
 )

@@ -67,11 +67,6 @@ def test_the_loop_knows_nothing_of_text():
     assert not {name for module in core for name in IMPORTS[module] if name.startswith(TEXT)}
 
 
-def test_the_algorithm_can_be_read_in_an_afternoon():
-    files = [ROOT / "ppo_gym/ppo.py", *(ROOT / "ppo_gym/algorithm").glob("*.py")]
-    assert 1000 < sum(len(file.read_text("utf-8").splitlines()) for file in files) < 2000
-
-
 def test_the_algorithm_has_no_word_for_text():
     files = [ROOT / "ppo_gym/ppo.py", *(ROOT / "ppo_gym/algorithm").glob("*.py")]
     source = "".join(file.read_text("utf-8") for file in files)

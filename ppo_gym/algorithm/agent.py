@@ -62,11 +62,17 @@ class AgentHooks(Hooks):
     """The `PPOConfig` settings that suit this agent."""
     check_spaces: Callable[[Space, Space], None] | None = None
     """Given an env's observation space and action space, raises if they do not fit."""
+    from_key_order: Callable[[Space, Space, dict[str, Tensor]], dict[str, Tensor]] | None = None
+    """For `init_from`: given its spaces with their keys in another order, and the weights that go
+    with those, gives the weights in its own order."""
     initial_state: Tensor | None = None
     """Gives it memory: `act` gets each env's `state` and `episode_start` beside its `observation`,
     in a dict, and adds the `next_state`. `evaluate` and `value` get `Sequences`."""
     new_store: Callable[[], Store] | None = None
     """Makes the store of a rollout's observations, in place of the usual one."""
+    misses_mask: bool = False
+    """It would obey a mask of legal actions, and its observations hold none. PPO then refuses an
+    env that offers one elsewhere."""
     prefers_cpu: bool = False
     """It is too small to gain from a GPU, so `device="auto"` takes the CPU."""
     observes_on_cpu: bool = False

@@ -1,7 +1,8 @@
 """PPO's settings. Where CleanRL has a setting, ours has its name, meaning and default."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, cast
 
@@ -11,6 +12,8 @@ from ppo_gym.errors import InputError
 from ppo_gym.settings import Settings, Unset, Values, name_and_flag, overridable, setting
 
 BUDGETS = ("total_timesteps", "num_iterations")
+# Other ways to give a setting. `resolved` turns them into that one, which alone is read and stored.
+ALIASES = {"anneal_lr": "lr_schedule", "critic_learning_rate": "critic_rate_factor"}
 _GROUP_SIZE = 4
 _WITHOUT_CRITIC = {
     "critic_learning_rate": None,
@@ -90,16 +93,16 @@ class PPOConfig(Settings):
     gradient."""
     learning_rate: float = overridable(2.5e-4, above=0)
     """Adam's step size."""
+    lr_schedule: Literal["linear", "cosine", "constant"] = overridable("linear")
+    """How the learning rate falls to 0 over the budget, if it does."""
     anneal_lr: bool = overridable(True)
-    """Lower the learning rate linearly to 0 over the budget."""
-    lr_schedule: Literal["linear", "cosine", "constant"] | None = overridable(None)
-    """How the learning rate falls over the budget. None leaves that to anneal_lr."""
+    """CleanRL's way to choose lr_schedule: on is linear, and off is constant."""
     warmup_iterations: int = overridable(0, at_least=0)
     """The learning rate rises linearly over this many iterations at the start."""
-    critic_learning_rate: float | None = overridable(None, above=0)
-    """For the weights that only the value depends on. None takes critic_rate_factor."""
     critic_rate_factor: float = overridable(1.0, above=0)
-    """The critic's learning rate, as a multiple of learning_rate."""
+    """The rate of the weights that only the value depends on, as a multiple of learning_rate."""
+    critic_learning_rate: float | None = overridable(None, above=0)
+    """Sets critic_rate_factor so that those weights start at this rate."""
     weight_decay: float = overridable(0.0, at_least=0)
     """AdamW's, of matrices only. It pulls towards 0, and not towards the starting weights."""
     adam_epsilon: float = overridable(1e-5, above=0)
@@ -173,21 +176,26 @@ class PPOConfig(Settings):
         if estimator is None:
             estimator = estimator_needs(PPOConfig.of(merge_layers(layers)).advantage)
         loss = loss or surrogate_needs(PPOConfig.of(merge_layers(layers)).surrogate)
-        declared = [estimator, loss]
+        suited = map(_suited_to, (estimator, loss))
         layers.insert(-1, _ruled_out(merge_layers(defaults), estimator, loss))
         own = {name: x.default for name, x in vars(PPOConfig()).items() if isinstance(x, Unset)}
-        config = PPOConfig.of(merge_layers([own, *map(_suited_to, declared), *layers]))
+        given = merge_layers([{"total_timesteps": own["total_timesteps"]}, *suited, *layers])
+        config = PPOConfig.of(own | given)
         _check_needs(config, estimator, loss)
         _check_consistent(config)
-        return config
+        return _without_aliases(config, given)
 
 
 def merge_layers(layers: Sequence[Mapping[str, object]]) -> Values:
-    """Later layers count more. One that gives a budget drops the other kind of budget below it."""
+    """Later layers count more. One that gives a budget drops the other kind of budget below it,
+    and so it is with a setting and its alias."""
     merged: Values = {}
     for layer in layers:
         if any(layer.get(budget) for budget in BUDGETS):
             merged |= dict.fromkeys(BUDGETS)
+        for pair in ALIASES.items():
+            if any(layer.get(name) is not None for name in pair):
+                merged = {name: value for name, value in merged.items() if name not in pair}
         merged |= layer
     return merged
 
@@ -202,6 +210,27 @@ def surrogate_needs(name: str) -> Needs:
     from ppo_gym.algorithm.losses import SURROGATES
 
     return cast(Needs, needs_of(SURROGATES[name]))
+
+
+def _without_aliases(config: PPOConfig, given: Values) -> PPOConfig:
+    schedule, factor = config.lr_schedule, config.critic_rate_factor
+    if config.anneal_lr == (schedule == "constant") and "anneal_lr" in given:
+        _refuse_both("anneal_lr", given)
+        schedule = "constant"
+    if config.critic_learning_rate is not None:
+        factor = config.critic_learning_rate / config.learning_rate
+        if not math.isclose(factor, config.critic_rate_factor):
+            _refuse_both("critic_learning_rate", given)
+    aliases: Values = {"anneal_lr": schedule != "constant", "critic_learning_rate": None}
+    return replace(config, lr_schedule=schedule, critic_rate_factor=factor, **aliases)
+
+
+def _refuse_both(alias: str, given: Values) -> None:
+    if (name := ALIASES[alias]) in given:
+        raise InputError(
+            f"{name_and_flag(alias)} is {given[alias]} and {name_and_flag(name)} is "
+            f"{given[name]}, which contradict each other. Give one of them."
+        )
 
 
 def _suited_to(needs: Needs) -> Values:

@@ -1,7 +1,6 @@
 """The update: epochs of minibatch gradient steps on one rollout."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -35,7 +34,7 @@ from ppo_gym.compute.optimizer import Optimizer
 from ppo_gym.compute.sharding import lockstep
 from ppo_gym.compute.tensors import check_shapes, take, to_device
 from ppo_gym.compute.update_log import UpdateLog
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError
 
 
 class Learner:
@@ -45,10 +44,7 @@ class Learner:
         self.optimizer = Optimizer(
             module_of(agent), config.max_grad_norm, config.adam_epsilon, config.weight_decay
         )
-        critic_rate = (
-            config.critic_learning_rate or config.critic_rate_factor * config.learning_rate
-        )
-        self.optimizer.scale_rate(critic_weights(agent), critic_rate / config.learning_rate)
+        self.optimizer.scale_rate(critic_weights(agent), config.critic_rate_factor)
         self._longest_episode = longest_episode
         self._agent = agent
         self._config = config
@@ -70,11 +66,9 @@ class Learner:
             estimated, buffer.valid.shape, "The advantage estimator must give [steps, envs] tensors"
         )
         if returns is not None and values is None:
-            message = (
-                "The advantage estimator gives returns, but saw no critic's values: all were 0."
-            )
-            warnings.warn(
-                f"{message} Mark it with @needs(critic=True).", InputWarning, stacklevel=1
+            raise InputError(
+                "The advantage estimator gives returns, but saw no critic's values: all were 0. "
+                "Mark it with @needs(critic=True), or have it give the advantages alone."
             )
         device = device_of(self._agent)
 

@@ -38,6 +38,8 @@ class Evaluation:
     """How many episodes were played from each start."""
     against: "Evaluation | None" = None
     """Of another model or checkpoint, from the same starts."""
+    deterministic: "Evaluation | None" = None
+    """Of a control policy's most likely actions, which `predict` and an export take."""
 
     def __repr__(self) -> str:
         kl = "" if self.kl is None else f", KL {self.kl:.2f}"
@@ -102,6 +104,17 @@ class Evaluation:
 
     def _starts(self) -> list[str]:
         return [str(x.info.get("start_id", number)) for number, x in enumerate(self.episodes)]
+
+
+def with_deterministic(
+    sampled: Evaluation, envs: VectorEnv, agent: Agent, config: PPOConfig, seed: int = 0
+) -> Evaluation:
+    """A control policy is trained by sampling and deployed without, and the two can score far
+    apart. A language model is deployed with sampling, so it is played once."""
+    if config.eval_deterministic or sampled.samples > 1 or "completion" in sampled.episodes[0].info:
+        return sampled
+    config = replace(config, eval_deterministic=True)
+    return replace(sampled, deterministic=play_held_out(envs, agent, config, None, seed))
 
 
 def play_held_out(

@@ -1,6 +1,5 @@
 """One episode of an iteration, step by step: as a table, and coloured by advantage."""
 
-import html
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from tabulate import tabulate
 from ppo_gym.algorithm.agent import Agent, AgentHooks
 from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.losses import PolicyBatch
+from ppo_gym.escapes import for_html
 from ppo_gym.runs.paths import check_new_file
 from ppo_gym.writing import new_file
 
@@ -44,7 +44,7 @@ class Trace:
         head = "".join(f"<th>{name}</th>" for name in self.rows[0])
         body = "".join(
             f'<tr style="{self._colour(row)}">'
-            + "".join(f"<td>{html.escape(_cell(x))}</td>" for x in row.values())
+            + "".join(f"<td>{for_html(_cell(x))}</td>" for x in row.values())
             + "</tr>"
             for row in self.rows
         )
@@ -58,15 +58,15 @@ class Trace:
         spans = "".join(
             f"{self._answer_before(row)}"
             f'<span style="{self._colour(row)}" title="advantage {row["advantage"]:.3f}">'
-            f"{html.escape(row['token'])}</span>"
+            f"{for_html(row['token'])}</span>"
             for row in self.rows
         )
-        return f'<pre style="white-space: pre-wrap">{html.escape(self.prompt or "")}{spans}</pre>'
+        return f'<pre style="white-space: pre-wrap">{for_html(self.prompt or "")}{spans}</pre>'
 
     def _answer_before(self, row: Step) -> str:
         if row["step"] not in self.answers:
             return ""
-        return f'\n<i style="color: gray">{html.escape(self.answers[row["step"]])}</i>\n'
+        return f'\n<i style="color: gray">{for_html(self.answers[row["step"]])}</i>\n'
 
     def _colour(self, row: Step) -> str:
         strength = 0.6 * min(1.0, abs(row["advantage"]) / (self.scale or 1.0))

@@ -42,6 +42,8 @@ def as_json(evaluation: Evaluation, success_at: float) -> dict[str, object]:
         "pass_at": {k: evaluation.pass_at(k, success_at)._asdict() for k in tries},
         "best_of": {k: evaluation.best_of(k)._asdict() for k in tries},
     }
+    if evaluation.deterministic:
+        report["deterministic"] = as_json(evaluation.deterministic, success_at)
     if evaluation.against and (gap := evaluation.difference):
         report |= {"against": as_json(evaluation.against, success_at), "difference": gap._asdict()}
     return report

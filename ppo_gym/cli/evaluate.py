@@ -9,7 +9,7 @@ from ppo_gym.cli.flags import Group, parse
 from ppo_gym.cli.train import unescape_stop_strings
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.escapes import for_json_line
-from ppo_gym.recipes.settings import RunSettings, TextSources
+from ppo_gym.recipes.settings import EnvSettings, RunSettings, TextSources
 from ppo_gym.settings import checked
 
 _DESCRIPTION = """\
@@ -59,6 +59,9 @@ def run(args: list[str]) -> None:
         Group("evaluation", _Flags),
         Group("model and task", TextSources, defaults=None, repeated={"reward": str, "tools": str}),
         Group("text episode, for an env's id", TextSettings, defaults=None),
+        Group(
+            "a run's wrappers, if they hold a secret", EnvSettings, ["wrap"], None, {"wrap": str}
+        ),
         Group("sampling, for an env's id", LanguageSettings, _OF_SAMPLING, defaults=None),
         Group("speed, for an env's id", RunSettings, ["num_envs"], defaults=None),
     ]

@@ -10,6 +10,7 @@ from ppo_gym.cli import chat, compare, evaluate, export, resume, stages, train
 from ppo_gym.compute.launch import check_single_process, has_other_hosts, leave_hung_threads
 from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_warnings_plainly
 from ppo_gym.escapes import for_terminal
+from ppo_gym.secrets import hidden_in_errors, redacted
 from ppo_gym.version import __version__
 
 _STAGES = ("sft", "reward-model", "dpo")
@@ -64,7 +65,8 @@ def _run(command: str, *args: str) -> None:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
         if command not in ("train", "resume", *_STAGES):
             check_single_process(f"ppo-gym {command}")
-        with warnings.catch_warnings():
+        redacted(args)  # so that no message shows the secrets in them
+        with warnings.catch_warnings(), hidden_in_errors():
             show_warnings_plainly()
             _COMMANDS[command](list(args))
     except InputError as error:

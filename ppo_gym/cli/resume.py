@@ -7,7 +7,7 @@ import ppo_gym
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli.flags import Group, parse
 from ppo_gym.envs.settings import TextSettings
-from ppo_gym.recipes.settings import DECLARED, RunSettings
+from ppo_gym.recipes.settings import DECLARED, EnvSettings, RunSettings
 from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL, OF_CALLS, check_may_change
 
 _DESCRIPTION = """\
@@ -16,7 +16,9 @@ change to its budget or its learning is recorded. A new budget counts from the r
 
 examples:
   ppo-gym resume runs/a
-  ppo-gym resume runs/a --total-timesteps 2e5 --learning-rate 1e-4"""
+  ppo-gym resume runs/a --total-timesteps 2e5 --learning-rate 1e-4
+  ppo-gym resume runs/a --env-kwargs api_key=$KEY"""
+_SECRETS = ("env_kwargs", "wrap")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ def run(args: list[str]) -> None:
         Group("learning", PPOConfig, CHANGEABLE, defaults=None),
         Group("run", PPOConfig, INCIDENTAL, defaults=None),
         Group("rewards and dialogues", TextSettings, OF_CALLS, defaults=None),
+        Group("secrets, which a run does not store", EnvSettings, _SECRETS, None, {"wrap": str}),
+        Group("secrets of a text task", TextSettings, ["task"], defaults=None),
         Group("speed", RunSettings, ("jobs", "fast_paths"), defaults=None),
     ]
     typed = parse("resume", args, _DESCRIPTION, groups, ["run_dir"], explain_unknown=_explain)

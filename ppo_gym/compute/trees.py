@@ -23,6 +23,14 @@ def leaves(tree: Tree) -> list[Tree]:
     return found
 
 
+def key_paths(tree: Tree) -> list[tuple[object, ...]]:
+    """The keys that lead to each of `leaves`, in the same order."""
+    if not isinstance(tree, dict | tuple):
+        return [()]
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [(key, *path) for key, part in items for path in key_paths(part)]
+
+
 def info_of(env: int, infos: Tree) -> Tree:
     """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
     if isinstance(infos, list):  # under DictInfoToList

@@ -11,6 +11,7 @@ from ppo_gym import limits
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.runs.paths import user_path
+from ppo_gym.secrets import redacted
 from ppo_gym.settings import Values, alternatives, check_names, checked_setting
 
 
@@ -31,32 +32,23 @@ def with_config_file(
     if source is not None:
         settings = _read(user_path(source))
         try:
-            for name, value in known_settings(settings, declared).items():
+            check_settings_exist(settings, declared)
+            for name, value in settings.items():
                 # TOML has no null, so the word stands for it, as on the command line.
                 if value == "None" and NoneType in alternatives(declared[name].type):
                     value = None
                 from_file[name] = check(declared[name], value)
         except InputError as error:
             raise InputError(f"In {source}: {error}") from None
-    own = known_settings(own, declared)
+    check_settings_exist(own, declared)
     return [from_file, {name: check(declared[name], value) for name, value in own.items()}]
 
 
-def known_settings(given: Values, declared: Mapping[str, Field]) -> Values:
-    """A switch may be named as its negative flag is: `no_fast_paths = true`."""
-    known = {}
+def check_settings_exist(given: Values, declared: Mapping[str, Field]) -> None:
     for name, value in given.items():
-        switch = str(name).removeprefix("no_")
-        if name not in declared and switch in declared and declared[switch].type is bool:
-            if switch in given or not isinstance(value, bool):
-                raise InputError(f"Give {name} or {switch}, once, as true or false.")
-            name, value = switch, not value
-        known[name] = value
-    for name, value in known.items():
         if name not in declared and isinstance(value, dict):
             raise InputError(f'There is no section "{name}". Put its settings at the top level.')
-    check_names(known, declared)
-    return known
+    check_names(given, declared)
 
 
 def _read(path: Path) -> Values:
@@ -70,6 +62,7 @@ def _read(path: Path) -> Values:
     try:
         limits.SETTINGS_FILE.check(path.stat().st_size, f"{path} has", "Name a file of settings.")
         text = TextFile(path).read()
+        redacted(text)  # a parser's error may quote it
         settings = tomllib.loads(text) if suffix == ".toml" else yaml.load(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -26,8 +26,8 @@ from ppo_gym.recipes.environments import (
 )
 from ppo_gym.recipes.loading import load
 from ppo_gym.recipes.policy import Policy
-from ppo_gym.recipes.rebuilding import check_is_ppo, rebuild_envs
-from ppo_gym.runs.checkpoints import STATE, WEIGHTS
+from ppo_gym.recipes.rebuilding import HOLD_SECRETS, check_is_ppo, rebuild_envs, with_secrets
+from ppo_gym.runs.checkpoints import STATE, WEIGHTS, Checkpoint
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import LANGUAGE_AGENT
 from ppo_gym.runs.paths import user_path
@@ -41,17 +41,20 @@ class RunTask:
     """A run's held-out episodes, perhaps with other `prompts` or `env_kwargs`."""
 
     def __init__(self, run_dir: str | os.PathLike, changes: Values, trust_code: bool) -> None:
-        if foreign := changes.keys() - {"prompts", "prompt_column", "env_kwargs"}:
+        if foreign := changes.keys() - {"prompts", "prompt_column", "encoding", *HOLD_SECRETS}:
             raise InputError(
                 f"A run is evaluated with its own {name_and_flag(min(foreign))}. To change that, "
                 "export it, and evaluate an env's id with --model."
             )
         self.folder = folder = RunFolder.open(run_dir)
         check_is_ppo(folder)
+        # Other env_kwargs may be tried. The rest only gives the run its secrets again.
+        again = {name: changes.pop(name) for name in ("wrap", "task") if name in changes}
+        with_secrets(folder, again)
         self._changes, self._trust_code = changes, trust_code
         self.plays_every_prompt = "prompts" in changes
         with folder.reading():
-            self.config = PPOConfig(**folder.config["ppo"]).resolved()
+            self.config = PPOConfig(**folder.config["ppo"])
             settings = folder.config["agent"].get("settings", {})
             self.sampling = {name: settings[name] for name in _SAMPLING if name in settings}
 
@@ -94,7 +97,10 @@ class RunTask:
         if env_kwargs:
             changes["env_kwargs"] = (env["kwargs"].get("env_kwargs") or {}) | env_kwargs
         if "prompts" in changes:
-            changes = {"prompt_column": env["settings"]["prompt_column"]} | changes
+            changes = {
+                "prompt_column": env["settings"]["prompt_column"],
+                "encoding": None,
+            } | changes
         if tokenizer is not None:
             changes |= {"tokenizer": tokenizer, "end_tokens": env["kwargs"].get("end_tokens")}
         return changes
@@ -185,22 +191,18 @@ def _check_same_spaces(ours: RunFolder, theirs: RunFolder) -> None:
 
 
 def _of_run(folder: RunFolder, checkpoint: str, tokenizer: str | None) -> Contestant:
-    state = None
     if checkpoint != "start":
         with warnings.catch_warnings(action="ignore"):  # loading it will warn of any damage
-            state = folder.checkpoints.choose(checkpoint, WEIGHTS)
+            folder.checkpoints.choose(checkpoint, WEIGHTS)
 
     def load_run(device: str) -> tuple[Policy, Reference | None]:
-        policy, config = (
-            load(folder.path, device=device, checkpoint=checkpoint),
-            folder.config["ppo"],
-        )
-        if state is None or not (config["kl_coef"] or config["log_kl"]):
+        policy = load(folder.path, device=device, checkpoint=checkpoint)
+        config = folder.config["ppo"]
+        if checkpoint == "start" or not (config["kl_coef"] or config["log_kl"]):
             return policy, None
         reference = Reference(policy.agent)
-        folder.load_reference(
-            reference.tensors, folder.checkpoints.choose(state.iteration, STATE).state()
-        )
+        state = folder.checkpoints.read("last", Checkpoint.state, STATE)
+        folder.load_reference(reference.tensors, state)
         return policy, reference
 
     return Contestant(tokenizer, load_run)

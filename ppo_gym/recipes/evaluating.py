@@ -13,7 +13,7 @@ from ppo_gym.algorithm.agent import device_of
 from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.analysis import verdict
-from ppo_gym.analysis.evaluation import Evaluation, play_held_out
+from ppo_gym.analysis.evaluation import Evaluation, play_held_out, with_deterministic
 from ppo_gym.analysis.video import Camera
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.errors import InputError
@@ -21,11 +21,13 @@ from ppo_gym.recipes.contestants import Contestant, EnvTask, RunTask, Task, cont
 from ppo_gym.recipes.environments import closing_envs
 from ppo_gym.recipes.settings import DECLARED, gather_settings
 from ppo_gym.runs.paths import check_new_file, user_path
+from ppo_gym.secrets import hidden_in_errors
 from ppo_gym.settings import check_names, checked
 
 Location = str | os.PathLike
 
 
+@hidden_in_errors()
 def evaluate(
     run_dir: Location,
     *,
@@ -99,6 +101,7 @@ class _Play:
             evaluation = play_held_out(
                 envs, policy.agent, config, reference, self.seed, self.samples
             )
+            evaluation = with_deterministic(evaluation, envs, policy.agent, config, self.seed)
         if camera:
             act = partial(policy.predict, deterministic=config.eval_deterministic)
             try:

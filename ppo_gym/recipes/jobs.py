@@ -22,6 +22,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from ppo_gym.compute.launch import check_single_process, leave_hung_threads
 from ppo_gym.errors import InputError, brief, show_warnings_plainly
+from ppo_gym.secrets import hidden_in_errors
 
 T = TypeVar("T")
 
@@ -157,7 +158,8 @@ def _work(file: Path) -> None:
         threading.Thread(target=stop_with_parent, daemon=True).start()
         job, envs = cloudpickle.loads(file.read_bytes())
         gym.registry.update({spec.id: spec for spec in envs})
-        result = job()
+        with hidden_in_errors():
+            result = job()
     except BaseException as error:
         if not isinstance(error, InputError | OSError | KeyboardInterrupt):
             traceback.print_exc()

@@ -11,6 +11,7 @@ from ppo_gym.recipes.speaking import Speaker
 from ppo_gym.runs.checkpoints import WEIGHTS
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.spaces import space_from_json
+from ppo_gym.training.parent import check_same_policy, load_start_from_parent
 
 _IN_A_SCRIPT = "Build it again there, and call ppo_gym.load(run_dir, agent=agent)."
 
@@ -32,18 +33,19 @@ def load(
     folder = RunFolder.open(run_dir)
     choose_device(device)  # to refuse it before a large model loads
     check_is_ppo(folder)
-    chosen, parent = None, folder.config.get("parent")
     if checkpoint != "start":
-        chosen = folder.checkpoints.choose(checkpoint, WEIGHTS)  # before a large model loads
-    elif parent:
-        return load(parent["run_dir"], agent, device, parent["iteration"], trust_code=trust_code)
+        folder.checkpoints.choose(checkpoint, WEIGHTS)  # likewise
     with folder.reading():
         action_space = space_from_json(folder.config["env"]["action_space"])
         observation_space = space_from_json(folder.config["env"]["observation_space"])
         if agent is None:
             agent = rebuild_agent(folder, _IN_A_SCRIPT)
-    if chosen is not None:
-        chosen.load(WEIGHTS, trained_tensors(module_of(agent)))
+        check_same_policy(folder, AgentHooks.of(agent).describe().get("settings", {}))
+    tensors = trained_tensors(module_of(agent))
+    if checkpoint != "start":
+        folder.checkpoints.read(checkpoint, lambda x: x.load(WEIGHTS, tensors), WEIGHTS)
+    elif not folder.load_start(tensors) and "parent" in folder.config:
+        load_start_from_parent(folder, agent)
     module_of(agent).to(choose_device(device, AgentHooks.of(agent).prefers_cpu)).eval()
     speaks = "tokenizer" in folder.config["env"]["settings"] and hasattr(agent, "tokenizer")
     speaker = Speaker.of_run(agent, folder, trust_code) if speaks else None

@@ -9,16 +9,19 @@ from ppo_gym import agents
 from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.envs.settings import TextSettings
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, excerpt
 from ppo_gym.models.revisions import pinned
 from ppo_gym.recipes.environments import find_spec, is_text_env, make_envs, try_a_step
 from ppo_gym.recipes.trust import check_env_is_harmless
+from ppo_gym.recipes.wrapping import NamedWrapper
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
-from ppo_gym.runs.recorded import what_changed
+from ppo_gym.runs.recorded import READ_BY_MODEL, what_changed
 from ppo_gym.runs.spaces import space_from_json
+from ppo_gym.secrets import MARKER, redacted
 from ppo_gym.settings import Values, name_and_flag
 
+HOLD_SECRETS = ("env_kwargs", "wrap", "task")
 _FINGERPRINTS = {
     "held_out_fingerprint": "other ones would be held out. Put the original file back.",
     "reward_fingerprints": (
@@ -34,6 +37,43 @@ def check_is_ppo(folder: RunFolder) -> None:
     if (folder.path.absolute().parent / "config.json").exists():
         raise InputError(f"{folder.path} is no PPO run. Its model is in the folder above it.")
     raise InputError(f"{folder.path} is no PPO run, and has written no model yet. Resume it.")
+
+
+def with_secrets(folder: RunFolder, given: Values) -> None:
+    """Puts secrets back into the env's arguments in `folder.config`, from settings that are given
+    again. Nothing but their secrets may differ from what the run recorded."""
+    kwargs = folder.config["env"]["kwargs"]
+    is_text = "tokenizer" in folder.config["env"]["settings"]
+    own = (kwargs.get("env_kwargs") or {}) if is_text else kwargs
+    places = [(own, key, value) for key, value in (given.get("env_kwargs") or {}).items()]
+    if "task" in given:
+        places.append((kwargs, "task", given["task"]))
+    if "wrap" in given:
+        named = [str(NamedWrapper.parse(x)) for x in given["wrap"]]
+        by_record = {redacted(x): x for x in named}
+        wrappers = [by_record.pop(redacted(x), x) for x in kwargs.get("wrappers", ())]
+        places.append((kwargs, "wrappers", wrappers + list(by_record.values())))
+    for arguments, key, value in places:
+        then, now = redacted({key: arguments.get(key)})[key], redacted({key: value})[key]
+        if then != now:
+            raise InputError(
+                f"{folder.path} keeps its {key}, which is {excerpt(then)} and not {excerpt(now)}. "
+                "Only a secret may be another. To change more, start a new run from this one with "
+                "init_from (--init-from)."
+            )
+        arguments[key] = value
+
+
+def _check_has_secrets(folder: RunFolder, kwargs: Values) -> None:
+    for key, value in (kwargs | (kwargs.get("env_kwargs") or {})).items():
+        if key not in (*READ_BY_MODEL, "env_kwargs") and MARKER in str(value):
+            flag = {"wrappers": "--wrap ...", "task": "--task ..."}.get(
+                key, f"--env-kwargs {key}=..."
+            )
+            raise InputError(
+                f"{folder.path} was given a secret, which no run stores: {key} is "
+                f"{excerpt(value)}. Give it again, with {flag} or the keyword of that name."
+            )
 
 
 def rebuild_envs(
@@ -55,6 +95,7 @@ def rebuild_envs(
     if not trust_code:
         check_env_is_harmless(folder)
     kwargs = dict(env["kwargs"])
+    _check_has_secrets(folder, kwargs | (overrides or {}))
     of_text = TextSettings.among(changes or {})
     if is_text_env(find_spec(env["id"])):
         kwargs |= of_text | _as_it_was(folder.config) | {"trust_code": trust_code}
@@ -84,6 +125,8 @@ def _as_it_was(config: Values) -> Values:
     tokenizer = env["settings"]["tokenizer"]
     if agent.get("commit") and tokenizer == agent["settings"]["model"]:
         kwargs["tokenizer"] = pinned(tokenizer, agent["commit"])
+    if env["kwargs"].get("prompts") is not None:
+        kwargs["data_version"] = env["settings"].get("data_version", 1)
     return kwargs
 
 
@@ -94,8 +137,6 @@ def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None =
     if fast_paths is not None:
         settings["fast_paths"] = fast_paths
     if recorded["class"] == MLP_AGENT:
-        if "grids" not in settings:
-            settings["grids"] = False
         observation_space = space_from_json(env["observation_space"])
         return agents.MLPAgent(observation_space, space_from_json(env["action_space"]), **settings)
     if recorded["class"] != LANGUAGE_AGENT or not (settings["model"] and settings["tokenizer"]):

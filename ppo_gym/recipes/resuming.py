@@ -2,31 +2,34 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium as gym
 
-from ppo_gym.algorithm.config import BUDGETS, PPOConfig, merge_layers
+from ppo_gym.algorithm.advantages import ESTIMATORS
+from ppo_gym.algorithm.config import PPOConfig, merge_layers
+from ppo_gym.algorithm.declarations import needs_of
 from ppo_gym.algorithm.losses import SURROGATES
 from ppo_gym.envs.suites import suite_of
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.revisions import pinned
 from ppo_gym.ppo import PPO
-from ppo_gym.recipes.config_files import known_settings
+from ppo_gym.recipes.config_files import check_settings_exist
 from ppo_gym.recipes.environments import close_envs, held_out_envs
 from ppo_gym.recipes.jobs import run_jobs
-from ppo_gym.recipes.rebuilding import rebuild_agent, rebuild_envs
+from ppo_gym.recipes.rebuilding import HOLD_SECRETS, rebuild_agent, rebuild_envs, with_secrets
 from ppo_gym.recipes.settings import DECLARED
 from ppo_gym.recipes.trust import check_files_are_its_own
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.names import ESTIMATOR, recorded_name
+from ppo_gym.runs.names import recorded_name
 from ppo_gym.runs.paths import STAGE_RUN, user_path
 from ppo_gym.runs.recorded import OF_CALLS, check_may_change
+from ppo_gym.secrets import hidden_in_errors
 from ppo_gym.settings import Values, checked, checked_setting, name_and_flag
 from ppo_gym.supervised.settings import SETTINGS, StageSettings
 from ppo_gym.training.callbacks import Callback
@@ -35,11 +38,13 @@ from ppo_gym.training.ppo_run import Result
 if TYPE_CHECKING:
     from ppo_gym.supervised.commands import Result as StageResult
 
+F = TypeVar("F")
+
 _IN_A_SCRIPT = "Resume it there, with .train(resume=True)."
-_LEFT_OUT_IF_NONE = (*BUDGETS, "epochs", "checkpoint_every", "micro_batch_size", "device")
 _DECLARED = {declared.name: declared for declared in fields(StageSettings)} | DECLARED
 
 
+@hidden_in_errors()
 def resume(
     run_dir: str | os.PathLike,
     *,
@@ -52,8 +57,9 @@ def resume(
 
     `changes` are a new budget (`total_timesteps`, `num_iterations`, or a stage's `epochs`), which
     counts from the run's start, and such settings as `learning_rate` and `kl_coef`. The run records
-    them. Code that the run names is imported only with `trust_code`. A folder of seeds is resumed
-    whole, `jobs` at a time, and gives a list.
+    them. It stores no secret, so give those again, in `env_kwargs`, `wrap` or `task`. Code that the
+    run names is imported only with `trust_code`. A folder of seeds is resumed whole, `jobs` at a
+    time, and gives a list.
     """
     changes = _checked(changes)
     path = user_path(run_dir)
@@ -70,13 +76,10 @@ def resume(
 
 
 def _checked(changes: Values) -> Values:
-    changes = known_settings(changes, _DECLARED)
-    for name in changes:
+    check_settings_exist(changes, _DECLARED)
+    for name in changes.keys() - set(HOLD_SECRETS):
         check_may_change(name)
-    given = {
-        name: x for name, x in changes.items() if x is not None or name not in _LEFT_OUT_IF_NONE
-    }
-    return {name: checked_setting(_DECLARED[name], value) for name, value in given.items()}
+    return {name: checked_setting(_DECLARED[name], value) for name, value in changes.items()}
 
 
 def _resume(
@@ -90,7 +93,7 @@ def _resume(
     is_ppo = "ppo" in folder.config
     own = [*StageSettings.names()]
     if is_ppo:
-        own = [*PPOConfig.names(), "fast_paths", *OF_CALLS]
+        own = [*PPOConfig.names(), "fast_paths", *OF_CALLS, *HOLD_SECRETS]
     if foreign := [name for name in changes if name not in own]:
         budget = "--total-timesteps or --num-iterations" if is_ppo else "--epochs"
         raise InputError(
@@ -112,21 +115,26 @@ def _resume_ppo(
             if parent and not folder.checkpoints.all():
                 init_from = Path(parent["run_dir"], "checkpoints", str(parent["iteration"]))
             here = {"run_dir": folder.path, "init_from": init_from, "quiet": False}
-            config = PPOConfig(
-                **merge_layers([recorded, here, PPOConfig.among(changes)])
-            ).resolved()
-            _check_built_in(folder, config)
+            loss = _built_in(folder, "policy_loss", SURROGATES)
+            advantage = _built_in(folder, "advantage", ESTIMATORS)
+            config = PPOConfig(**merge_layers([recorded, here, PPOConfig.among(changes)]))
+            config = config.resolved(estimator=needs_of(advantage), loss=needs_of(loss))
             folder.check_reference_for(recorded, vars(config))
-
-            envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT, changes)
-            opened.callback(close_envs, envs)
             held_out = folder.config["eval_env"]
+            if held_out and not held_out["follows_from_env"]:
+                raise InputError(
+                    f"The eval_envs of {folder.path} were built in a script. {_IN_A_SCRIPT}"
+                )
+
+            with_secrets(folder, changes)
+            of_run = {name: x for name, x in changes.items() if name not in HOLD_SECRETS}
+            envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT, of_run)
+            opened.callback(close_envs, envs)
             eval_envs = held_out and held_out_envs(envs, config.eval_episodes, held_out["num_envs"])
             if eval_envs:
                 opened.callback(close_envs, eval_envs)
             agent = rebuild_agent(folder, _IN_A_SCRIPT, changes.get("fast_paths"))
-        ppo = PPO(envs, agent, config, eval_envs=eval_envs)
-        ppo.parent, ppo.config = parent, replace(config, init_from=recorded.get("init_from"))
+        ppo = PPO(envs, agent, config, eval_envs=eval_envs, policy_loss=loss, advantage=advantage)
         return ppo.train(resume=True, callbacks=callbacks, allow_changes=True)
 
 
@@ -148,8 +156,8 @@ def _resume_stage(
             f"The data of {folder.path} was built in a script. Resume it there, with resume=True."
         )
     if not trust_code:
-        read = partial(read_examples, pinned(model, revision), data, eval_data, settings)
         recorded = folder.config["data"]["fingerprint"]
+        read = partial(read_examples, pinned(model, revision), data, eval_data, settings, recorded)
         check_files_are_its_own(folder, lambda: read().fingerprint(recorded) == recorded)
     out, own_name = os.path.split(os.path.abspath(folder.path))
     if own_name != STAGE_RUN:
@@ -161,17 +169,12 @@ def _resume_stage(
     return run_stage(name, model, data, out, resume=True, allow_changes=True, **options)
 
 
-def _check_built_in(folder: RunFolder, config: PPOConfig) -> None:
-    built_in = {
-        "policy_loss": recorded_name(SURROGATES[config.surrogate]),
-        "advantage": ESTIMATOR.format(name=config.advantage),
-    }
-    for name, function in built_in.items():
-        if folder.config[name] != function:
-            raise InputError(
-                f"The {name} of {folder.path} ({folder.config[name]}) is from a script, and a run "
-                f"folder holds no code. {_IN_A_SCRIPT}"
-            )
-    held_out = folder.config["eval_env"]
-    if held_out and not held_out["follows_from_env"]:
-        raise InputError(f"The eval_envs of {folder.path} were built in a script. {_IN_A_SCRIPT}")
+def _built_in(folder: RunFolder, name: str, functions: Mapping[str, F]) -> F:
+    """The loss or the estimator that the run names."""
+    by_name = {recorded_name(function): function for function in functions.values()}
+    if folder.config[name] not in by_name:
+        raise InputError(
+            f"The {name} of {folder.path} ({folder.config[name]}) is from a script, and a run "
+            f"folder holds no code. {_IN_A_SCRIPT}"
+        )
+    return by_name[folder.config[name]]

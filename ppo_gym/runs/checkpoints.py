@@ -1,11 +1,13 @@
 """The checkpoints of a run. Each is a folder, named for its iteration, that is whole or absent."""
 
 import json
+import os
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -17,6 +19,8 @@ from ppo_gym.settings import Values
 
 WEIGHTS, OPTIMIZER, STATE = "agent.safetensors", "optimizer.safetensors", "state.json"
 _CHECKSUMS = "checksums.json"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,19 @@ class Checkpoints:
 
     def choose(self, which: str | int, *files: str) -> Checkpoint:
         """The last that has `files` whole, the best by evaluation, or the one of an iteration."""
+        return self.read(which, lambda checkpoint: checkpoint, *files)
+
+    def read(self, which: str | int, reader: Callable[[Checkpoint], T], *files: str) -> T:
+        """Chooses and reads. A run that is training may prune it meanwhile, and has a newer one."""
+        while True:
+            there = self.all()
+            try:
+                return reader(self._choose(which, *files))
+            except (InputError, OSError):
+                if self.all() == there:
+                    raise
+
+    def _choose(self, which: str | int, *files: str) -> Checkpoint:
         checkpoints = self.all()
         if not checkpoints:
             self.check_none_lost()
@@ -143,6 +160,8 @@ class Checkpoints:
                     message = f"Damaged: {', '.join(damaged)}. Using {checkpoint.path} instead."
                     warnings.warn(message, InputWarning, stacklevel=1)
                 return checkpoint
+            if not os.path.lexists(checkpoint.path):  # pruned, and not damaged
+                return self._last_whole(*files)
             damaged.append(str(checkpoint.path))
         raise InputError(
             f"Every checkpoint in {self._folder} is damaged. Restore one, or train in a new folder."

@@ -16,12 +16,15 @@ from ppo_gym import writing
 from ppo_gym.compute import ranks
 from ppo_gym.errors import InputError, InputWarning, brief, excerpt
 from ppo_gym.runs import inputs, storage
-from ppo_gym.runs.checkpoints import Checkpoints
+from ppo_gym.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from ppo_gym.runs.format import FORMAT_VERSION, read_config
+from ppo_gym.runs.parts import after_resume
 from ppo_gym.runs.paths import (
     LOCK,
+    REFERENCE,
     RUN_FILES,
     STAGE_RUN,
+    START,
     UNSAVED,
     WRITTEN_IN_PLACE,
     check_free,
@@ -35,6 +38,7 @@ from ppo_gym.runs.recorded import (
     own_name,
     short_settings,
     what_changed,
+    without_secrets,
 )
 from ppo_gym.settings import Values
 
@@ -43,7 +47,7 @@ class RunFolder:
     def __init__(self, path: Path, config: Values) -> None:
         self.path, self.config = path, config
         self.checkpoints = Checkpoints(path)
-        self.reference = path / "reference.safetensors"
+        self.start, self.reference = path / START, path / REFERENCE
         self.is_new = False
         self._changes: list[Values] = []  # of this resume, until they are recorded
         self._lock = FileLock(path / LOCK, blocking=False)
@@ -53,7 +57,9 @@ class RunFolder:
         """To read."""
         path = user_path(run_dir)
         path = path / STAGE_RUN if (path / STAGE_RUN / "config.json").is_file() else path
-        return cls(path, inputs.relocated(read_config(path), path))
+        config = inputs.relocated(read_config(path), path)
+        without_secrets(config)  # the first two releases stored them, and no message may show them
+        return cls(path, config)
 
     @classmethod
     def claim(
@@ -173,6 +179,7 @@ class RunFolder:
         """Refuses settings that the recorded run cannot go on with."""
         if "parent" in recorded and self.checkpoints.all():  # they hold all that it gave
             self.config.setdefault("parent", recorded["parent"])
+            self.config["ppo"]["init_from"] = recorded["ppo"].get("init_from")
         # In a copy of the project, the script names the copies of the files.
         still_differing = differences(inputs.relocated(recorded, self.path), self.config)
         for name, (then, now) in differences(recorded, self.config).items():
@@ -201,6 +208,8 @@ class RunFolder:
         self.warn_of_changed_files(inputs.relocated(recorded, self.path))
         kept = ("versions", "git_commit", "changes", "parent")
         self.config |= {name: recorded[name] for name in kept if name in recorded}
+        if "parts" in self.config:
+            self.config["parts"] = after_resume(recorded.get("parts"), self.config["parts"])
 
     def warn_of_changed_files(self, recorded: Values) -> None:
         """They may have been mended, as a reward that raised is, or only saved again."""
@@ -209,6 +218,27 @@ class RunFolder:
                 f"{path} has changed since {self.path} last trained, and is used as it is now."
             )
             warnings.warn(message, InputWarning, stacklevel=1)
+
+    def checksums(self, state: Values | None) -> Values:
+        """Of the weights that are saved once, for a checkpoint's `state`. It keeps those it has."""
+        files = {"start_checksum": self.start, "reference_checksum": self.reference}
+        return {
+            name: (state or {}).get(name) or (storage.checksum(file) if file.is_file() else None)
+            for name, file in files.items()
+        }
+
+    def load_start(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether the run kept its first weights, which those of the first two releases did not."""
+        state = (
+            self.checkpoints.read("last", Checkpoint.state, STATE) if self.checkpoints.all() else {}
+        )
+        recorded = state.get("start_checksum")
+        if recorded is None and not self.start.exists():
+            return False
+        if self.start.is_file() and recorded not in (None, storage.checksum(self.start)):
+            raise InputError(f"{self.start} is damaged. Restore it, or choose another checkpoint.")
+        storage.read_tensors(tensors, self.start)
+        return True
 
     def load_reference(self, tensors: Mapping[str, Tensor], state: Values) -> None:
         """`state` is a checkpoint's. One of format version 1 has no checksum of the reference."""

@@ -13,15 +13,13 @@ from ppo_gym.settings import Values
 FORMAT_VERSION = 2
 
 # A setting that is added needs no new version. Its row here has the value that runs had without it.
-_ADDED: dict[str, Values] = {
-    "ppo": {
-        **dict.fromkeys(("stop_at_return", "lr_schedule", "critic_learning_rate", "dual_clip")),
-        **dict.fromkeys(("critic_lambda", "adaptive_lambda", "reward_bound")),
-        **{"recompute_advantages": False, "mask_truncated": False, "surrogate": "clip"},
-        **{"warmup_iterations": 0, "refill_groups": 0, "weight_decay": 0.0},
-        **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},
-    }
+_ADDED_TO_PPO: Values = {
+    **dict.fromkeys(("stop_at_return", "dual_clip", "critic_lambda", "adaptive_lambda")),
+    **{"recompute_advantages": False, "mask_truncated": False, "surrogate": "clip"},
+    **{"warmup_iterations": 0, "refill_groups": 0, "weight_decay": 0.0, "reward_bound": None},
+    **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},
 }
+_ADDED_TO_MLP: Values = {"grids": False, "action_mask": False, "scale_actions": False}
 
 Shape = type | UnionType | dict[str, "Shape"] | list["Shape"]
 _PPO: dict[str, Shape] = {
@@ -73,10 +71,22 @@ def read_config(run_dir: Path) -> Values:
     _check_shape(config, (_STAGE if "stage" in config else _PPO) | optional, path)
     if version == 1:
         config = _from_version_1(config, run_dir)
-    for section, added in _ADDED.items():
-        if section in config:
-            config[section] = added | config[section]
+    if "ppo" in config:
+        config["ppo"] = _without_aliases(_ADDED_TO_PPO | config["ppo"], path)
+        settings = config["agent"].get("settings")
+        if isinstance(settings, dict) and {"hidden_sizes", "norm_obs"} <= settings.keys():
+            config["agent"]["settings"] = _ADDED_TO_MLP | settings  # of MLPAgent, or a subclass
     return config
+
+
+def _without_aliases(ppo: Values, path: Path) -> Values:
+    """Both releases stored the schedule and the critic's rate under two names each."""
+    anneals, critic_rate = ppo.pop("anneal_lr", True), ppo.pop("critic_learning_rate", None)
+    ppo["lr_schedule"] = ppo.get("lr_schedule") or ("linear" if anneals else "constant")
+    if critic_rate and ppo.get("learning_rate"):
+        _check_shape([critic_rate, ppo["learning_rate"]], [float], path, "critic_learning_rate")
+        ppo["critic_rate_factor"] = critic_rate / ppo["learning_rate"]
+    return ppo
 
 
 def _from_version_1(config: Values, run_dir: Path) -> Values:

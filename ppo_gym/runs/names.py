@@ -7,7 +7,6 @@ from functools import partial
 
 MLP_AGENT = "ppo_gym.agents.mlp.MLPAgent"
 LANGUAGE_AGENT = "ppo_gym.agents.language.LanguageAgent"
-ESTIMATOR = "ppo_gym.algorithm.advantages.{name}"
 
 _RECORDED = {  # by where the code is today
     "ppo_gym.agents.control.mlp.MLPAgent": MLP_AGENT,

@@ -10,14 +10,16 @@ from ppo_gym.errors import InputError
 ACTIONS = "actions.{rank}.bin"
 ADVANTAGES, EPISODES, LOCK = "advantages.html", "episodes.jsonl", ".lock"
 METRICS, TRACKER_ID = "ppo-gym-curves.csv", "{tracker}-run-id.json"
+HPARAMS, TRACKER_SENT = "config.tfevents", "{tracker}-sent.json"
 STAGE_RUN = "run"  # inside a model's folder, whose own config.json is transformers'
 EXPORTED, SUPERSEDED = "exported.json", "superseded-{number}.zip"
+START, REFERENCE = "start.safetensors", "reference.safetensors"
 UNSAVED = ".unsaved"  # there from the start of a run until its first checkpoint
 EVENTS = "events.out.tfevents.*"
 JOURNAL_FILES = (EVENTS, ACTIONS.format(rank="*"), EPISODES)
 RUN_FILES = (
-    *("config.json", "checkpoints", "reference.safetensors", ADVANTAGES, METRICS),
-    *(TRACKER_ID.format(tracker="*"), *JOURNAL_FILES),
+    *("config.json", "checkpoints", START, REFERENCE, ADVANTAGES, METRICS),
+    *(HPARAMS, TRACKER_ID.format(tracker="*"), TRACKER_SENT.format(tracker="*"), *JOURNAL_FILES),
 )
 WRITTEN_IN_PLACE = ("checkpoints", "wandb", LOCK, METRICS, *JOURNAL_FILES)
 

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import zlib
 
 from ppo_gym.errors import InputError
+from ppo_gym.secrets import redacted
 from ppo_gym.settings import Values, name_and_flag
 
 # Of a text env: how its rewards and dialogues are called.
@@ -28,10 +30,10 @@ CHANGEABLE = (
 _NOT_SETTINGS = {
     *("format_version", "versions", "git_commit", "eval_env", "env.rebuildable", "ranks"),
     *("run_dir", "out", "init_from", "parent.iteration", "parent.steps", "changes"),
-    *("location", "inputs"),
+    *("location", "inputs", "parts"),
     # Other entries say what these came to.
     *("agent.settings.revision", "revision", "env.kwargs.end_tokens", "env.kwargs.tokenizer"),
-    "env.kwargs.trust_code",
+    *("env.kwargs.trust_code", "env.kwargs.data_version", "env.settings.data_version"),
     *("agent.precision", "reward_device", *INCIDENTAL),
 }
 _FINGERPRINTS = {  # what each is of, and the settings that name that
@@ -44,6 +46,14 @@ _FINGERPRINTS = {  # what each is of, and the settings that name that
     "held_out_fingerprint": ("its held-out prompts have", "prompts", "eval_prompts"),
     "rows_fingerprint": ("the rows of its prompts have", "prompts", "eval_prompts"),
 }
+# The model reads these, so they are no credentials, whatever they look like.
+READ_BY_MODEL = (
+    *("prompts", "eval_prompts", "system_prompt", "chat_template_kwargs"),
+    *("choices", "stop_strings"),
+)
+# Lists of text that are settings. Any other is a script's data.
+_LISTS_OF_NAMES = ("wrappers", "reward", "rewards", "tools", "choices", "stop_strings")
+_MOST_ITEMS, _LONGEST_TEXT = 32, 2000  # of a setting: more is data
 _SECTION = re.compile(r"^(ppo|settings|env|agent)\.(settings\.|kwargs\.)?")
 _PLAYED_IN_TEXT = "ppo_gym/Gymnasium-v0"
 _SHORT_NAMES = {"env.id": "env_id", "parent.run_dir": "init_from"}
@@ -52,14 +62,57 @@ _OWN_SECTION = re.compile(
 )
 
 
-def settings_of(config: Values, prefix: str = "") -> Values:
-    """What decides the result, by dotted name."""
+def without_secrets(config: Values) -> Values:
+    """They can stand wherever a user's own arguments do: with the env, and with the agent."""
+
+    def cleaned(section: Values) -> Values:
+        return section | redacted({k: x for k, x in section.items() if k not in READ_BY_MODEL})
+
+    config = dict(config)
+    for part in config.keys() & {"env", "agent"}:
+        config[part] = entries = dict(config[part])
+        for name, value in entries.items():
+            if name in ("kwargs", "settings") and isinstance(value, dict):
+                entries[name] = cleaned(value)
+            elif not name.endswith("_space"):
+                entries |= redacted({name: value})
+    return config
+
+
+def settings_of(config: Values) -> Values:
+    """What decides the result, by dotted name. It holds no secret, and no data."""
+    return _flattened(without_secrets(config), "")
+
+
+def _flattened(values: Values, prefix: str) -> Values:
     flat: Values = {}
-    for key, value in config.items():
+    for key, value in values.items():
         name = prefix + key
-        if own_name(name) not in _NOT_SETTINGS:
-            flat |= settings_of(value, f"{name}.") if isinstance(value, dict) else {name: value}
+        if own_name(name) in _NOT_SETTINGS:
+            continue
+        if _is_data(name, value):
+            checksum = zlib.crc32(json.dumps(value, sort_keys=True).encode())
+            flat[name] = f"data of length {len(value):,}, checksum {checksum:08x}"
+        elif isinstance(value, dict):
+            flat |= _flattened(value, f"{name}.")
+            if key == "spaces":  # the weights follow the order of a Dict's keys
+                flat[name] = list(value)
+        else:
+            flat[name] = value
     return flat
+
+
+def _is_data(name: str, value: object) -> bool:
+    """Among the arguments that a script gave its env or its agent."""
+    if not re.match(r"(env|agent)\.(kwargs|settings)\.", name):
+        return False
+    if name.split(".", 2)[2] in (*_LISTS_OF_NAMES, "system_prompt"):
+        return False
+    if isinstance(value, list):
+        return len(value) > _MOST_ITEMS or not all(isinstance(x, int | float) for x in value)
+    if isinstance(value, dict):
+        return len(value) > _MOST_ITEMS or name.endswith((".prompts", ".eval_prompts"))
+    return isinstance(value, str) and len(value) > _LONGEST_TEXT
 
 
 def short_settings(config: Values) -> Values:
@@ -88,6 +141,8 @@ def short_settings(config: Values) -> Values:
 def differences(then: Values, now: Values) -> dict[str, tuple[object, object]]:
     """Among what decides the result. A setting that a later release added is no difference."""
     old, new = settings_of(then), settings_of(now)
+    for name in ("ppo.advantage", "ppo.surrogate"):  # the functions' names say what they came to
+        old.pop(name, None)
     added = [x for x in new if x.startswith(("env.kwargs.", "parent."))]
     return {
         name: (old.get(name), new.get(name))

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,19 +31,27 @@ def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
 
 
 @torch.no_grad()
-def read_tensors(tensors: Mapping[str, Tensor], path: Path, skip: Collection[str] = ()) -> None:
+def read_tensors(
+    tensors: Mapping[str, Tensor],
+    path: Path,
+    skip: Collection[str] = (),
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None,
+) -> None:
     """Fill `tensors` from the file, or change none. Either may have or lack the names in `skip`."""
-    shapes = tensor_shapes(path)
-    names = sorted({*tensors, *shapes}.difference(skip))
-    for name in names:
-        if name not in tensors or shapes.get(name) != tensors[name].shape:
-            raise InputError(
-                f'{path} does not fit this agent: they differ at "{name}". Build the agent as it '
-                "was built for training, on an env with the same spaces."
-            )
     with _opened(path) as file:
+        stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (mapped)
+        stored = convert(stored) if convert else stored
+        names = sorted({*tensors, *stored}.difference(skip))
         for name in names:
-            local_shard(tensors[name]).copy_(shard_of(file.get_tensor(name), like=tensors[name]))
+            if not (
+                name in tensors and name in stored and stored[name].shape == tensors[name].shape
+            ):
+                raise InputError(
+                    f'{path} does not fit this agent: they differ at "{name}". Build the agent as '
+                    "it was built for training, on an env with the same spaces."
+                )
+        for name in names:
+            local_shard(tensors[name]).copy_(shard_of(stored[name], like=tensors[name]))
 
 
 @contextmanager

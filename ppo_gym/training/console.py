@@ -53,12 +53,19 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
         f"Mean return of {len(episodes)} held-out episodes{repeats}, with its standard error:",
     ]
     for name, evaluation in evaluations.items():
-        mean, error = _number(evaluation.mean_return), _number(evaluation.standard_error)
         kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
-        margin = f" +/- {error}" if len(episodes) > 1 else ""
         left_out = f"   {evaluation.left_out} left out" if evaluation.left_out else ""
-        lines.append(f"  {name:<8}{mean:>7}{margin}{kl}{left_out}")
+        lines.append(f"  {name:<8}{_score(evaluation)}{kl}{left_out}")
+        if evaluation.deterministic:
+            lines.append(
+                f"  {'':<8}{_score(evaluation.deterministic)}   deterministic, as in an export"
+            )
     return "\n".join(lines + _side_by_side(evaluations))
+
+
+def _score(evaluation: Evaluation) -> str:
+    margin = f" +/- {_number(evaluation.standard_error)}" if len(evaluation.episodes) > 1 else ""
+    return f"{_number(evaluation.mean_return):>7}{margin}"
 
 
 def _side_by_side(evaluations: dict[str, Evaluation]) -> list[str]:

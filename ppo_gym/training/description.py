@@ -4,15 +4,19 @@ import json
 import os
 import platform
 import subprocess
+from collections.abc import Sequence
 from importlib import metadata
 
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import AgentHooks
+from ppo_gym.algorithm.config import ALIASES
 from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.compute import ranks
 from ppo_gym.runs.names import recorded_name
+from ppo_gym.runs.parts import describe_parts
+from ppo_gym.runs.recorded import without_secrets
 from ppo_gym.runs.spaces import space_to_json
 from ppo_gym.settings import Values
 from ppo_gym.training.trainer import Trainer
@@ -21,16 +25,24 @@ from ppo_gym.version import __version__
 _LIBRARIES = ("torch", "gymnasium", "numpy", "transformers")
 
 
-def describe_run(ppo: Trainer) -> Values:
+def describe_run(ppo: Trainer, callbacks: Sequence[object] = ()) -> Values:
     agent = ppo.agent
     description: Values = {
-        "ppo": vars(ppo.config),
+        "ppo": {name: x for name, x in vars(ppo.config).items() if name not in ALIASES},
         "ranks": ranks.world_size(),
         "policy_loss": ppo.policy_loss,
         "advantage": ppo.advantage,
         "env": _describe_envs(ppo.envs),
         "eval_env": ppo.eval_envs and _describe_eval_envs(ppo.eval_envs, ppo.envs),
         "agent": {"class": type(agent), **AgentHooks.of(agent).describe()},
+        "parts": describe_parts(
+            agent=agent,
+            policy_loss=ppo.policy_loss,
+            advantage=ppo.advantage,
+            envs=ppo.envs,
+            eval_envs=ppo.eval_envs,
+            callbacks=callbacks,
+        ),
     }
     if ppo.parent:
         description["parent"] = ppo.parent
@@ -38,7 +50,7 @@ def describe_run(ppo: Trainer) -> Values:
 
 
 def with_provenance(description: Values) -> Values:
-    """As plain JSON, with the versions of the code that ran."""
+    """As plain JSON without secrets, with the versions of the code that ran."""
     description = description | {
         "versions": {
             "ppo-gym": __version__,
@@ -47,7 +59,7 @@ def with_provenance(description: Values) -> Values:
         },
         "git_commit": _git_commit(),
     }
-    return json.loads(json.dumps(description, default=_name_of, skipkeys=True))
+    return without_secrets(json.loads(json.dumps(description, default=_name_of, skipkeys=True)))
 
 
 def _describe_envs(envs: VectorEnv) -> Values:

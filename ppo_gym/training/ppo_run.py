@@ -3,21 +3,19 @@
 import time
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_gym.algorithm.agent import module_of
 from ppo_gym.algorithm.buffer import Episode
-from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.analysis.evaluation import Evaluation
+from ppo_gym.analysis.evaluation import Evaluation, with_deterministic
 from ppo_gym.compute import ranks
 from ppo_gym.compute.sharding import full_tensors
+from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.format import read_config
-from ppo_gym.runs.paths import user_path
+from ppo_gym.secrets import hidden, hidden_in_errors
 from ppo_gym.settings import Values, name_and_flag
 from ppo_gym.training import console
 from ppo_gym.training.callbacks import (
@@ -57,6 +55,7 @@ class Result:
     """A callback or `stop_at_return` ended it before its budget was spent."""
 
 
+@hidden_in_errors()
 def train(
     ppo: Trainer,
     reports: Iterable[Report],
@@ -64,13 +63,11 @@ def train(
     callbacks: Sequence[Callback[Report]],
     allow_changes: bool,
 ) -> Result:
-    if resume and not allow_changes:
-        _keep_usual_epsilon(ppo)
     config, started = ppo.config, time.perf_counter()
     callbacks = checked_callbacks(callbacks)
     if ppo.iteration and not resume:
         raise InputError("This PPO has already trained. Make a new one, or pass resume=True.")
-    folder = RunFolder.claim(config.run_dir, describe_run(ppo), resume, allow_changes)
+    folder = RunFolder.claim(config.run_dir, describe_run(ppo, callbacks), resume, allow_changes)
     with open_session(folder, module_of(ppo.agent), ppo.learner.optimizer, config) as session:
         run = _Run(ppo, session)
         has_work = ppo.progress < 1 and not run.recent.has_reached_target
@@ -101,19 +98,6 @@ def train(
     return result
 
 
-def _keep_usual_epsilon(ppo: Trainer) -> None:
-    """A script that takes a preset may now get another epsilon than its run began with."""
-    run_dir, usual = ppo.config.run_dir, PPOConfig().resolved().adam_epsilon
-    if run_dir is None or ppo.config.adam_epsilon == usual:
-        return
-    with suppress(InputError):  # claiming the folder will say what is wrong
-        if read_config(user_path(run_dir)).get("ppo", {}).get("adam_epsilon") == usual:
-            ppo.config = replace(ppo.config, adam_epsilon=usual)
-            ppo.learner.optimizer.epsilon = usual
-            message = f"The run keeps its adam_epsilon of {usual:g}. allow_changes=True changes it."
-            warnings.warn(message, InputWarning, stacklevel=1)
-
-
 class _Run:
     def __init__(self, ppo: Trainer, session: Session) -> None:
         self._ppo, self._session = ppo, session
@@ -128,7 +112,7 @@ class _Run:
         self._evaluate = Evaluate(ppo, session, [self._replies, self._watch])
         if not saved:
             self._begin()
-        self._reference_checksum = ranks.on_rank_zero(self._checksum_of_reference)
+        self._checksums = ranks.on_rank_zero(lambda: session.folder.checksums(saved))
         if self._before:
             self._before_as_json = _evaluation_to_json(self._before)
 
@@ -175,6 +159,9 @@ class _Run:
             )
         if self._evaluate.is_on:
             self._before = self._evaluate.now()
+        # Neither a parent nor a base model need stay as it is, and a script may have set weights.
+        start = full_tensors(trained_tensors(module_of(ppo.agent)))
+        ranks.on_rank_zero(lambda: storage.write_tensors(start, folder.start))
         if ppo.reference is not None:
             tensors = full_tensors(ppo.reference.tensors)
             ranks.on_rank_zero(lambda: storage.write_tensors(tensors, folder.reference))
@@ -199,15 +186,13 @@ class _Run:
             "monitor": self._watch.monitor.memory.as_json(),
             "recent_returns": list(self.recent.scores),
             "before": self._before_as_json,
-            "reference_checksum": self._reference_checksum,
+            **self._checksums,
         }
-
-    def _checksum_of_reference(self) -> int | None:
-        reference = self._session.folder.reference
-        return storage.checksum(reference) if reference.is_file() else None
 
     def _result(self, after: Evaluation | None) -> Result:
         ppo = self._ppo
+        if after and ppo.eval_envs:
+            after = with_deterministic(after, ppo.eval_envs, ppo.agent, ppo.config)
         return Result(
             run_dir=self._session.folder.path,
             before=self._before,
@@ -221,7 +206,7 @@ class _Run:
 
 def _evaluation_to_json(evaluation: Evaluation) -> Values:
     episodes = [
-        (e.score, e.length, {k: str(e.info[k]) for k in _KEPT_INFO if k in e.info})
+        (e.score, e.length, {k: hidden(str(e.info[k])) for k in _KEPT_INFO if k in e.info})
         for e in evaluation.episodes
     ]
     return {"episodes": episodes, "kl": evaluation.kl, "left_out": evaluation.left_out}

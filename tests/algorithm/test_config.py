@@ -101,3 +101,34 @@ def test_an_agent_s_misspelt_default_is_named():
 def test_defaults_that_were_tuned_for_a_critic_give_way_to_groups():
     config = PPOConfig(advantage="grpo").resolved({"group_size": 1, "num_steps": 64})
     assert (config.group_size, config.num_steps) == (4, None)
+
+
+@pytest.mark.parametrize(
+    ("below", "given", "schedule", "factor"),
+    [
+        ({"lr_schedule": "cosine"}, {"anneal_lr": False}, "constant", 1),
+        ({"anneal_lr": False}, {"lr_schedule": "cosine"}, "cosine", 1),
+        ({"lr_schedule": "constant"}, {"anneal_lr": True}, "linear", 1),
+        ({}, {"anneal_lr": True, "lr_schedule": "cosine"}, "cosine", 1),
+        ({"critic_rate_factor": 2}, {"critic_learning_rate": 3e-3}, "linear", 3),
+        ({"critic_learning_rate": 3e-3}, {"critic_rate_factor": 2}, "linear", 2),
+        ({}, {"critic_learning_rate": 3e-3, "critic_rate_factor": 3}, "linear", 3),
+    ],
+)
+def test_of_two_names_for_one_setting_the_upper_layer_s_counts(below, given, schedule, factor):
+    config = PPOConfig(learning_rate=1e-3, **given).resolved(below)
+    assert (config.lr_schedule, config.critic_rate_factor) == (schedule, pytest.approx(factor))
+    assert config.resolved() == config
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"anneal_lr": False, "lr_schedule": "linear"},
+        {"anneal_lr": True, "lr_schedule": "constant"},
+        {"critic_learning_rate": 1e-3, "critic_rate_factor": 1},
+    ],
+)
+def test_two_names_for_one_setting_may_not_contradict_each_other(given):
+    with pytest.raises(InputError, match="contradict"):
+        PPOConfig(**given).resolved()

@@ -270,3 +270,10 @@ def test_a_misspelt_hook_is_named():
 def test_our_own_agents_and_envs_have_no_misspelt_hook():
     assert make_ppo(text_envs(), tiny_agent()).config.gamma == 1
     assert make_ppo(cartpole()).config.num_threads == 1
+
+
+@pytest.mark.parametrize("name", ["config", "envs", "agent", "policy_loss", "advantage"])
+def test_what_a_ppo_was_built_from_cannot_be_replaced(name):
+    ppo = make_ppo(vector(Countdown(9)))
+    with pytest.raises(AttributeError, match=f"keeps the {name}"):
+        setattr(ppo, name, getattr(ppo, name))

@@ -32,7 +32,7 @@ def test_the_cartpole_preset_solves_it(cli):
 def test_a_flag_overrides_the_preset_and_the_last_one_counts(cli):
     cli(f"{QUICK} --gamma 0.5 --gamma=0.7 --no-anneal-lr --num_envs 2 --num-steps None")
     config = recorded()["ppo"]
-    assert (config["gamma"], config["anneal_lr"], config["num_steps"]) == (0.7, False, None)
+    assert (config["gamma"], config["lr_schedule"], config["num_steps"]) == (0.7, "constant", None)
     assert config["learning_rate"] == ppo_gym.preset("CartPole-v1").config.learning_rate
     assert (config["total_timesteps"], recorded()["env"]["num_envs"]) == (None, 2)
 

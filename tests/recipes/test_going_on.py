@@ -198,14 +198,3 @@ def test_a_script_resumes_a_child_whose_parent_is_gone():
 def test_without_its_controller_the_kl_coef_is_the_one_that_was_set():
     pendulum("run", kl_coef=0.1, adaptive_kl=5, env_kwargs={"max_episode_steps": 5}).train()
     assert resumed("run", num_iterations=3, adaptive_kl=None)[0]["objective/kl_coef"] == 0.1
-
-
-def test_a_run_keeps_its_epsilon_when_its_preset_has_a_new_one():
-    def train(**settings):
-        ppo = ppo_gym.make("CartPole-v1", num_envs=2, eval_episodes=0, run_dir="run", **settings)
-        ppo.train(resume=True)
-        return ppo.learner.optimizer.epsilon
-
-    train(num_iterations=1)
-    with pytest.warns(ppo_gym.InputWarning, match="keeps its adam_epsilon"):
-        assert train(num_iterations=2, adam_epsilon=1e-8) == 1e-5

@@ -47,7 +47,7 @@ def assert_same_run(ours, theirs):
         (
             "CartPole-v1 --no-fast-paths --log-to csv --stop-at-return 9 --autoreset-mode disabled",
             {
-                "no_fast_paths": True,
+                "fast_paths": False,
                 "log_to": "csv",
                 "stop_at_return": 9,
                 "autoreset_mode": "disabled",
@@ -93,7 +93,7 @@ def test_make_takes_prompts_and_a_reward_as_objects(model_dir, prompts):
         ({"lora_rank": 2}, "is for text tasks"),
         ({"gamma": "high"}, "gamma .* must be a number"),
         ({"config": ppo_gym.PPOConfig()}, "names a TOML or YAML file"),
-        ({"no_fast_paths": True, "fast_paths": True}, "once"),
+        ({"no_fast_paths": True}, "Did you mean fast_paths"),
     ],
 )
 def test_a_bad_keyword_is_named(keywords, message):
@@ -104,7 +104,7 @@ def test_a_bad_keyword_is_named(keywords, message):
 TOML = 'env_id = "Pendulum-v1"\nlearning_rate = 3e-4\nnum_steps = "None"\ntotal_timesteps = 1e4\n'
 TOML += "hidden_sizes = [8, 8]\nanneal_lr = false\n[env_kwargs]\ng = 3.7\n"
 YAML = "env_id: Pendulum-v1\nlearning_rate: 3e-4\nnum_steps: null\ntotal_timesteps: 1e4\n"
-YAML += "hidden_sizes: [8, 8]\nno_anneal_lr: true\nenv_kwargs:\n  g: 3.7  # Mars\n"
+YAML += "hidden_sizes: [8, 8]\nanneal_lr: false\nenv_kwargs:\n  g: 3.7  # Mars\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -168,3 +168,14 @@ def test_a_run_is_resumed_evaluated_and_compared_from_a_script(capsys):
     capsys.readouterr()
     main(["compare", "runs/a", "runs/b"])
     assert capsys.readouterr().out == f"{comparison}\n"
+
+
+def test_a_control_run_reports_its_sampled_and_its_deterministic_return(cli):
+    printed = cli("train Pendulum-v1 --num-iterations 1 --eval-episodes 2 --run-dir run")
+    exported = ppo_gym.evaluate("run", deterministic=True)
+    both = ppo_gym.evaluate("run")
+    assert both.deterministic.mean_return == exported.mean_return != both.mean_return
+    for summary in (printed, cli("eval run")):
+        assert f"{both.mean_return:.1f} +/-" in summary
+        assert f"{exported.mean_return:.1f} +/-" in summary.partition("deterministic")[0]
+    assert f'"mean_return": {exported.mean_return}' in cli("eval run --json")
