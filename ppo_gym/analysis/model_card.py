@@ -9,7 +9,7 @@ import os
 from statistics import fmean
 
 from ppo_gym.escapes import for_markdown
-from ppo_gym.runs.recorded import short_settings
+from ppo_gym.runs.recorded import short_settings, without_secrets
 from ppo_gym.settings import Values
 
 _FOR_USE = ("system_prompt", "chat_template_kwargs", "stop_strings", "choices", "tools")
@@ -29,6 +29,7 @@ the adapter with peft:
 
 def model_card(config: Values, state: Values, is_adapter: bool, is_masked: bool) -> str:
     """`config` is the run's, and `state` that of the checkpoint."""
+    config = without_secrets(config)  # the first two releases stored them
     env, base = config["env"]["settings"], config["agent"]["settings"]["model"]
     header = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -91,7 +92,7 @@ def _use(env: Values, is_adapter: bool, is_masked: bool) -> list[str]:
 def _settings(config: Values) -> Values:
     agent, env = config["agent"]["settings"], config["env"]["settings"]
     known = {*config["ppo"], *agent, "advantage", "policy_loss", "changes"} - {"init_from"}
-    without_env = config | {"env": {}}
+    without_env: Values = config | {"env": {}}
     settings = {name: x for name, x in short_settings(without_env).items() if name in known}
     settings |= {name: _without_folder(agent[name]) for name in _MODELS if agent.get(name)}
     settings |= {name: env.get(name) for name in _OF_ENV} | {"num_envs": config["env"]["num_envs"]}

@@ -102,8 +102,27 @@ def train_adapter(
             f"The model has an adapter of rank {config.r}, and training continues that one. "
             "Leave out lora_rank and lora_alpha, or merge the adapter first."
         )
+    if config.alora_invocation_tokens:
+        raise InputError(
+            "The model's adapter is an activated LoRA, which is on for only a part of a text, and "
+            "cannot be trained here. Name its base model."
+        )
+    if getattr(config, "target_modules_to_tie", None):
+        _untie_adapters(adapted, config)
     adapted.set_adapter(adapted.active_adapter)  # one that was loaded for inference is frozen
     return adapted
+
+
+def _untie_adapters(model: "PeftModel", config: "LoraConfig") -> None:
+    """peft ties the head's adapter to the embeddings' as two parameters over the same memory,
+    which neither an optimiser nor a move to a device keeps in step."""
+    head = cast("LoraLinear", model.get_output_embeddings())
+    for weight in (*head.lora_A.parameters(), *head.lora_B.parameters()):
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+    head.kwargs.pop("tied_adapter", None)
+    layers = model.get_base_model().named_modules()
+    config.target_modules = [name for name, x in layers if hasattr(x, "lora_A")]
+    config.ensure_weight_tying, config.target_modules_to_tie = False, None
 
 
 def name_base(model: nn.Module, source: str) -> None:
@@ -147,9 +166,9 @@ def _fused_experts(model: nn.Module) -> list[str]:
         {
             f"{path.rpartition('.')[2]}.{name}"
             for path, module in model.named_modules()
-            if re.search("Experts$|ExpertGLU$", type(module).__name__)
+            if type(module).__name__.endswith("Experts")
             for name, weight in module.named_parameters(recurse=False)
-            if weight.ndim > 1 and "bias" not in name
+            if weight.ndim == 3
         }
     )
 
@@ -191,8 +210,14 @@ def merged(model: nn.Module) -> PreTrainedModel:
     adapted = cast("PeftModel", copy.deepcopy(model).float())
     # An adapter may be on one of two tied layers, so each gets a weight of its own to merge into.
     tied = _untie(unwrap(adapted))
-    with warnings.catch_warnings(action="ignore"):  # of tied layers
-        plain = adapted.merge_and_unload()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of tied layers
+            plain = adapted.merge_and_unload()
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Cannot merge the adapter ({brief(error)}). Export it alone, with adapter=True "
+            "(--adapter)."
+        ) from error
     if tied:
         head, table = plain.get_output_embeddings(), plain.get_input_embeddings()
         if is_tied := torch.equal(head.weight, table.weight):

@@ -1,6 +1,7 @@
 """Loads from the Hugging Face hub or a folder, with errors that say what to do. Runs no code."""
 
 import copy
+import json
 import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
 _NO_BAR = {"disable": True}
+_LOADING_OPTIONS = ("cache_dir", "token", "proxies", "local_files_only", "is_local")
 _LONGEST_CONTEXT = 2**20  # for a model whose config states none
 
 
@@ -125,6 +127,7 @@ def save_model(
         model.save_pretrained(os.fspath(partial))
         writing.remove(partial / "README.md")  # peft's empty form, with the base's local path
         tokenizer.save_pretrained(partial)
+        _drop_loading_options(partial / "tokenizer_config.json")
         if generation is not None:
             generation.to_json_file(partial / "generation_config.json", use_diff=True)
         names = {"config.json", "adapter_config.json", *os.listdir(partial)}
@@ -138,6 +141,12 @@ def save_model(
                 final.mkdir()
             else:
                 writing.move(file, final)
+
+
+def _drop_loading_options(path: Path) -> None:
+    """A tokenizer saves whatever it was loaded with, and so passes it on from model to model."""
+    config = {k: x for k, x in json.loads(path.read_bytes()).items() if k not in _LOADING_OPTIONS}
+    path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
 def _generation_config(

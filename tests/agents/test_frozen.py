@@ -92,18 +92,18 @@ def test_a_quantised_model_trains_its_adapter(bits):
         "llama", hidden_size=64, intermediate_size=64, initializer_range=0.05
     ).save_pretrained("base")
 
-    def load(threshold=0.0):
-        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=threshold)
+    def load():
+        config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=1.0)
         return AutoModelForCausalLM.from_pretrained(
             "base", quantization_config=config, dtype=torch.bfloat16, device_map="cpu"
         )
 
     with pytest.raises(InputError, match="Set lora_rank"):
         LanguageAgent(load(), letter_tokenizer())
-    if bits == 8:
-        with pytest.warns(ppo_gym.InputWarning, match="llm_int8_threshold=0"):
-            LanguageAgent(load(6.0), letter_tokenizer(), lora_rank=4)
     agent = LanguageAgent(load(), letter_tokenizer(), lora_rank=4, precision="fp32")
+    ids = torch.tensor([[1, 2, 3], [4, 5, 6]])
+    together, alone = agent.model(ids).logits[:1], agent.model(ids[:1]).logits
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
     plain = LanguageAgent("base", letter_tokenizer(), lora_rank=4, precision="fp32")
     buffer = collect(text_envs(), plain)
     ours, theirs = (

@@ -122,7 +122,9 @@ def test_generate_chat_and_the_export_all_say_the_same(cli, monkeypatch):
     asked = AutoTokenizer.from_pretrained("out").apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
-    ids = model.generate(**asked, do_sample=False)[0, asked["input_ids"].shape[1] :]
+    ids = model.generate(**asked, do_sample=False, max_new_tokens=5)[
+        0, asked["input_ids"].shape[1] :
+    ]
     assert reply == tokenizer.decode(ids, skip_special_tokens=True) != ""
 
     monkeypatch.setattr("sys.stdin", io.StringIO("Why?\n/clear\nWhy?\n"))
