@@ -7,6 +7,7 @@ from numbers import Real
 
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.data.options import DATA_VERSION, ReadOptions
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.sources import DataSource
 from ppo_gym.envs.dialogue import DialogueSource
@@ -22,7 +23,7 @@ HeldOutSource = DataSource | float  # prompts of their own, or a share or count 
 _NEEDS = {  # the settings that would be ignored without each part
     "a dialogue": {"task", "env_kwargs", "wording"},
     "a dialogue or tools": {"max_turns", "max_episode_tokens", "dialogue_workers"},
-    "prompts": {"eval_prompts", "prompt_column"},
+    "prompts": {"eval_prompts", "prompt_column", "encoding"},
     "a reward": {"reward_weights", "clip_reward", "reward_workers", "reward_device"},
 }
 _PLAIN = (int, float, str, list, tuple, dict, type(None))
@@ -39,6 +40,7 @@ class Sources:
     dialogue: DialogueSource | None
     tools: ToolSources | None
     environment_factory: FactorySource | None
+    data_version: int = DATA_VERSION
 
     @property
     def has_tools(self) -> bool:
@@ -87,20 +89,27 @@ def check_arguments(sources: Sources, given: Mapping[str, object]) -> None:
 
 
 def load_prompts(
-    source: DataSource | None, held_out: HeldOutSource | None, column: str, may_lack_prompt: bool
+    source: DataSource | None,
+    held_out: HeldOutSource | None,
+    column: str,
+    may_lack_prompt: bool,
+    options: ReadOptions,
 ) -> tuple[Prompts | None, Prompts | None]:
     """The training prompts and the held-out ones. A dialogue may make its own."""
     if source is None:
         return None, None
-    prompts = _open_prompts(source, column, may_lack_prompt)
+    prompts = _open_prompts(source, column, may_lack_prompt, options)
     if not isinstance(held_out, int | float | Real | None):
-        return prompts, _open_prompts(held_out, column, may_lack_prompt)
+        held = _open_prompts(held_out, column, may_lack_prompt, options)
+        return prompts.without_copies(held), held
     if not held_out:
         return prompts, None
     return prompts.split(float(held_out))
 
 
-def _open_prompts(source: DataSource, column: str, may_lack_prompt: bool) -> Prompts:
+def _open_prompts(
+    source: DataSource, column: str, may_lack_prompt: bool, options: ReadOptions
+) -> Prompts:
     if isinstance(source, str):
         source = BUILT_IN_PROMPTS.get(source, source)
-    return Prompts(source, column, may_lack_prompt)
+    return Prompts(source, column, may_lack_prompt, options)

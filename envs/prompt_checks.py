@@ -8,8 +8,8 @@ from ppo_gym.data.messages import Conversation, Messages, Tools, as_messages
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.codec import Codec
-from ppo_gym.envs.rewards import Rewards
-from ppo_gym.errors import InputWarning
+from ppo_gym.envs.rewards import GROUP_IDS, Rewards
+from ppo_gym.errors import InputError, InputWarning
 
 _PROMPTS_MEASURED = 1000  # the others are tokenised when their turn comes
 
@@ -45,10 +45,15 @@ class PromptChecker:
         """`others` are offered to rewards too."""
         names = [*(prompts.column_names if prompts else ()), *others]
         taken = self._rewards.check_columns(names) if self._rewards else set()
-        unseen = [x for x in prompts.unseen_columns if x not in taken] if prompts else []
-        if prompts and unseen and not all_are_used:
-            message = f'The model is not shown the column "{unseen[0]}" of {prompts.name}.'
-            self._warner.once("unseen", f"{message} If it is part of the prompt, join the two.")
+        if prompts is None or prompts.version == 1:
+            return
+        if GROUP_IDS in names and self._rewards and self._rewards.compare_groups:
+            raise InputError(
+                f'A reward takes "{GROUP_IDS}", the groups of replies, and {prompts.name} '
+                "has a column of that name too. Rename the column."
+            )
+        if not all_are_used:
+            prompts.check_shown(taken)
 
     def check_rows(self, prompts: Prompts, name: str, limit: int, tools: Tools | None) -> None:
         measured, as_chat = min(len(prompts), _PROMPTS_MEASURED), self._codec.chat is not None

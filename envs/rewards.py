@@ -96,23 +96,12 @@ class Rewards:
         return any(GROUP_IDS in inspect.signature(x).parameters for x in self.functions.values())
 
     def check_columns(self, names: Sequence[str]) -> set[str]:
-        """Refuse now what would fail at the first call. Gives the columns that rewards take."""
-        signatures = [inspect.signature(function) for function in self.functions.values()]
-        for name in set(names) & {*_PER_REPLY, *_STAND_INS}:
-            if any(name in signature.parameters for signature in signatures):
-                message = f'Rewards get our "{name}", not the column of that name. Rename it.'
-                warnings.warn(message, InputWarning, stacklevel=1)
-        if GROUP_IDS in names and self.compare_groups:
-            message = (
-                f'Rewards get the column "{GROUP_IDS}", not our groups. To get those, rename it.'
-            )
-            warnings.warn(message, InputWarning, stacklevel=1)
+        """Refuse now what would fail at the first call. Gives the columns that rewards name."""
         offered = dict.fromkeys([*names, *_PER_REPLY, GROUP_IDS, *_STAND_INS])
-        taken = [
-            accepted_keywords(f'The reward "{name}"', x, offered)
-            for name, x in self.functions.items()
-        ]
-        return {name for name in names for keys in taken if any(same_name(name, x) for x in keys)}
+        for name, function in self.functions.items():
+            accepted_keywords(f'The reward "{name}"', function, offered)
+        keys = [key for x in self.functions.values() for key in inspect.signature(x).parameters]
+        return {name for name in names if any(same_name(name, key) for key in keys)}
 
     def check_conversation(self, conversation: Conversation) -> None:
         for model in self.models:

@@ -15,6 +15,8 @@ class TextSettings(Settings):
     prompt_column: str = "prompt"
     """The column that holds the prompts, if it has none of the usual names. Every other column
     reaches the reward."""
+    encoding: str | None = None
+    """Of the data's text files, such as cp1251 or shift_jis. None detects it."""
     max_prompt_tokens: int = setting(512, at_least=1)
     """A longer prompt loses its oldest turns, and then its beginning. The default shrinks to fit
     a model with a short context."""
@@ -96,6 +98,7 @@ class TextKeywords(TypedDict, total=False):
     """`TextSettings` as keywords, so that editors and type checkers know them."""
 
     prompt_column: str
+    encoding: str | None
     max_prompt_tokens: int
     chat_template: bool
     chat_template_kwargs: dict | None

@@ -13,6 +13,7 @@ from ppo_gym import limits
 from ppo_gym.data import preview
 from ppo_gym.data.columns import Columns
 from ppo_gym.data.messages import Conversation, Messages, with_reply
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.arguments import Sources, check_arguments, load_prompts
@@ -59,8 +60,13 @@ class TextTask:
         length = settings.max_prompt_tokens + self._budget
         limits.EPISODE_TOKENS.check(length, "An episode could have", SHORTER_EPISODES)
 
+        self._reading = ReadOptions(settings.encoding, sources.data_version)
         self._prompts, self._held_out = load_prompts(
-            sources.prompts, sources.eval_prompts, settings.prompt_column, sources.makes_prompts
+            sources.prompts,
+            sources.eval_prompts,
+            settings.prompt_column,
+            sources.makes_prompts,
+            self._reading,
         )
         self.tokenizer = _as_tokenizer(sources.tokenizer)
         self._context = context_beside(self.tokenizer)
@@ -200,6 +206,7 @@ class TextTask:
             "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues.name if self._dialogues else None,
             "tools": self._tools.names if self._tools else [],
+            "data_version": self._reading.version,
             **_describe_prompts(self._prompts, "training"),
             **_describe_prompts(self._held_out, "held_out"),
             "rows_fingerprint": [

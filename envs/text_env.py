@@ -5,6 +5,7 @@ from typing import Any, SupportsInt, Unpack
 
 import gymnasium as gym
 
+from ppo_gym.data.options import DATA_VERSION
 from ppo_gym.data.sources import DataSource
 from ppo_gym.envs.arguments import HeldOutSource, Sources, TokenizerSource
 from ppo_gym.envs.dialogue import DialogueSource
@@ -33,6 +34,8 @@ class TextEnv(gym.Env):
     - `tools`: functions that the model may call, or their names as `file.py:function`.
     - `environment_factory`: a class whose methods are tools, as in TRL.
     - `render_mode`: with "ansi", `render()` gives the episode so far as text.
+    - `data_version`: to resume a stored run with the prompts that it had. Its `config.json` has
+      the number, or else it is 1.
     - any of `TextSettings`.
 
     The `info` of an episode's last step is a `ReplyInfo`.
@@ -51,6 +54,7 @@ class TextEnv(gym.Env):
         tools: ToolSources | None = None,
         environment_factory: FactorySource | None = None,
         render_mode: str | None = None,
+        data_version: int = DATA_VERSION,
         **settings: Unpack[TextKeywords],
     ) -> None:
         self.render_mode = render_mode
@@ -62,6 +66,7 @@ class TextEnv(gym.Env):
             dialogue=dialogue,
             tools=tools,
             environment_factory=environment_factory,
+            data_version=data_version,
         )
         self._task = TextTask(sources, **settings)
         self._episode: TextEpisode | None = None

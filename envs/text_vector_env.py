@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from ppo_gym import limits
 from ppo_gym.compute.devices import explaining_memory
+from ppo_gym.data.options import DATA_VERSION
 from ppo_gym.data.sources import DataSource
 from ppo_gym.envs.arguments import HeldOutSource, Sources, TokenizerSource
 from ppo_gym.envs.dialogue import DialogueSource
@@ -56,6 +57,7 @@ class TextVectorEnv(VectorEnv):
         tools: ToolSources | None = None,
         environment_factory: FactorySource | None = None,
         render_mode: str | None = None,
+        data_version: int = DATA_VERSION,
         **settings: Unpack[TextKeywords],
     ) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
@@ -69,6 +71,7 @@ class TextVectorEnv(VectorEnv):
             dialogue=dialogue,
             tools=tools,
             environment_factory=environment_factory,
+            data_version=data_version,
         )
         task = TextTask(sources, **settings)
         way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."

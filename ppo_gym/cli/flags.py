@@ -27,7 +27,8 @@ _OWN_METAVARS = {
     **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
     **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "seed": "INT"},
     **{"source": "RUN_DIR_OR_MODEL", "replies": "FILE", "against": "CHECKPOINT_RUN_OR_MODEL"},
-    **{"reward": "REWARD", "wrap": "WRAPPER", "preset": "NAME", "device": "DEVICE"},
+    **{"reward": "REWARD", "wrap": "WRAPPER", "device": "DEVICE"},
+    **dict.fromkeys(("preset", "encoding"), "NAME"),
 }
 
 

@@ -1,25 +1,31 @@
 """Reads a data file by its suffix. docs/data.md states the rules."""
 
+import bz2
 import csv
+import gzip
 import io
-import warnings
+import lzma
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from ppo_gym import limits
+from ppo_gym.data import spreadsheets, version_1
 from ppo_gym.data.columns import Columns
 from ppo_gym.data.delimited_files import read_delimited
 from ppo_gym.data.json_files import read_json
 from ppo_gym.data.locations import COMPRESSIONS, format_of
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.text_files import TextFile
-from ppo_gym.errors import InputError, InputWarning, brief
+from ppo_gym.errors import InputError, brief
 
 _TOO_LARGE = "Take a part of it or, in a script, pass a datasets.Dataset, which stays on the disk."
 
 
-def read_columns(path: Path, keys: Sequence[str]) -> Columns:
+def read_columns(
+    path: Path, keys: Sequence[str], options: ReadOptions, sheet: str | None = None
+) -> Columns:
     """The file's columns by name. It must have one of `keys`, and bare items go under the first."""
     suffix = format_of(path)
     try:
@@ -27,18 +33,18 @@ def read_columns(path: Path, keys: Sequence[str]) -> Columns:
         if suffix == ".parquet":
             return _read_parquet(path)
         if suffix == ".xlsx":
-            return read_delimited(_first_sheet(path), keys)
+            return read_delimited(_sheet_as_csv(path, sheet, options), keys)
         if suffix is None:
             raise InputError(
                 f"Cannot read {path}. Name a .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet "
                 "file."
             )
-        file = TextFile(path, suffix, _unpacker(path))
+        file = TextFile(path, suffix, _unpacker(path), options)
         if suffix in (".csv", ".tsv"):
             return read_delimited(file, keys)
         if suffix == ".txt":
             return {keys[0]: PackedColumn(line.strip() for _, line in file.filled_lines())}
-        return read_json(file, keys)
+        return read_json(file, keys, options)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except MemoryError as error:
@@ -47,53 +53,49 @@ def read_columns(path: Path, keys: Sequence[str]) -> Columns:
 
 def _unpacker(path: Path) -> Callable[[], BinaryIO] | None:
     """Opens a compressed file, which it has found to be whole and within the limit."""
-    if (kind := COMPRESSIONS.get(path.suffix.lower())) is None:
+    if (suffix := path.suffix.lower()) not in COMPRESSIONS:
         return None
-    from fsspec.compression import compr
-
-    if kind not in compr:
-        raise InputError(f"Reading {path} needs zstandard: pip install zstandard")
     packed, size = path.read_bytes(), 0
 
     def unpack() -> BinaryIO:
-        return compr[kind](io.BytesIO(packed), mode="rb")
+        opener = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}[suffix]
+        return cast(Callable[[BinaryIO], BinaryIO], opener)(io.BytesIO(packed))
 
     try:
         with unpack() as file:
             while size <= limits.DATA_FILE.most and (block := file.read(2**20)):
                 size += len(block)
+    except ImportError as error:
+        raise InputError(f"Reading {path} needs pyarrow: pip install pyarrow") from error
     except Exception as error:  # each format has its own kinds
         raise InputError(f"{path} cannot be unpacked ({brief(error)}). Fetch it again.") from error
     limits.DATA_FILE.check(size, f"Unpacked, {path} has at least", _TOO_LARGE)
     return unpack
 
 
-def _first_sheet(path: Path) -> TextFile:
+def _open_zstd(file: BinaryIO) -> BinaryIO:
+    """Arrow's reader raises where a file ends early, and zstandard's does not."""
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+def _sheet_as_csv(path: Path, sheet: str | None, options: ReadOptions) -> TextFile:
     """As the CSV file that a spreadsheet would save, so that both are read by the same rules."""
-    try:
-        import openpyxl
-    except ImportError as error:
-        raise InputError(f"Reading {path} needs openpyxl: pip install openpyxl") from error
     text = io.StringIO()
+    writer, is_old = csv.writer(text), options.version == 1
     try:
-        with path.open("rb") as file:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            first, *others = [x for x in book if any(map(any, x.values))] or [book.active]
-            writer = csv.writer(text)
-            for row in first.values:
-                writer.writerow(row)
-                limits.DATA_FILE.check(text.tell(), f"Unpacked, {path} has at least", _TOO_LARGE)
+        for row in version_1.sheet_rows(path) if is_old else spreadsheets.sheet_rows(path, sheet):
+            writer.writerow(row)
+            limits.DATA_FILE.check(text.tell(), f"Unpacked, {path} has at least", _TOO_LARGE)
     except (OSError, InputError):
         raise
     except Exception as error:
         raise InputError(
             f"{path} is no whole .xlsx file ({brief(error)}). Save it again."
         ) from error
-    if others:
-        message = f'{path} has several sheets, and only "{first.title}" is read.'
-        warnings.warn(message, InputWarning, stacklevel=1)
-    data = text.getvalue().encode("utf-8-sig")
-    return TextFile(path, ".csv", lambda: io.BytesIO(data))
+    data = text.getvalue().encode()
+    return TextFile(path, ".csv", lambda: io.BytesIO(data), ReadOptions("utf-8"))
 
 
 def _read_parquet(path: Path) -> Columns:

@@ -1,9 +1,38 @@
-"""What the held-out splits of prompts and of supervised rows have in common."""
+"""Which prompts or rows are held out. All that ask the same question stay on one side."""
+
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ppo_gym.errors import InputError
+from ppo_gym.data.messages import Prompt, as_text
+from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.settings import name_and_flag
+
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Texts that are equal for copies, one for each row."""
+
+    questions: Iterable[str]
+    whole_rows: Callable[[], Iterable[str]]  # for data in which every row asks the same
+
+
+def question_key(prompt: Prompt) -> str:
+    """Whatever its form, its system prompt, its letter case, its spacing and its quotes."""
+    if not isinstance(prompt, str):
+        prompt = " ".join(as_text(x) for x in prompt if x["role"] not in ("system", "developer"))
+    if not prompt.isascii():
+        prompt = unicodedata.normalize("NFKC", prompt).translate(_STRAIGHT_QUOTES)
+    return " ".join(prompt.casefold().split())
+
+
+def hashes(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(hash, texts), np.int64)
 
 
 def fixed_shuffle(total: int) -> np.ndarray:
@@ -23,3 +52,54 @@ def held_out_count(asked: float, total: int, *, at_least: int, noun: str, settin
             "share below 1, a smaller count or a file, or to 0 for none."
         )
     return int(count)
+
+
+def choose(keys: Keys, count: int, name: str, setting: str) -> np.ndarray:
+    """Whether each row is held out: whole groups of copies that fit in `count`, in the shuffled
+    order, or else the smallest group."""
+    [ids] = _ids([keys])
+    _, group_of, sizes = np.unique(ids, return_inverse=True, return_counts=True)
+    smallest = sizes.min()
+    if smallest == len(ids) or smallest > max(4 * count, len(ids) / 3):
+        raise InputError(
+            f"The rows of {name} repeat their prompts, and those of one prompt are held out "
+            f"together: at least {smallest:,} of {len(ids):,}. Set {name_and_flag(setting)} to a "
+            "file, or to 0 for none."
+        )
+    is_held, room = np.zeros(len(sizes), bool), max(count, smallest)
+    for group in group_of[fixed_shuffle(len(ids))]:
+        if not is_held[group] and sizes[group] <= room:
+            is_held[group], room = True, room - sizes[group]
+            if room < smallest:
+                break
+    return is_held[group_of]
+
+
+def copies(training: Keys, held_out: Keys, name: str, setting: str) -> np.ndarray:
+    """Whether each training row is a copy of a held-out one, and must be left out."""
+    ours, theirs = _ids([training, held_out])
+    is_copy = np.isin(ours, theirs)
+    if is_copy.all() and not np.isin(theirs, ours).all():
+        raise InputError(
+            f"Every prompt of {name} is also in {name_and_flag(setting)}, so nothing is left to "
+            "train on. Name other rows there, or a share."
+        )
+    if is_copy.all():  # the same data was named twice, which is a way to check that it is learned
+        _warn(f"{name_and_flag(setting)} is the training data, so its scores are not held out.")
+        return ~is_copy
+    if is_copy.any():
+        _warn(
+            f"Rows of {name} with a held-out prompt are not trained on: {is_copy.sum():,} of them."
+        )
+    return is_copy
+
+
+def _ids(sets: Sequence[Keys]) -> list[np.ndarray]:
+    ids = [hashes(keys.questions) for keys in sets]
+    if all((own == ids[0][0]).all() for own in ids):
+        return [hashes(keys.whole_rows()) for keys in sets]
+    return ids
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=1)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from ppo_gym import limits
 from ppo_gym.data.columns import Columns, columns_of, normalized_name
+from ppo_gym.data.layouts import is_shown_to_model
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, InputWarning, excerpt
@@ -22,7 +24,7 @@ _LIST_OF_ROWS = re.compile(r'\s*\[\s*("|\{(?!\s*"(role|content|from)"))')
 _LISTS_OF_ROWS = ("data", "rows", "records", "items", "examples", "instances", "samples", "train")
 
 
-def read_json(file: TextFile, keys: Sequence[str]) -> Columns:
+def read_json(file: TextFile, keys: Sequence[str], options: ReadOptions) -> Columns:
     path, key = file.path, keys[0]
     if _is_json_lines(file):
         items = (_parse(path, line, number) for number, line in file.filled_lines())
@@ -35,7 +37,13 @@ def read_json(file: TextFile, keys: Sequence[str]) -> Columns:
         return columns_of(data, key)
     if not isinstance(data, dict):
         raise InputError(f"{path} holds {excerpt(data)}. Make it a list of prompts or of rows.")
-    return _from_object(data, keys, path)
+    columns = _from_object(data, keys, path)
+    if options.version == 1:
+        return columns
+    # Beside a list of rows, a system prompt or a context is that of each.
+    rows = max(map(len, columns.values()), default=0)
+    texts = {x: cell for x, cell in data.items() if isinstance(cell, str) and is_shown_to_model(x)}
+    return columns | {name: [cell] * rows for name, cell in texts.items() if name not in columns}
 
 
 def _from_object(data: dict[str, object], keys: Sequence[str], path: Path) -> Columns:

@@ -1,10 +1,11 @@
 """Finds which columns hold what, in the layouts that datasets are published in."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ppo_gym.data.columns import no_such_column, normalized_name, shown_names
+from ppo_gym.data.columns import no_such_column, normalized_name, same_name, shown_names
 from ppo_gym.errors import InputError
 from ppo_gym.settings import flag
 
@@ -18,7 +19,15 @@ _CHAT = ("messages", "conversations", "conversation")
 _COMPLETION = ("completion", "output", "response", "solution", "answer")
 _CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
 _REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
-ADDITION = ("input", "context")  # to an instruction, in Alpaca's and Dolly's layouts
+_ADDITIONS = ("input", "context", "question")  # follow an instruction, as in Alpaca and Dolly
+_CONTEXTS = ("context", "passage", "paragraph", "article", "document", "story")  # go before it
+_HISTORY = ("history", "chat_history", "conversation_history")
+# A reply depends on these too, so the model must read them, or the data is refused.
+_PARTS_OF_PROMPT = (
+    *(*_CONTEXTS, *_HISTORY, "contexts", "passages", "paragraphs", "documents"),
+    *("input", "instruction", "choices", "options"),
+)
+_MEDIA = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(\d+|(path|url|file|bytes)s?))?")
 _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _OPTIONS = ("chat_template_kwargs",)
@@ -30,17 +39,22 @@ class Layout:
 
     prompt: str | None
     completions: tuple[str, ...]  # without a prompt, they are whole conversations or documents
-    addition: str | None
+    additions: tuple[str, ...]
+    contexts: tuple[str, ...]
+    history: str | None
     system: str | None
     tools: str | None
     options: str | None
+    unshown: tuple[str, ...]  # none of the above, though a reply may depend on them
 
     @property
     def columns(self) -> list[str]:
         parts = (
             self.prompt,
             *self.completions,
-            self.addition,
+            *self.additions,
+            *self.contexts,
+            self.history,
             self.system,
             self.tools,
             self.options,
@@ -82,15 +96,38 @@ def find_layout(
     prompt, completions = _FINDERS[kind](find, bool(named))
     if None in completions or not (prompt or completions):
         raise _no_layout(kind, columns, source)
-    takes_addition = normalized_name(prompt) == "instruction" and not (kind == "prompts" and named)
-    return Layout(
+
+    def find_all(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(x for name in names if (x := find("", [name])) and x not in completions)
+
+    is_instruction = same_name(prompt, "instruction") and not (kind == "prompts" and named)
+    additions = find_all(_ADDITIONS) if is_instruction else ()
+    # Among prompts, a context may be what a reward or a tool hides from the model, and a history
+    # would change the form of the replies that a reward gets.
+    joins = prompt is not None and kind != "prompts"
+    layout = Layout(
         prompt=prompt,
         completions=tuple(map(str, completions)),
-        addition=find("addition", ADDITION) if takes_addition else None,
+        additions=additions,
+        contexts=tuple(x for x in find_all(_CONTEXTS) if x not in additions) if joins else (),
+        history=find("history", _HISTORY) if joins else None,
         system=find("system", _SYSTEM),
         tools=find("tools", _TOOLS),
         options=find("options", _OPTIONS),
+        unshown=(),
     )
+    others = (x for x in columns if x not in layout.columns)
+    unshown = (x for x in others if normalized_name(x) in _PARTS_OF_PROMPT or is_media(x))
+    return replace(layout, unshown=tuple(unshown))
+
+
+def is_shown_to_model(column: str) -> bool:
+    """Whether a column of that name belongs in what the model reads."""
+    return normalized_name(column) in (*_PARTS_OF_PROMPT, *_SYSTEM, *_TOOLS)
+
+
+def is_media(column: str) -> bool:
+    return bool(_MEDIA.fullmatch(normalized_name(column)))
 
 
 def _of_prompts(find: _Find, has_names: bool) -> _Parts:

@@ -104,6 +104,15 @@ def checked_text(value: object, where: str) -> str | None:
     return value if value.strip() else None
 
 
+def checked_history(value: object, where: str) -> Messages:
+    """Earlier turns: messages or, as in LLaMA-Factory, pairs of a question and its reply."""
+    value = _parsed_cell(value, where)
+    if isinstance(value, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in value):
+        roles = ("user", "assistant")
+        value = [{"role": roles[i], "content": pair[i]} for pair in value for i in (0, 1)]
+    return as_messages(checked_prompt(value, where, "A history"), "user") if value else []
+
+
 def checked_tools(value: object, where: str) -> Tools | None:
     """JSON schemas, with or without OpenAI's wrapper, and perhaps saved as text."""
     value = _parsed_cell(value, where)

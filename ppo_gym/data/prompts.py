@@ -3,27 +3,29 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import partial
+from itertools import islice, repeat
 from numbers import Number
+from typing import cast
 
 import numpy as np
 
 from ppo_gym import limits
+from ppo_gym.data import held_out, version_1
 from ppo_gym.data.columns import MissingColumnError, cells_of, normalized_name, same_name
-from ppo_gym.data.held_out import fixed_shuffle, held_out_count
-from ppo_gym.data.layouts import ADDITION
-from ppo_gym.data.messages import (
-    Prompt,
-    checked_prompt,
-)
+from ppo_gym.data.messages import Prompt, as_messages, checked_prompt
+from ppo_gym.data.options import DEFAULTS, ReadOptions
 from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.rows import Row, before_last_reply, read_table, row_of
 from ppo_gym.data.sources import DataSource, source_name
+from ppo_gym.data.unused import check_shown, check_text_only
 from ppo_gym.errors import InputError
 
 _PROMPTS_FINGERPRINTED = 1000
+_PROMPTS_CHECKED = 1000
 _CELLS_AT_ONCE = 1024
 
 
@@ -34,12 +36,18 @@ class Prompts:
     of the other columns. The `column` "prompt" stands for that of any known layout.
     """
 
-    def __init__(self, source: DataSource, column: str, may_lack_prompt: bool = False) -> None:
-        self.name = source_name(source, "prompts")
+    def __init__(
+        self,
+        source: DataSource,
+        column: str,
+        may_lack_prompt: bool = False,
+        options: ReadOptions = DEFAULTS,
+    ) -> None:
+        self.name, self.version = source_name(source, "prompts"), options.version
         named = {} if column == "prompt" else {"prompt": column}
         self._has_prompts = True
         try:
-            self._columns, self._layout = read_table(source, "prompts", named, self.name)
+            self._columns, self._layout = read_table(source, "prompts", named, self.name, options)
         except MissingColumnError as error:
             if named or not may_lack_prompt or not any(error.found):
                 raise
@@ -47,11 +55,11 @@ class Prompts:
                 {"prompt": str(next(filter(None, error.found))).strip()},
                 False,
             )
-            self._columns, self._layout = read_table(source, "prompts", named, self.name)
+            self._columns, self._layout = read_table(source, "prompts", named, self.name, options)
         self._prompts = self._take_prompts()
-        self._layout = replace(self._layout, prompt="prompt", completions=(), addition=None)
+        self._layout = replace(self._layout, prompt="prompt", completions=(), additions=())
         self._check_other_parts()
-        self._order = fixed_shuffle(len(self._prompts))
+        self._order = held_out.fixed_shuffle(len(self._prompts))
         self._digest: list[str] = []  # of the rows, once it is known; subsets share the list
 
     def __len__(self) -> int:
@@ -69,35 +77,37 @@ class Prompts:
         as_chat &= self._is_derived
         return row_of(self._layout, cells, f"Record {index + 1} of {self.name}", as_chat), columns
 
-    @property
-    def unseen_columns(self) -> list[str]:
-        """Those that look like a part of the prompt, and that the model is not shown."""
-        shown = self._shown_columns if self._has_prompts else self._columns
-        return [
-            x
-            for x in self._columns
-            if normalized_name(x) in (*ADDITION, "history") and x not in shown
-        ]
+    def check_shown(self, taken: Collection[str]) -> None:
+        """Refuses a part of a prompt that the model would not read, unless it is among `taken`."""
+        for number, prompt in enumerate(islice(self._each_prompt(), _PROMPTS_CHECKED), 1):
+            check_text_only([prompt], f"Record {number} of {self.name}")
+        for column in self._layout.unshown:
+            if column not in taken:
+                way_out = "If only the reward needs it, make it one of the reward's parameters."
+                check_shown(column, self._columns[column], self._texts(), self.name, way_out)
 
     @property
     def column_names(self) -> list[str]:
         return list(self._columns)
 
-    def split(self, held_out: float) -> tuple["Prompts", "Prompts"]:
+    def split(self, asked: float) -> tuple["Prompts", "Prompts"]:
         """Training and held-out prompts, given a share (below 1) or a count to hold out."""
-        count = held_out_count(
-            held_out, len(self), at_least=1, noun="prompts", setting="eval_prompts"
+        count = held_out.held_out_count(
+            asked, len(self), at_least=1, noun="prompts", setting="eval_prompts"
         )
-        held, rest = self._order[:count], self._order[count:]
-        # A repeat of a held-out prompt is held out too, or training would see it.
-        hashes = np.fromiter(map(hash, map(str, cells_of(self._prompts))), np.int64)
-        is_repeat = np.isin(hashes[rest], hashes[held])
-        if is_repeat.all():
-            raise InputError(
-                f"Every prompt of {self.name} equals one that would be held out. Set eval_prompts "
-                "(--eval-prompts) to fewer, to a file, or to 0 for none."
-            )
-        return self._subset(rest[~is_repeat]), self._subset(np.concatenate([held, rest[is_repeat]]))
+        if self.version == 1:
+            hashes = held_out.hashes(map(str, cells_of(self._prompts)))
+            training, held = version_1.split_prompts(self._order, count, hashes)
+        else:
+            is_held = held_out.choose(self._keys(), count, self.name, "eval_prompts")[self._order]
+            training, held = self._order[~is_held], self._order[is_held]
+        return self._subset(training), self._subset(held)
+
+    def without_copies(self, held: "Prompts") -> "Prompts":
+        if self.version == 1:
+            return self
+        is_copy = held_out.copies(self._keys(), held._keys(), self.name, "eval_prompts")
+        return self._subset(self._order[~is_copy[self._order]])
 
     def fingerprint(self) -> str:
         """Changes if the prompts that come first do."""
@@ -117,6 +127,24 @@ class Prompts:
             self._digest.append(digest.hexdigest()[:16])
         return self._digest[0]
 
+    def _each_prompt(self) -> Iterator[Prompt]:
+        """Of all the rows, in the source's order."""
+        for cell in cells_of(self._prompts):
+            if isinstance(cell, Mapping) and "messages" in cell:
+                cell = cell["messages"]
+            is_text = isinstance(cell, str) and not (self._has_prompts and "[" in cell[:8])
+            yield cast(str, cell) if is_text else checked_prompt(cell, self.name)
+
+    def _texts(self) -> Iterator[list[str]]:
+        system = self._layout.system
+        systems = cells_of(self._columns[system]) if system else repeat("")
+        for own, prompt in zip(systems, self._each_prompt(), strict=False):
+            yield [str(own), *(message["content"] for message in as_messages(prompt, "user"))]
+
+    def _keys(self) -> held_out.Keys:
+        whole_rows = partial(_as_json, [self._prompts, *self._columns.values()])
+        return held_out.Keys(map(held_out.question_key, self._each_prompt()), whole_rows)
+
     def _subset(self, rows: np.ndarray) -> "Prompts":
         subset = copy.copy(self)
         subset._order = rows
@@ -124,13 +152,12 @@ class Prompts:
 
     def _take_prompts(self) -> Sequence[object]:
         layout = self._layout
-        self._shown_columns, self._is_derived = layout.columns, bool(layout.completions)
+        self._is_derived = bool(layout.completions)
         column = layout.prompt or layout.completions[0]
         cells = self._columns[column]
         if not self._has_prompts:  # a dialogue makes them. Whole rows then tell what is a repeat
-            rows = zip(*map(cells_of, self._columns.values()), strict=True)
-            return PackedColumn(json.dumps(row, default=_stand_in, skipkeys=True) for row in rows)
-        if layout.completions or layout.addition or isinstance(cells[0], dict):
+            return PackedColumn(_as_json(self._columns.values()))
+        if layout.completions or layout.additions or isinstance(cells[0], dict):
             return PackedColumn(self._derived_prompts())
         if same_name(column, "prompt") or same_name(column, "prompts"):
             del self._columns[column]  # a reward gets it as `prompts`
@@ -160,6 +187,11 @@ class Prompts:
         for number, cells in enumerate(records, 1):
             own = dict(zip(layout.columns, cells, strict=True)) | {"prompt": ""}
             row_of(self._layout, own, f"Record {number} of {self.name}")
+
+
+def _as_json(columns: Iterable[Sequence[object]]) -> Iterator[str]:
+    rows = zip(*map(cells_of, columns), strict=True)
+    return (json.dumps(row, default=_stand_in, skipkeys=True) for row in rows)
 
 
 def _stand_in(cell: object) -> object:

@@ -1,22 +1,20 @@
 """One record of any layout as a prompt and its completions, and a whole table of them."""
 
+import os
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice, takewhile
-from numbers import Real
-from typing import cast
+from itertools import compress, takewhile
+from typing import Any, cast
 
+from ppo_gym import limits
+from ppo_gym.data import held_out, version_1
 from ppo_gym.data.columns import (
     Columns,
     MissingColumnError,
     cells_of,
     check_equal_lengths,
-    normalized_name,
-    shown_names,
 )
-from ppo_gym.data.held_out import fixed_shuffle, held_out_count
 from ppo_gym.data.layouts import Kind, Layout, find_layout, key_columns
 from ppo_gym.data.messages import (
     Conversation,
@@ -24,17 +22,20 @@ from ppo_gym.data.messages import (
     Prompt,
     Tools,
     as_messages,
+    checked_history,
     checked_options,
     checked_prompt,
     checked_text,
     checked_tools,
     with_system,
 )
+from ppo_gym.data.options import DEFAULTS, ReadOptions
 from ppo_gym.data.sources import DataSource, columns_from, source_name
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.data.unused import check_text_only, check_unused_columns
+from ppo_gym.errors import InputError
 
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in Anthropic's hh-rlhf
-_ROWS_SAMPLED = 1000
+_SHARED_START = re.compile(r"(?s).*[.?!:\n]|.*\S\s")  # whole sentences, or else whole words
 _OTHER_PARTS = {"system": checked_text, "tools": checked_tools, "options": checked_options}
 
 
@@ -54,16 +55,36 @@ class Row:
         messages = with_system(as_messages(self.prompt, "user"), self.system or system)
         return Conversation(messages, self.tools, self.options)
 
+    def texts(self) -> list[str]:
+        """All that is said in it."""
+        said = [x for part in (self.prompt, *self.completions) for x in as_messages(part, "user")]
+        return [self.system or "", *(message["content"] for message in said)]
+
+    def question(self) -> Prompt:
+        """What comes before the first reply that is learned. A document is its own question."""
+        first = self.completions[0]
+        if isinstance(first, list):
+            asked = as_messages(self.prompt, "user") if self.prompt else []
+            return asked + list(takewhile(lambda x: x["role"] != "assistant", first))
+        if self.prompt:
+            return self.prompt
+        shared = os.path.commonprefix(cast(list[str], self.completions))  # noqa: RUF071
+        if _HH_TURN.match(shared):
+            return shared.partition("\n\nAssistant:")[0]
+        # Both replies of a pair may begin with the same words, which are no part of the question.
+        start = _SHARED_START.match(shared) if len(self.completions) == 2 else None
+        return start[0] if start else first
+
     def plain_prompt(self) -> str:
         """For a model without a chat template."""
         return "\n\n".join(filter(None, [self.system, cast(str, self.prompt)]))
 
 
 def read_table(
-    source: DataSource, kind: Kind, named: Mapping[str, str], name: str
+    source: DataSource, kind: Kind, named: Mapping[str, str], name: str, options: ReadOptions
 ) -> tuple[Columns, Layout]:
     try:
-        columns = columns_from(source, key_columns(kind, named), name)
+        columns = columns_from(source, key_columns(kind, named), name, options)
     except MissingColumnError as error:
         find_layout(list(map(str, error.found)), kind, named, name)  # which says it better
         raise
@@ -72,27 +93,35 @@ def read_table(
             f"{name} is empty. Give at least one {'prompt' if kind == 'prompts' else 'row'}."
         )
     check_equal_lengths(list(columns.values()), name)
-    return columns, _without_strays(find_layout(list(columns), kind, named, name), columns, name)
+    layout = _without_strays(find_layout(list(columns), kind, named, name), columns)
+    if options.version == 1:
+        return columns, version_1.plain_layout(layout)
+    limits.COLUMNS.check(len(columns), f"{name} has", "Keep those that training needs.")
+    return columns, layout
 
 
-def _without_strays(layout: Layout, columns: Columns, name: str) -> Layout:
+def _without_strays(layout: Layout, columns: Columns) -> Layout:
     """A column such as "tools" may hold something else than its name suggests."""
     for part, check in _OTHER_PARTS.items():
-        if column := vars(layout)[part]:
+        if column := getattr(layout, part):
             try:
-                check(next(filter(None, cells_of(columns[column])), None), f'"{column}" of {name}')
-            except InputError as error:
-                _warn(f"{error} The model is not shown that column.")
-                layout = replace(layout, **{part: None})  # type: ignore[arg-type]
+                check(next(filter(None, cells_of(columns[column])), None), column)
+            except InputError:
+                changes: dict[str, Any] = {part: None, "unshown": (*layout.unshown, column)}
+                layout = replace(layout, **changes)
     return layout
 
 
 def read_rows(
-    source: DataSource, kind: Kind, named: Mapping[str, str] | None = None, as_chat: bool = False
+    source: DataSource,
+    kind: Kind,
+    named: Mapping[str, str] | None = None,
+    as_chat: bool = False,
+    options: ReadOptions = DEFAULTS,
 ) -> list[Row]:
     """Demonstrations or pairs. With `as_chat`, text that spells out a chat becomes messages."""
     name = source_name(source, "the data")
-    columns, layout = read_table(source, kind, named or {}, name)
+    columns, layout = read_table(source, kind, named or {}, name, options)
     records = zip(*(cells_of(columns[key]) for key in layout.columns), strict=True)
     rows = [
         row_of(
@@ -113,17 +142,30 @@ def read_rows(
                 raise InputError(
                     f'{row.where} has no message with the role "assistant". Add one to learn.'
                 )
-    _warn_of_what_is_left_out(columns, layout, rows, name)
+    if options.version > 1:
+        for row in rows:
+            _check_prompt(row, layout)
+            check_text_only([row.prompt, *row.completions], row.where)
+        check_unused_columns(columns, layout, [x.texts() for x in rows], name)
     return rows
 
 
-def split(rows: list[Row], held_out: float | None) -> tuple[list[Row], list[Row]]:
+def split(
+    rows: list[Row], asked: float | None, name: str = "the data", options: ReadOptions = DEFAULTS
+) -> tuple[list[Row], list[Row]]:
     """Training and held-out rows, given a share or a count."""
-    asked = float(held_out or 0)
-    count = held_out_count(asked, len(rows), at_least=0, noun="rows", setting="eval_data")
-    held = set(fixed_shuffle(len(rows))[:count].tolist())
-    training = [row for i, row in enumerate(rows) if i not in held]
-    return training, [rows[i] for i in sorted(held)]
+    count = held_out.held_out_count(
+        float(asked or 0), len(rows), at_least=0, noun="rows", setting="eval_data"
+    )
+    if count == 0 or options.version == 1:
+        is_held = held_out.fixed_shuffle(len(rows)).argsort() < count
+    else:
+        is_held = held_out.choose(_keys(rows), count, name, "eval_data")
+    return list(compress(rows, ~is_held)), list(compress(rows, is_held))
+
+
+def without_copies(rows: list[Row], held: list[Row], name: str) -> list[Row]:
+    return list(compress(rows, ~held_out.copies(_keys(rows), _keys(held), name, "eval_data")))
 
 
 def row_of(layout: Layout, cells: Mapping[str, object], where: str, as_chat: bool = False) -> Row:
@@ -137,12 +179,13 @@ def row_of(layout: Layout, cells: Mapping[str, object], where: str, as_chat: boo
     prompt: Prompt = ""
     if cell not in (None, []) or not layout.completions:
         prompt = checked_prompt(cell, place)
-    if addition := checked_text(*under(layout.addition)):
-        prompt = "\n\n".join(filter(None, [checked_text(prompt, place), addition]))
+    if additions := [x for key in layout.additions if (x := checked_text(*under(key)))]:
+        prompt = "\n\n".join(filter(None, [checked_text(prompt, place), *additions]))
+    for key in reversed(layout.contexts):
+        prompt = _with_context(prompt, *under(key))
+    if history := checked_history(*under(layout.history)):
+        prompt = history + (as_messages(prompt, "user") if prompt else [])
     completions = [_completion(*under(key), layout) for key in layout.completions]
-    is_bare = not prompt and len(completions) == 1 and isinstance(completions[0], str)
-    if as_chat and is_bare and layout.prompt and cell is None:
-        raise InputError(f"{place} has no prompt. Fill it in, or remove the row.")
     if as_chat:
         prompt, completions = _from_transcripts(prompt, completions)
     prompt, completions = _in_one_form(prompt, completions, where)
@@ -159,6 +202,39 @@ def before_last_reply(whole: Prompt) -> Prompt:
     while end and whole[end - 1]["role"] in ("assistant", "tool"):
         end -= 1
     return whole[:end]
+
+
+def _with_context(prompt: Prompt, cell: object, where: str) -> Prompt:
+    """It goes before the last question, unless the prompt has it already."""
+    if isinstance(cell, list) and all(isinstance(passage, str) for passage in cell):
+        cell = "\n\n".join(cell)
+    context, messages = checked_text(cell, where), as_messages(prompt, "user")
+    if not (context and prompt) or any(context.strip() in x["content"] for x in messages):
+        return prompt
+    last = max((i for i, x in enumerate(messages) if x["role"] == "user"), default=0)
+    text = f"{context}\n\n{messages[last]['content']}"
+    if isinstance(prompt, str):
+        return text
+    return [*messages[:last], messages[last] | {"content": text}, *messages[last + 1 :]]
+
+
+def _check_prompt(row: Row, layout: Layout) -> None:
+    """A whole conversation has its own. Text needs none only where no column is for one."""
+    question = row.question()
+    if isinstance(question, list):
+        is_whole = len(row.completions) == 1 and not layout.prompt
+        has_prompt = is_whole or any(message["content"].strip() for message in question)
+    else:
+        has_prompt = not layout.prompt or bool(cast(str, row.prompt).strip())
+    if not has_prompt:
+        raise InputError(f"{row.where} has no prompt. Fill it in, or remove the row.")
+
+
+def _keys(rows: list[Row]) -> held_out.Keys:
+    def whole_rows() -> Iterator[str]:
+        return (held_out.question_key(" ".join(row.texts())) for row in rows)
+
+    return held_out.Keys((held_out.question_key(row.question()) for row in rows), whole_rows)
 
 
 def _completion(cell: object, where: str, layout: Layout) -> Prompt:
@@ -213,30 +289,3 @@ def _not_repeated(asked: Messages, chat: Messages, is_text: bool) -> Messages:
         return [] if any(role == "user" and own[0][1] in text for role, text in said) else asked
     overlap = max(n for n in range(len(own) + 1) if own[len(own) - n :] == said[:n])
     return asked[: len(own) - overlap]
-
-
-def _warn_of_what_is_left_out(columns: Columns, layout: Layout, rows: list[Row], name: str) -> None:
-    unused = [key for key in columns if key not in layout.columns]
-    if with_text := [key for key in unused if _has_text(key, columns[key])]:
-        _warn(f"These columns of {name} are left out of training: {shown_names(with_text)}.")
-    if len(layout.completions) == 1 and "label" in map(normalized_name, unused):
-        _warn(f'Every row of {name} is learned, whatever its "label". Remove the bad ones.')
-    if ties := [
-        x for x in rows if len(x.completions) == 2 and x.completions[0] == x.completions[1]
-    ]:
-        _warn(
-            f"{len(ties):,} pairs have the same chosen and rejected, and teach nothing. The first: "
-            f"{ties[0].where}"
-        )
-
-
-def _has_text(name: str, column: Sequence[object]) -> bool:
-    if re.search(r"(^|_)(id|idx|index|label)$", normalized_name(name)):
-        return False
-    cells = islice(cells_of(column), _ROWS_SAMPLED)
-    words = (str(cell) for cell in cells if not isinstance(cell, Real | None))
-    return any(re.search(r"[^\W\d_]", text) for text in words)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=1)

@@ -1,29 +1,63 @@
 """Reads data that comes in several files: shards by a pattern, or a dataset with its splits."""
 
-import glob
 import os
+import re
 from collections.abc import Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from ppo_gym import limits
-from ppo_gym.data.columns import Columns, check_equal_lengths, normalized_name
+from ppo_gym.data.columns import (
+    Columns,
+    check_equal_lengths,
+    columns_of,
+    normalized_name,
+    shown_names,
+)
 from ppo_gym.data.files import read_columns
-from ppo_gym.data.locations import format_of
+from ppo_gym.data.folders import files_by_split, is_data
+from ppo_gym.data.locations import format_of, matches
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.packed import PackedColumn
 from ppo_gym.errors import InputError, brief
 
+_SAVED = ("state.json", "dataset_dict.json")  # by `save_to_disk`
 
-def read_pattern(pattern: str, keys: Sequence[str]) -> Columns:
-    paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]
-    if not any(path.is_file() for path in paths):
+
+def read_pattern(pattern: str, keys: Sequence[str], options: ReadOptions) -> Columns:
+    paths = [path for path in matches(pattern) if not path.is_dir()]
+    if options.version > 1:
+        paths = [path for path in paths if is_data(path.name)]
+    if not paths:
         raise InputError(f"No file matches {pattern}. Check the pattern.")
-    return _read_shards([path for path in paths if path.is_file()], keys, pattern)
+    return _read_shards(paths, keys, pattern, options)
 
 
-def read_dataset(place: str, config: str | None, split: str | None, keys: Sequence[str]) -> Columns:
-    """`datasets` finds the splits of a folder or of a name on the hub. It runs no code."""
+def read_dataset(
+    place: str, config: str | None, split: str | None, keys: Sequence[str], options: ReadOptions
+) -> Columns:
+    """A folder, or a name on the hub."""
+    try:
+        if config or options.version == 1 or not _is_plain_folder(Path(place)):
+            return _read_with_datasets(place, config, split, keys, options)
+        files = files_by_split(Path(place))
+    except OSError as error:
+        raise _unreadable(error) from error
+    return _read_shards(files[_chosen(place, list(files), split)], keys, place, options)
+
+
+def _is_plain_folder(folder: Path) -> bool:
+    """`save_to_disk` did not write it, and no dataset card lists its files."""
+    card = folder / "README.md"
+    lists_files = card.is_file() and re.match(rb'(?s)---.*\bconfigs"?:', card.read_bytes())
+    return folder.is_dir() and not lists_files and not any((folder / x).exists() for x in _SAVED)
+
+
+def _read_with_datasets(
+    place: str, config: str | None, split: str | None, keys: Sequence[str], options: ReadOptions
+) -> Columns:
+    """`datasets` runs no code of a dataset."""
     try:
         import datasets
     except ImportError as error:
@@ -31,11 +65,16 @@ def read_dataset(place: str, config: str | None, split: str | None, keys: Sequen
             f"{place} is no file, and reading it as a dataset needs datasets: pip install datasets"
         ) from error
     try:
-        if any(Path(place, name).exists() for name in ("state.json", "dataset_dict.json")):
+        if any(Path(place, name).exists() for name in _SAVED):
             saved = datasets.load_from_disk(place)
             splits = saved if isinstance(saved, dict) else {"train": saved}
             return dataset_columns(splits[_chosen(place, list(splits), split)])
         is_local = os.path.isdir(place)
+        if is_local and "[" in os.path.abspath(place):
+            raise InputError(
+                f"datasets cannot find the files of {os.path.abspath(place)}, whose path has a "
+                "bracket. Rename the folder, or name the files by a pattern."
+            )
         builder = datasets.load_dataset_builder(
             os.path.abspath(place) if is_local else place, config
         )
@@ -50,10 +89,12 @@ def read_dataset(place: str, config: str | None, split: str | None, keys: Sequen
             f'Cannot read "{place}" as a dataset ({brief(error)}). Name a file, a folder of data '
             "files, or a dataset on huggingface.co as OWNER/NAME#SPLIT or OWNER/NAME#CONFIG:SPLIT."
         ) from error
-    return _read_shards(paths, keys, place)
+    return _read_shards(paths, keys, place, options)
 
 
-def dataset_columns(dataset: Any) -> Columns:
+def dataset_columns(dataset: Any, transforms: bool = True) -> Columns:
+    if transforms and dataset.format["type"] == "custom":  # it may add and rename columns
+        return columns_of(dataset, "")
     plain = dataset.with_format(None)
     return {column: plain[column] for column in dataset.column_names}  # lazy: nothing is read
 
@@ -70,15 +111,27 @@ def _chosen(place: str, splits: list[str], asked: str | None) -> str:
     return asked or "train"
 
 
-def _read_shards(paths: list[Path], keys: Sequence[str], name: str) -> Columns:
-    size = sum(path.stat().st_size for path in paths)
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.")
+
+
+def _read_shards(
+    paths: list[Path], keys: Sequence[str], name: str, options: ReadOptions
+) -> Columns:
+    try:
+        size = sum(path.stat().st_size for path in paths)
+    except OSError as error:
+        raise _unreadable(error) from error
     limits.DATA_FILE.check(size, f"The files of {name} have", "Take some of them, by a pattern.")
     joined: dict[str, PackedColumn] = {}
     spelled: dict[str, str] = {}
+    names_in: dict[Path, set[str]] = {}
     rows = 0
     for path in paths:
-        columns = read_columns(path, keys)
+        columns = read_columns(path, keys, options)
         check_equal_lengths(list(columns.values()), str(path))
+        if options.version > 1 and any(map(len, columns.values())):
+            names_in[path] = set(map(normalized_name, columns))
         for key, cells in columns.items():
             key = spelled.setdefault(normalized_name(key), key)
             if key not in joined:
@@ -87,4 +140,18 @@ def _read_shards(paths: list[Path], keys: Sequence[str], name: str) -> Columns:
         rows = max(map(len, joined.values()), default=0)
         for column in joined.values():
             column.extend(repeat(None, rows - len(column)))
+    _check_alike(names_in, keys)
     return dict(joined)
+
+
+def _check_alike(names_in: dict[Path, set[str]], keys: Sequence[str]) -> None:
+    """Files may differ in their other columns, but a note or an index among them is no data."""
+    everywhere = set().union(*names_in.values())
+    key = next((x for x in map(normalized_name, keys) if x in everywhere), None)
+    for path, names in names_in.items():
+        if (key and key not in names) or (format_of(path) == ".txt" and names != everywhere):
+            raise InputError(
+                f"{path} lacks columns that the other files have "
+                f"({shown_names(sorted(everywhere - names))}). Give all files the same columns, or "
+                "name the others by a pattern."
+            )

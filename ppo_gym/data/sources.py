@@ -9,7 +9,8 @@ import numpy as np
 
 from ppo_gym.data.columns import Columns, columns_of
 from ppo_gym.data.files import read_columns
-from ppo_gym.data.locations import dataset_named, is_pattern
+from ppo_gym.data.locations import dataset_named, is_pattern, place_and_choice
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.shards import dataset_columns, read_dataset, read_pattern
 from ppo_gym.errors import InputError, excerpt
 
@@ -40,15 +41,17 @@ def source_name(source: DataSource, otherwise: str) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
-def columns_from(source: DataSource, keys: Sequence[str], name: str) -> Columns:
+def columns_from(
+    source: DataSource, keys: Sequence[str], name: str, options: ReadOptions
+) -> Columns:
     """The columns by name. Bare items go under the first of `keys`; messages call it `name`."""
     if isinstance(source, str | os.PathLike):
-        return _read_named(os.path.expanduser(source), keys)
+        return _read_named(os.path.expanduser(source), keys, options)
     if isinstance(source, _Dataset) and source.column_names is not None:
         if isinstance(source.column_names, dict):
             splits = ", ".join(source.column_names)
             raise InputError(f"{name} has the splits {splits}. Pass one of them.")
-        return dataset_columns(source)
+        return dataset_columns(source, transforms=options.version > 1)
     if isinstance(source, _DataFrame):
         columns = source.to_dict("list")
         return {column: list(map(_without_array, cells)) for column, cells in columns.items()}
@@ -60,12 +63,13 @@ def columns_from(source: DataSource, keys: Sequence[str], name: str) -> Columns:
     raise InputError(f"{name} must be a list, a Dataset or a file, not {excerpt(source)}.")
 
 
-def _read_named(name: str, keys: Sequence[str]) -> Columns:
+def _read_named(name: str, keys: Sequence[str], options: ReadOptions) -> Columns:
     if is_pattern(name):
-        return read_pattern(name, keys)
+        return read_pattern(name, keys, options)
     if dataset := dataset_named(name):
-        return read_dataset(*dataset, keys)
-    return read_columns(Path(name), keys)
+        return read_dataset(*dataset, keys, options)
+    path, sheet = place_and_choice(name)
+    return read_columns(Path(path), keys, options, sheet)
 
 
 def _without_array(cell: object) -> object:

@@ -7,32 +7,36 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ppo_gym import limits
+from ppo_gym.data import version_1
+from ppo_gym.data.options import DEFAULTS, ReadOptions
 from ppo_gym.errors import InputError, InputWarning
 
 # Given every encoding to choose from, chardet takes short Windows-1252 files for other code pages.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "gb18030", "cp949", "big5"),
+]
+# Text in Latin letters is mostly ASCII, so chardet's confidence is low even where it is right.
+_LATIN = ("Windows-1250", "Windows-1252", "Windows-1254")
+_LEAST_CONFIDENCE = 0.04
 
 
 class TextFile:
     """Read line by line, so that a large one is never in memory as text. May raise `OSError`."""
 
     def __init__(
-        self, path: Path, suffix: str = "", open_bytes: Callable[[], BinaryIO] | None = None
+        self,
+        path: Path,
+        suffix: str = "",
+        open_bytes: Callable[[], BinaryIO] | None = None,
+        options: ReadOptions = DEFAULTS,
     ) -> None:
         """`suffix` and `open_bytes` are for text that is packed inside the file at `path`."""
-        import chardet  # here, so that a command that reads no file does not wait for it
-
         self.path, self.suffix = path, suffix or path.suffix.lower()
         self._open_bytes = open_bytes or (lambda: path.open("rb"))
-        with self._open_bytes() as file:
-            data = file.read()
-        whole_file = max(1, len(data))  # chardet refuses a limit of 0
-        detected = chardet.detect(data, max_bytes=whole_file, include_encodings=_ENCODINGS)
-        if detected["encoding"] is None:
-            raise self._not_text()
-        self._encoding = detected["encoding"]
-        # Other code pages and damaged UTF-8 often decode as Windows-1252 too, to the wrong letters.
-        self._is_doubtful = self._encoding == "Windows-1252" and not data.isascii()
+        self._options = options
+        self._is_guess = False
+        self._encoding = options.encoding or self._detect()
 
     def __iter__(self) -> Iterator[str]:
         """Every line, with `\\n` for its end."""
@@ -45,11 +49,11 @@ class TextFile:
                     yield line.removeprefix("\ufeff").removesuffix("\x1a")
         except UnicodeError as error:
             raise self._not_text() from error
-        if self._is_doubtful:
-            self._is_doubtful = False
+        if self._is_guess:
+            self._is_guess = False
             message = (
-                f"{self.path} is not valid UTF-8, so it was read as Windows-1252. If it is in "
-                "another encoding or is damaged, its letters are now wrong: save it as UTF-8."
+                f"{self.path} is not UTF-8, and was read as {self._encoding}. To name another "
+                "encoding, use --encoding."
             )
             warnings.warn(message, InputWarning, stacklevel=1)
 
@@ -66,8 +70,27 @@ class TextFile:
             if line and not line.isspace():
                 yield number, line
 
+    def _detect(self) -> str:
+        import chardet  # here, so that a command that reads no file does not wait for it
+
+        with self._open_bytes() as file:
+            data = file.read()
+        whole_file = max(1, len(data))  # chardet refuses a limit of 0
+        among = version_1.ENCODINGS if self._options.version == 1 else _ENCODINGS
+        found = chardet.detect(data, max_bytes=whole_file, include_encodings=among)
+        encoding = found["encoding"]
+        if encoding is None or (encoding not in _LATIN and found["confidence"] < _LEAST_CONFIDENCE):
+            raise self._not_text()
+        self._is_guess = not (data.isascii() or encoding.lower().startswith("utf"))
+        return encoding
+
     def _not_text(self) -> InputError:
+        if named := self._options.encoding:
+            return InputError(
+                f"{self.path} cannot be read as text in {named}. Name its own encoding with "
+                "--encoding, or leave that out."
+            )
         return InputError(
             f"{self.path} cannot be read as text: it is binary, damaged or in an unknown encoding. "
-            "Save it as UTF-8 text."
+            "Save it as UTF-8 text or, for a data file, name its encoding with --encoding."
         )

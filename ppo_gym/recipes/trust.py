@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 
 from ppo_gym.data.locations import is_collection
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.errors import InputError
 from ppo_gym.recipes.environments import code_named, find_spec, is_text_env
 from ppo_gym.runs.folder import RunFolder
@@ -33,8 +34,13 @@ def check_env_is_harmless(folder: RunFolder) -> None:
 
         kwargs = spec.kwargs | env["kwargs"]
         column = kwargs.get("prompt_column", "prompt")
+        options = ReadOptions(kwargs.get("encoding"), env["settings"].get("data_version", 1))
         both = load_prompts(
-            kwargs.get("prompts"), kwargs.get("eval_prompts"), column, may_lack_prompt=True
+            kwargs.get("prompts"),
+            kwargs.get("eval_prompts"),
+            column,
+            may_lack_prompt=True,
+            options=options,
         )
         recorded = [env["settings"][f"{split}_fingerprint"] for split in ("training", "held_out")]
         return recorded == [prompts.fingerprint() if prompts else None for prompts in both]

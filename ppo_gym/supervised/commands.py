@@ -100,7 +100,7 @@ def run_stage(
         return Result(out, {})
     ranks.join(device := choose_device(settings.device))
     recorded = ranks.on_rank_zero(partial(_check_out, out, resume))
-    examples = read_examples(model, data, eval_data, settings)
+    examples = read_examples(model, data, eval_data, settings, recorded)
     training, held_out = examples.training, examples.held_out
 
     learning_rate = settings.learning_rate or _usual_rate(model, settings)

@@ -2,15 +2,19 @@
 
 import warnings
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.data import preview
 from ppo_gym.data.layouts import Kind
-from ppo_gym.data.rows import Row, read_rows, split
-from ppo_gym.data.sources import DataSource
+from ppo_gym.data.options import ReadOptions
+from ppo_gym.data.rows import Row, read_rows, split, without_copies
+from ppo_gym.data.sources import DataSource, source_name
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import (
@@ -62,16 +66,43 @@ class Examples:
 
 
 def read_examples(
-    model: str, data: DataSource, eval_data: DataSource | float | None, settings: StageSettings
+    model: str,
+    data: DataSource,
+    eval_data: DataSource | float | None,
+    settings: StageSettings,
+    recorded: int | None = None,
+) -> Examples:
+    """`recorded` is the fingerprint of a run that is resumed, which keeps the rows that it had."""
+    # An iterator gives its rows only once.
+    data = list(data) if isinstance(data, Iterator) else data
+    eval_data = list(eval_data) if isinstance(eval_data, Iterator) else eval_data
+    read = partial(_read, model, data, eval_data, settings)
+    options = ReadOptions(settings.encoding)
+    if recorded is not None:
+        with suppress(InputError), warnings.catch_warnings(action="ignore"):
+            examples = read(replace(options, version=1))
+            if examples.fingerprint(recorded) == recorded:
+                return examples
+    return read(options)
+
+
+def _read(
+    model: str,
+    data: DataSource,
+    eval_data: DataSource | float | None,
+    settings: StageSettings,
+    options: ReadOptions,
 ) -> Examples:
     tokenizer, encode, limit, as_chat = _encoder(model, settings)
     kind: Kind = "pairs" if isinstance(settings, PairSettings) else "demonstrations"
     named = {part: x for part in _PARTS if (x := vars(settings).get(f"{part}_column"))}
-    training = read_rows(data, kind, named, as_chat)
+    training, name = read_rows(data, kind, named, as_chat, options), source_name(data, "the data")
     if isinstance(eval_data, int | float | Real | None):
-        training, held_out = split(training, eval_data)
+        training, held_out = split(training, eval_data, name, options)
     else:
-        held_out = read_rows(eval_data, kind, named, as_chat)
+        held_out = read_rows(eval_data, kind, named, as_chat, options)
+        if options.version > 1:
+            training = without_copies(training, held_out, name)
 
     rows = training + held_out
     if chat := encode.chat:

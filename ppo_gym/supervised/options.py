@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
 
     revision: str | None
     prompt_column: str | None
+    encoding: str | None
     chat_template_kwargs: dict[str, object] | None
     epochs: int
     batch_size: int

@@ -16,6 +16,8 @@ class StageSettings(Settings):
     """A branch, tag or commit of a model on the hub. The run records the commit either way."""
     prompt_column: str | None = None
     """The column that holds the prompts, if it has none of the usual names."""
+    encoding: str | None = None
+    """Of the data's text files, such as cp1251 or shift_jis. None detects it."""
     chat_template_kwargs: dict | None = None
     """Keywords for the chat template, as in enable_thinking=false."""
 

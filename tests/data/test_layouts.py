@@ -102,8 +102,8 @@ def test_any_library_s_call_is_read(message):
 
 
 def test_text_that_is_left_out_is_named():
-    row = {"id": "a1", "score": "4.5", "passage": "Some text", "prompt": "q", "completion": "r"}
-    with pytest.warns(InputWarning, match=r"left out of training: passage\.$"):
+    row = {"id": "a1", "score": "4.5", "source": "A book", "prompt": "q", "completion": "r"}
+    with pytest.warns(InputWarning, match=r"left out of training: source\.$"):
         read_rows([row], "demonstrations")
 
 

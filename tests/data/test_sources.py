@@ -1,4 +1,4 @@
-"""Data as datasets ship it: compressed, in shards, in a spreadsheet, or with splits."""
+"""Data as datasets ship it: compressed, in shards, or with splits."""
 
 import gzip
 import json
@@ -10,7 +10,8 @@ import fsspec
 import pandas
 import pytest
 
-from ppo_gym import InputError, InputWarning, limits
+from ppo_gym import InputError, limits
+from ppo_gym.data.locations import portable_source
 from ppo_gym.data.prompts import Prompts
 
 ROWS = [{"prompt": f"é{i}", "answer": str(i)} for i in range(4)]
@@ -44,14 +45,68 @@ def test_the_limit_is_on_the_unpacked_size(monkeypatch):
         read("d.txt.gz")
 
 
-def test_a_spreadsheet_with_a_title_numbers_and_another_sheet():
-    with pandas.ExcelWriter("d.xlsx") as book:
-        frame = pandas.DataFrame(ROWS).astype({"answer": int})
-        frame.to_excel(book, sheet_name="Quiz", index=False, startrow=2, startcol=1)
-        book.sheets["Quiz"]["A1"] = "My quiz"
-        frame.to_excel(book, sheet_name="Old")
-    with pytest.warns(InputWarning, match='only "Quiz"'):
-        assert read("d.xlsx") == read(ROWS)
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst"])
+def test_an_archive_is_read_to_its_end_or_refused(suffix):
+    first, second = (Path(save(f"d.jsonl{suffix}", x)).read_bytes() for x in (ROWS[:1], ROWS[1:]))
+    Path(f"d.jsonl{suffix}").write_bytes(first + second)
+    assert read(f"d.jsonl{suffix}") == read(ROWS)
+    for cut in (first[:-1], first[: len(first) // 2], first + second[:-9]):
+        Path(f"d.txt{suffix}").write_bytes(cut)
+        with pytest.raises(InputError, match=f"d.txt{suffix} cannot be unpacked"):
+            read(f"d.txt{suffix}")
+
+
+def save_each(*names):
+    for name, row in zip(names, ROWS, strict=False):
+        save(name, [row])
+
+
+@pytest.mark.parametrize("source", ["set [v2]", "set [v2]#train", "set [v2]/**"])
+def test_a_folder_gives_the_rows_of_all_its_files(source):
+    save_each(*(f"set [v2]/{x}" for x in ("a.jsonl", "b.csv", "c/d[1].json.gz", "e.ndjson")))
+    for note in ("README.md", "LICENSE", ".DS_Store", "~$lock.xlsx"):
+        Path("set [v2]", note).write_text("No data.", "utf-8")
+    assert read(source) == read(portable_source(source)) == read(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train.csv", "test.jsonl"), ("qa_train_1.csv", "qa_test.csv"), ("train/a.csv", "test/b.csv")],
+)
+def test_like_names_in_a_folder_are_its_splits(train, test):
+    save_each(f"set/{train}", f"set/{test}")
+    assert (read("set"), read("set#test")) == (read(ROWS[:1]), read(ROWS[1:2]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("maths.csv", "driving_test_questions.csv"),
+        ("train.csv", "driving_test.csv"),
+        ("train.csv", "extra.csv"),
+        ("maths.csv", "dev/more.csv"),
+        ("maths.csv", "more.docx"),
+        ("maths.csv", "notes.txt"),
+    ],
+)
+def test_a_file_that_may_not_belong_to_the_others_is_named(first, second):
+    save_each(f"set/{first}", f"set/{second}")
+    with pytest.raises(InputError, match=second):
+        read("set")
+
+
+def test_a_dataset_s_transform_is_applied():
+    def transform(batch):
+        return {"prompt": [f"Say {x}" for x in batch["answer"]]}
+
+    dataset = datasets.Dataset.from_list(ROWS).with_transform(transform)
+    assert read(dataset) == [(f"Say {i}", {}) for i in range(4)]
+
+
+def test_the_limit_on_columns_holds_for_a_table():
+    save("d.csv", [{"prompt": "q"} | dict.fromkeys(range(10_000), "a")])
+    with pytest.raises(InputError, match="10,001 columns"):
+        read("d.csv")
 
 
 @pytest.mark.parametrize("source", ["shards", "shards/*.jsonl*", "**/part-?.*"])

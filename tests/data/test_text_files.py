@@ -5,14 +5,15 @@ from pathlib import Path
 import pytest
 
 from ppo_gym import InputError, InputWarning
+from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.text_files import TextFile
 
 pytestmark = pytest.mark.filterwarnings("error::ppo_gym.errors.InputWarning")
 
 
-def read(data):
+def read(data, encoding=None):
     Path("p.txt").write_bytes(data)
-    return TextFile(Path("p.txt")).read()
+    return TextFile(Path("p.txt"), options=ReadOptions(encoding)).read()
 
 
 @pytest.mark.parametrize("text", ["", "a", "2×3=?", "é", "你好\n", "one page\fthe next"])  # noqa: RUF001
@@ -25,9 +26,40 @@ def test_the_whole_file_decides_the_encoding():
     assert read(text.encode()) == text
 
 
-def test_windows_1252_is_read_with_a_warning():
-    with pytest.warns(InputWarning, match=r"p\.txt .* read as Windows-1252"):
-        assert read("Un café, “noir”.\n".encode("cp1252")) == "Un café, “noir”.\n"
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Un café, “noir”.\n"),
+        ("cp1252", "Où est la gare ? Merci à vous.\n"),
+        ("cp1250", "Kde je nádraží? Děkuji za pomoc, příteli.\n"),
+        ("cp1251", "Сколько будет дважды два?\n"),
+        ("cp1253", "Πού είναι το ξενοδοχείο;\n"),
+        ("gbk", "法国的首都是哪里\n"),
+        ("cp932", "今日はいい天気ですね。\n"),
+        ("cp949", "기차역이 어디에 있습니까?\n"),
+    ],
+)
+def test_a_code_page_is_detected_and_named(encoding, text):
+    with pytest.warns(InputWarning, match=r"p\.txt is not UTF-8, and was read as"):
+        assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("koi8-r", "Где вокзал?"), ("cp1256", "أين المحطة")]
+)
+def test_another_code_page_is_refused_until_it_is_named(encoding, text):
+    with pytest.raises(InputError, match="--encoding"):
+        read(text.encode(encoding))
+    assert read(text.encode(encoding), encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("klingon", "no text encoding"), ("zip", "no text encoding"), ("utf-8", "as text in utf-8")],
+)
+def test_a_wrong_encoding_is_refused(encoding, message):
+    with pytest.raises(InputError, match=message):
+        read(b"caf\xe9 noir", encoding)
 
 
 def test_joined_files_lose_their_marks():

@@ -1,0 +1,30 @@
+"""What decides how data is read, besides the data itself."""
+
+import io
+from dataclasses import dataclass
+
+from ppo_gym.errors import InputError, excerpt
+from ppo_gym.settings import name_and_flag
+
+# Of the rules that turn a source into rows and split them. A stored run keeps its own.
+DATA_VERSION = 2
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str | None = None  # of text files. None detects it
+    version: int = DATA_VERSION
+
+    def __post_init__(self) -> None:
+        if self.version not in (1, DATA_VERSION):
+            raise InputError(f"There is no data_version {excerpt(self.version)}. Leave it out.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"There is no text encoding {excerpt(self.encoding)}. Set "
+                f"{name_and_flag('encoding')} to a name such as utf-8, cp1251 or shift_jis."
+            ) from None
+
+
+DEFAULTS = ReadOptions()

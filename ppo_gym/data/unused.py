@@ -1,0 +1,97 @@
+"""Refuses data whose meaning is in a column that training would leave out."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from numbers import Real
+
+from ppo_gym.data.columns import Columns, cells_of, normalized_name, shown_names
+from ppo_gym.data.layouts import Layout, is_media
+from ppo_gym.data.messages import Prompt
+from ppo_gym.errors import InputError, InputWarning, excerpt
+
+_ROWS_SAMPLED = 1000
+_VERDICTS = ("label", "kto_tag", "correct", "is_correct", "weight")
+_BAD = re.compile(r"false|0(\.0)?|-1(\.0)?|no|bad|wrong|incorrect|negative|rejected|undesirable")
+
+Texts = list[str]  # all that is said in one row: its system prompt first, and its last reply last
+
+
+def check_shown(
+    column: str, cells: Sequence[object], rows: Iterable[Texts], name: str, way_out: str
+) -> None:
+    """Every text in the column must be in its row's prompt or conversation anyway."""
+    for number, (cell, texts) in enumerate(zip(cells_of(cells), rows, strict=True), 1):
+        if all(any(part in text for text in texts) for part in _parts(cell)):
+            continue
+        remedy = "Only text can be trained on." if is_media(column) else "Put it into the prompt."
+        raise InputError(
+            f'Record {number} of {name} has {excerpt(cell, 40)} under "{column}", which the model '
+            f"would not be shown. {remedy} {way_out}"
+        )
+
+
+def check_text_only(parts: Iterable[Prompt], where: str) -> None:
+    """Ollama's messages have their images beside their content."""
+    messages = (message for part in parts if isinstance(part, list) for message in part)
+    if key := next((key for x in messages for key in x if is_media(key) and x[key]), None):
+        raise InputError(f'{where} has a message with "{key}". Only text can be trained on.')
+
+
+def check_unused_columns(columns: Columns, layout: Layout, rows: list[Texts], name: str) -> None:
+    """Of demonstrations or pairs."""
+    for column in layout.unshown:
+        way_out = "If no reply depends on it, remove or rename the column."
+        prompts = (x[: -len(layout.completions)] if layout.prompt else x for x in rows)
+        check_shown(column, columns[column], prompts, name, way_out)
+    unused = [key for key in columns if key not in (*layout.columns, *layout.unshown)]
+    for column in unused:
+        if len(layout.completions) == 1 and normalized_name(column) in _VERDICTS:
+            _check_all_good(column, columns[column], layout, name)
+    with_text = [key for key in unused if _has_text(key, columns[key])]
+    if with_text and len(layout.completions) == 2 and not layout.prompt and _lack_prompts(rows):
+        raise InputError(
+            f"The pairs of {name} have no prompt (other columns: {shown_names(with_text)}). Name "
+            "it with --prompt-column or, if there is none, remove those columns."
+        )
+    if with_text:
+        message = f"These columns of {name} are left out of training: {shown_names(with_text)}."
+        warnings.warn(message, InputWarning, stacklevel=1)
+
+
+def _check_all_good(column: str, cells: Sequence[object], layout: Layout, name: str) -> None:
+    is_document = not layout.prompt and normalized_name(layout.completions[0]) == "text"
+    for number, cell in enumerate(cells_of(cells), 1):
+        word = normalized_name(cell)
+        if word == "false" or (_BAD.fullmatch(word) and not is_document):  # there it is a class
+            raise InputError(
+                f'Record {number} of {name} has {excerpt(cell)} under "{column}", and sft learns '
+                "every row. Remove the bad rows or, if that is no verdict, rename the column."
+            )
+
+
+def _lack_prompts(rows: list[Texts]) -> bool:
+    """Whether most pairs are two bare replies, which do not begin with the same word."""
+    starts = (x[-2].partition(" ")[0] == x[-1].partition(" ")[0] for x in rows if not any(x[:-2]))
+    return sum(not is_shared for is_shared in starts) > len(rows) / 2
+
+
+def _parts(cell: object) -> Iterator[str]:
+    if isinstance(cell, Mapping):
+        cell = [part for key, part in cell.items() if key not in ("role", "from")]
+    if isinstance(cell, list | tuple):
+        for part in cell:
+            yield from _parts(part)
+    elif not (cell is None or (isinstance(cell, float) and math.isnan(cell))):  # a data frame's
+        text = str(cell).strip()
+        yield "" if text in ("[]", "{}") else text  # as a table spells an empty list
+
+
+def _has_text(name: str, column: Sequence[object]) -> bool:
+    if re.search(r"(^|_)(id|idx|index|label)$", normalized_name(name)):
+        return False
+    cells = islice(cells_of(column), _ROWS_SAMPLED)
+    words = (str(cell) for cell in cells if not isinstance(cell, Real | None))
+    return any(re.search(r"[^\W\d_]", text) for text in words)
