@@ -21,9 +21,10 @@ class Group:
     """Those in which the groups differ."""
     runs: list[History]
 
-    @property
-    def label(self) -> str:
-        named = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+    def label(self, beside: list["Group"]) -> str:
+        """The settings in which it differs from those."""
+        names = _differing([group.settings for group in beside])
+        named = ", ".join(f"{name}={self.settings[name]}" for name in names)
         return named or str(self.runs[0].settings.get("env_id") or self.runs[0].path)
 
     def runs_with(self, tag: str) -> list[History]:

@@ -34,7 +34,7 @@ def draw(comparison: Comparison, path: Path) -> None:
     for panels, groups in zip(grid, envs, strict=True):
         for group in groups:
             colour = next(colours)
-            label = textwrap.fill(f"n={len(group.runs)}: {group.label}", 80, max_lines=2)
+            label = textwrap.fill(f"n={len(group.runs)}: {group.label(groups)}", 72, max_lines=2)
             steps, mean, margin = _band(comparison, group, RETURN)
             panels[0].plot(steps, mean, color=colour, label=for_plot(label))
             panels[0].fill_between(

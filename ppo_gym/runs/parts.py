@@ -1,7 +1,7 @@
 """Describes the code of a run that its settings cannot show: a script's own agent, loss, estimator,
 envs, rewards and callbacks. `compare` pools only runs whose descriptions are equal.
 
-Numbers are kept as they are. Code, text and data are kept as checksums, so none can leak.
+Small numbers are kept as they are. Code, text and data are kept as checksums, so none can leak.
 """
 
 import dataclasses
@@ -99,7 +99,7 @@ class _Describer:
         return self._object(thing, with_values)
 
     def _named(self, things: Mapping[str, Any], with_values: bool = True) -> Values:
-        kept = {k: x for k, x in things.items() if x is not _NOTHING and _is_setting(k)}
+        kept = {k: x for k, x in things.items() if x is not _NOTHING and _is_setting(k, x)}
         described = {name: self.of(x, with_values) for name, x in kept.items()}
         return {name: x for name, x in described.items() if x is not _NOTHING and x != {}}
 
@@ -153,7 +153,8 @@ class _Describer:
         return {"": name, **self._named(members)}
 
     def _object(self, thing: Any, with_values: bool) -> Any:
-        kind, attributes = type(thing), _attributes(thing)
+        kind: Any = type(thing)
+        attributes = _attributes(thing)
         arguments, state = _arguments_and_state(kind)
         settings = {name for name in attributes if name.lstrip("_") in arguments}
         if _is_users(kind) or isinstance(thing, Namespace | SimpleNamespace):
@@ -202,7 +203,8 @@ def _value(value: Any) -> object:
         return _checksum(str(value.tolist()) if value.dtype.hasobject else value.tobytes())
     if isinstance(value, float):
         return value if np.isfinite(value) else str(value)
-    return _checksum(value) if isinstance(value, bytes) else value
+    # A long number may be a secret that is kept under another name.
+    return _checksum(value) if isinstance(value, bytes) or abs(value) >= 100_000 else value
 
 
 def _start_of(network: nn.Module) -> Values:
@@ -273,9 +275,11 @@ def _operand(step: dis.Instruction) -> object:
     return "" if isinstance(step.argval, CodeType) else repr(step.argval)
 
 
-def _is_setting(name: str) -> bool:
+def _is_setting(name: str, value: object) -> bool:
     name = name.lstrip("_")
-    return not (name in INCIDENTAL or _OF_ONE_RUN.search(name.lower()) or is_secret_name(name))
+    is_small = isinstance(value, int | float) and abs(value) < 1000  # as in num_keys=2
+    is_secret = is_secret_name(name) and not is_small
+    return not (is_secret or name in INCIDENTAL or _OF_ONE_RUN.search(name.lower()))
 
 
 def _module_name(thing: object) -> str:

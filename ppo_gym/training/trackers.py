@@ -149,7 +149,7 @@ class WandB:
                 writing.remove(folder)  # or `wandb sync` would send it
         if not self._run.offline:
             with suppress(Exception):  # it was never synced, or is in another project
-                old = self._wandb.Api().run(f"{self._run.entity}/{self._run.project}/{run_id}")
+                old: Any = self._wandb.Api().run(f"{self._run.entity}/{self._run.project}/{run_id}")
                 if old.name == self._run.name:  # and not of the run that this one is a copy of
                     old.name, old.tags = f"{old.name} (superseded)", [*old.tags, "superseded"]
                     old.update()
