@@ -40,24 +40,30 @@ class ActionMask(gym.Wrapper):
         return self._masked(obs, info, terminated or truncated), reward, terminated, truncated, info
 
     def _masked(self, obs: Any, info: dict[str, Any], is_over: bool) -> dict[str, Any]:
-        mask = np.ones(self._size) if is_over else mask_of(self.env, obs, info)  # no action follows
-        if mask is None:
-            raise InputError(
-                f'The env gave no mask. Put it in info["{MASK}"] at each reset and step, or in '
-                "that key of the observation, or give the env a method action_masks(). "
-                + TO_IGNORE_MASK
-            )
-        is_in_parts = isinstance(mask, list | tuple) and np.ndim(mask[0] if mask else 0)
-        flat = np.concatenate(mask, None) if is_in_parts else np.ravel(mask)
-        if flat.size != self._size:
-            raise InputError(
-                f"The env's mask is {excerpt(mask)}. Give it {self._size} entries: one for each "
-                f"choice of {self.action_space}. {TO_IGNORE_MASK}"
-            )
-        return with_mask(obs, flat)
+        if is_over:  # no action follows
+            return with_mask(obs, np.ones(self._size))
+        return with_mask(obs, checked_mask(self.env, obs, info))
 
 
-def mask_of(env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
+def checked_mask(env: gym.Env, obs: Any, info: dict[str, Any]) -> np.ndarray:
+    """Flat, with an entry for each choice."""
+    mask, size = _mask_of(env, obs, info), checked_mask_size(env.action_space)
+    if mask is None:
+        raise InputError(
+            f'The env gave no mask. Put it in info["{MASK}"] at each reset and step, or in that '
+            f"key of the observation, or give the env a method action_masks(). {TO_IGNORE_MASK}"
+        )
+    is_in_parts = isinstance(mask, list | tuple) and np.ndim(mask[0] if mask else 0)
+    flat = np.concatenate(mask, None) if is_in_parts else np.ravel(mask)
+    if flat.size != size:
+        raise InputError(
+            f"The env's mask is {excerpt(mask)}. Give it {size} entries: one for each choice of "
+            f"{env.action_space}. {TO_IGNORE_MASK}"
+        )
+    return flat
+
+
+def _mask_of(env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     for source in (obs, info):
         if isinstance(source, dict) and MASK in source:
             return source[MASK]

@@ -71,7 +71,7 @@ def test_advantages_losses_and_gradients_agree(env_id, epochs):
     theirs = sb3.PPO("MlpPolicy", their_envs, vf_coef=0.25, seed=0, device="cpu", **sizes, **SHARED)
     theirs.set_logger(Logger(None, []))
     envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
-    agent = mlp_for(envs)
+    agent = mlp_for(envs, scale_actions=False)
     pairs = paired_weights(agent, theirs.policy)
     for ours, their in pairs:
         ours.data.copy_(their)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import gymnasium as gym
@@ -12,13 +13,17 @@ from ppo_gym import limits
 from ppo_gym.envs import user_code
 from ppo_gym.envs.games.wordings import wording_for
 from ppo_gym.envs.randomness import OwnRandomness
+from ppo_gym.envs.wrappers import checked_mask
 from ppo_gym.errors import InputError, excerpt
 
 _USUAL_TURNS = 50  # for an env without a time limit
 
 
 class GymnasiumGame:
-    """`wording` turns an observation into text, and `choices` name the actions of a `Discrete`."""
+    """`wording` turns an observation into text, and `choices` name the actions of a `Discrete`.
+
+    With `action_mask`, the model names only those that the env's mask allows.
+    """
 
     is_reusable = True
 
@@ -27,6 +32,7 @@ class GymnasiumGame:
         task: str,
         wording: Callable[..., str] | str | None = None,
         choices: Sequence[str] | None = None,
+        action_mask: bool = False,
         **env_kwargs: Any,
     ) -> None:
         if module := task.rpartition(":")[0]:
@@ -38,11 +44,12 @@ class GymnasiumGame:
         self._wording = user_code.import_named(wording) if isinstance(wording, str) else wording
         self._usual_wording, names = wording_for(env, is_needed=wording is None)
         self._actions: dict[str, int] | None = None
-        self._choices = choices
+        self._choices, self._is_masked = choices, action_mask
         turns = env.spec and env.spec.max_episode_steps
         self.env_defaults: dict[str, object] = {"max_turns": turns or _USUAL_TURNS}
         if isinstance(env.action_space, spaces.Discrete):
             self._actions = _actions_by_name(task, env.action_space, choices or names)
+            self._choices = list(self._actions)
             # As for an MLP, the observation is all that the policy sees.
             self.env_defaults["history"] = False
             self.env_defaults["choices"] = tuple(self._actions)  # so that the run records them
@@ -65,9 +72,12 @@ class GymnasiumGame:
             return None if terminated or truncated else self._text(observation, info), reward
 
     def legal_replies(self) -> Sequence[str] | None:
-        return self._choices if self._actions is None else list(self._actions)
+        return self._choices
 
     def _text(self, observation: object, info: dict[str, Any]) -> str:
+        if self._is_masked and self._actions is not None:
+            mask = checked_mask(self._env, observation, info)
+            self._choices = list(compress(self._actions, mask))
         if self._wording is None:
             text = self._usual_wording(observation, self._env.unwrapped)
             if self._actions is None:

@@ -29,7 +29,7 @@ _MOST_EMPTY_ROLLOUTS = 10
 class Collector:
     def __init__(self, envs: VectorEnv, agent: Agent, config: PPOConfig) -> None:
         hooks = AgentHooks.of(agent)
-        self.stepper = Stepper(envs, config.num_steps is None, getattr(agent, "misses_mask", False))
+        self.stepper = Stepper(envs, config.num_steps is None, hooks.misses_mask)
         # Gets the actions of each rollout by steps, and the seed if it began with a reset.
         self.on_rollout: Callable[[np.ndarray, int | None], None] | None = None
         self._agent = agent

@@ -82,6 +82,8 @@ def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
     spec = find_spec(given["env_id"])
     if not is_text_env(spec) and "model" in given:
         given, spec = _as_game(given, spec), find_spec(GYMNASIUM)
+    if spec.id == GYMNASIUM and given.get("task"):
+        given = _with_game_mask(given)
     is_text = is_text_env(spec)
     other_kind, not_ours = ("control", FOR_CONTROL) if is_text else ("text", FOR_TEXT)
     if names := given_for(not_ours, given):
@@ -105,10 +107,24 @@ def _as_game(given: Values, spec: EnvSpec) -> Values:
     if "task" in given:
         raise InputError(f"{given['env_id']} is no suite of tasks. Leave out --task.")
     task = given["env_id"] if ":" in given["env_id"] else spec.id
-    with closing(make_env(task, given.get("env_kwargs") or {})) as probe:
+    with closing(make_env(task, _kwargs_of_game(given))) as probe:
         has_few_actions = isinstance(probe.action_space, spaces.Discrete)
     preset = {"preset": "few-replies"} if has_few_actions else {}
     return preset | given | {"env_id": GYMNASIUM, "task": task}
+
+
+def _with_game_mask(given: Values) -> Values:
+    """The game takes `action_mask` among its arguments, so that its run records it."""
+    given, kwargs = dict(given), given.get("env_kwargs") or {}
+    obeys = given.pop("action_mask", kwargs.get("action_mask"))
+    if obeys is None:
+        obeys = offers_mask(given["task"], _kwargs_of_game(given) | {"vectorization_mode": "sync"})
+    own = _kwargs_of_game(given) | ({"action_mask": True} if obeys else {})
+    return given | {"env_kwargs": own} if own or kwargs else given
+
+
+def _kwargs_of_game(given: Values) -> Values:
+    return {key: x for key, x in (given.get("env_kwargs") or {}).items() if key != "action_mask"}
 
 
 def _config(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
@@ -181,8 +197,6 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
     config = _config(given, preset, {})
     env = EnvSettings(**EnvSettings.among(given))
     kwargs = vector_kwargs(spec, env, config.group_size > 1)
-    if env.env_kwargs or env.wrap:
-        try_a_step(given["env_id"], kwargs)
     if given.get("init_from") is not None:
         _check_nothing_is_left_unsaid(given, settings, kwargs)
     if "action_mask" not in settings and offers_mask(given["env_id"], kwargs):
@@ -191,6 +205,8 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
     is_native = spec.entry_point is None or env.vectorization_mode == "native"
     if settings.get("action_mask") and not is_native:
         kwargs = vector_kwargs(spec, env, config.group_size > 1, masks=True)
+    if env.env_kwargs or env.wrap:
+        try_a_step(given["env_id"], kwargs)
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
     if given.get("preset") in presets.CLEANRL and presets.suits_cleanrl(envs.single_action_space):
         settings.setdefault("scale_actions", False)

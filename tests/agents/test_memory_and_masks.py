@@ -19,6 +19,7 @@ from helpers import Countdown, make_ppo, mlp_for, vector, weights_of
 from ppo_gym import InputError
 from ppo_gym.compute.trees import leaves
 from ppo_gym.envs import ActionMask
+from ppo_gym.envs.games.gymnasium_game import GymnasiumGame
 
 DOORS, WORKSHOP = (f"{control_envs.__file__}:{name}" for name in ("Doors", "Workshop"))
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -136,9 +137,72 @@ def test_a_bad_mask_is_refused(mask, message):
         list(make_ppo(envs, mlp_for(envs, action_mask=True)).iterate())
 
 
-def test_an_env_that_offers_masks_says_so():
-    with pytest.warns(ppo_gym.InputWarning, match="--action-mask"):
-        ppo_gym.make("Taxi-v4")
+@pytest.mark.parametrize("source", ["info", "observation", "method"])
+def test_a_mask_is_obeyed_unless_it_is_switched_off(source):
+    make = partial(ppo_gym.make, DOORS, env_kwargs={"source": source}, num_iterations=1, **SHORT)
+    list(make().iterate())
+    with pytest.raises(AssertionError, match="an illegal move"):
+        list(make(action_mask=False).iterate())
+
+
+def test_a_script_s_agent_obeys_a_mask_in_the_observation():
+    envs = vector(Doors("observation"), Doors("observation"))
+    list(make_ppo(envs, mlp_for(envs), num_steps=20).iterate())
+
+
+@pytest.mark.parametrize("source", ["info", "method"])
+def test_a_script_whose_agent_would_miss_the_mask_is_refused(source):
+    envs = vector(Doors(source))
+    with pytest.raises(InputError, match=r"ActionMask.*action_mask=False"):
+        list(make_ppo(envs, mlp_for(envs)).iterate())
+    with pytest.raises(AssertionError, match="an illegal move"):
+        list(make_ppo(envs, mlp_for(envs, action_mask=False), num_steps=20).iterate())
+
+
+def register(monkeypatch, **entry_points):
+    spec = gym.envs.registration.EnvSpec("Own-v0", **entry_points)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    return partial(ppo_gym.make, spec.id, num_iterations=1, **SHORT)
+
+
+def test_a_native_env_s_mask_is_obeyed_or_refused(monkeypatch):
+    def native(num_envs, source="info"):
+        return vector(*(Doors(source) for _ in range(num_envs)))
+
+    list(register(monkeypatch, entry_point=Doors, vector_entry_point=native)().iterate())
+    make = register(monkeypatch, vector_entry_point=native)
+    list(make(env_kwargs={"source": "observation"}).iterate())
+    with pytest.raises(InputError, match="in a native vector env"):
+        list(make().iterate())
+
+
+def test_an_error_in_the_env_s_mask_is_reported(monkeypatch):
+    class Broken(Countdown):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], {"action_mask": [1, 1 / 0]}
+
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        register(monkeypatch, entry_point=Broken)()
+
+
+def test_a_parent_that_ignored_the_mask_does_not_pass_that_on_in_silence():
+    make = partial(ppo_gym.make, "Taxi-v4", num_iterations=1, **SHORT | {"eval_episodes": 0})
+    make(action_mask=False, run_dir="parent").train()
+    with pytest.raises(InputError, match=r"--action-mask.*--no-action-mask"):
+        make(init_from="parent")
+    parent = weights_of(ppo_gym.load("parent").agent)
+    for obeys in (False, True):
+        agent = make(init_from="parent", action_mask=obeys).agent
+        assert agent.settings.action_mask == obeys
+        assert torch.equal(weights_of(agent), parent)
+
+
+def test_a_language_model_names_only_legal_actions():
+    game = GymnasiumGame("Taxi-v4", action_mask=True)
+    game.start(np.random.default_rng(0), seed=0)
+    mask = gym.make("Taxi-v4").reset(seed=0)[1]["action_mask"]
+    names = np.array(["south", "north", "east", "west", "pickup", "dropoff"])
+    assert game.legal_replies() == names[mask == 1].tolist() != names.tolist()
 
 
 def test_composite_actions_are_learned():

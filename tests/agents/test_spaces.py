@@ -112,7 +112,7 @@ def test_several_choices_score_as_independent_categoricals():
     ],
 )
 def test_only_pictures_go_through_a_cnn(space, is_image):
-    assert bool(MLPAgent(space, spaces.Discrete(2)).actor.cnns) == is_image
+    assert bool(MLPAgent(space, spaces.Discrete(2), grids=False).actor.cnns) == is_image
 
 
 @pytest.mark.parametrize("space", [spaces.Box(0, 10**6, (1,), int), spaces.Dict(a=spaces.Text(2))])

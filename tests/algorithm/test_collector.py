@@ -90,9 +90,9 @@ def test_the_env_gets_a_clipped_action_and_the_log_prob_is_of_the_sample():
     envs = vector(env)
     agent = mlp_for(envs)
     experience = collect(envs, agent, num_steps=20)
-    assert experience.actions.abs().max() > 1
+    assert experience.actions.abs().max() > 0.1
     assert np.array_equal(env.actions, experience.actions.clamp(-0.1, 0.1))
-    normal = torch.distributions.Normal(agent.actor.mlp(experience.batch(np.arange(20))), 1)
+    normal = torch.distributions.Normal(0.1 * agent.actor.mlp(experience.batch(np.arange(20))), 0.1)
     torch.testing.assert_close(
         experience.log_probs.flatten(), normal.log_prob(experience.actions).sum(1)
     )

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ppo_gym
 from helpers import Countdown, make_ppo, mlp_for, vector
+from ppo_gym.agents import MLPAgent
 from ppo_gym.compute.normalizers import RewardScaler, RunningMoments
 
 
@@ -60,3 +61,91 @@ def test_the_ratio_starts_at_one_in_every_iteration():
     envs = gym.make_vec("Pendulum-v1", 2)
     reports = make_ppo(envs, mlp_for(envs, norm_obs=True), num_iterations=3).iterate()
     assert max(report.metrics["losses/sampler_gap"] for report in reports) < 1e-5
+
+
+def trained_beforehand(envs, **settings):
+    agent = mlp_for(envs, hidden_sizes=(8,), **settings)
+    generator = torch.Generator().manual_seed(0)
+    for weight in agent.parameters():
+        torch.nn.init.normal_(weight, std=0.1, generator=generator)
+    return agent
+
+
+def what_it_does(agent, obs):
+    state = None if agent.initial_state is None else agent.initial_state.expand(len(obs), -1)
+    return agent.step(obs, state)[:2]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"recurrent": "gru"}, {"recurrent": "lstm", "shared_trunk": True}]
+)
+def test_statistics_never_change_what_a_network_that_came_trained_does(settings):
+    envs, obs = vector(Countdown(20), Countdown(30)), torch.tensor([[0.0], [5.0], [40.0]])
+    without = trained_beforehand(envs, **settings)
+    agent = trained_beforehand(envs, norm_obs=True, **settings)
+    torch.testing.assert_close(what_it_does(agent, obs), what_it_does(without, obs))
+    for _ in make_ppo(envs, agent, num_steps=8, num_iterations=3, learning_rate=1e-12).iterate():
+        torch.testing.assert_close(what_it_does(agent, obs), what_it_does(without, obs))
+    assert agent.features.normalizer.mean > 50
+
+
+def test_a_network_that_was_trained_on_a_script_s_statistics_is_kept_too():
+    envs, obs = vector(Countdown(20)), torch.tensor([[0.0], [5.0], [40.0]])
+    agent = mlp_for(envs, norm_obs=True)
+    agent.update_statistics(obs)
+    torch.nn.init.normal_(agent.actor.mlp[-1].weight, std=0.1)
+    before = what_it_does(agent, obs)[0]
+    list(make_ppo(envs, agent, num_steps=8, num_iterations=2, learning_rate=1e-12).iterate())
+    torch.testing.assert_close(what_it_does(agent, obs)[0], before)
+
+
+def test_a_trained_critic_is_kept_beside_a_new_actor():
+    envs, obs = gym.make_vec("CartPole-v1", 4), torch.tensor([[0.0, 0.2, 0.03, -0.2]])
+    agent = mlp_for(envs, norm_obs=True)
+    torch.nn.init.ones_(agent.critic.mlp[0].bias)
+    before = agent.value(obs)
+    list(make_ppo(envs, agent, num_steps=32, learning_rate=1e-12).iterate())
+    torch.testing.assert_close(agent.value(obs), before)
+    assert agent.features.normalizer.variance[2] < 0.1
+
+
+def test_a_trained_cnn_keeps_its_pixels():
+    space = gym.spaces.Box(0, 255, (20, 20), np.uint8)
+    agent = MLPAgent(space, gym.spaces.Discrete(2), norm_pixels=True)
+    torch.nn.init.normal_(agent.actor.mlp[-1].weight)
+    frames = torch.randint(255, (16, 20, 20), dtype=torch.uint8)
+    before = what_it_does(agent, frames)
+    agent.update_statistics(frames)
+    torch.testing.assert_close(what_it_does(agent, frames), before)
+
+
+def test_a_run_from_a_trained_network_resumes_exactly():
+    def train(iterations, run_dir):
+        envs = vector(Countdown(20), Countdown(30))
+        agent = trained_beforehand(envs, norm_obs=True)
+        settings = {"num_steps": 8, "lr_schedule": "constant", "run_dir": run_dir}
+        make_ppo(envs, agent, num_iterations=iterations, **settings).train(resume=True)
+        return agent.state_dict()
+
+    train(1, "run")
+    torch.testing.assert_close(train(3, "run"), train(3, "whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("spike", "count"), [(1e4, 1), (1e10, 8), (-1e30, 8), (3e38, 1)])
+def test_a_spike_reaches_no_statistic(spike, count):
+    rows = torch.randn(256, 1, generator=torch.Generator().manual_seed(0))
+    rows[:count] = spike
+    moments, scaler = RunningMoments(1), RewardScaler(1, gamma=0.5)
+    moments.update(rows)
+    assert moments.variance.item() == pytest.approx(rows[count:].var(correction=0).item())
+    scaled = scaler(rows, torch.zeros(256, 1, dtype=bool), torch.ones(256, 1, dtype=bool))
+    assert scaled.abs().max() == 10
+    assert 0.7 < scaled[count:].std() < 1
+
+
+def test_large_values_that_recur_are_no_spikes():
+    rows = torch.tensor([[1e12, 0.1]]).repeat(200, 1)
+    rows[::50, 1] = 1e5
+    moments = RunningMoments(2)
+    moments.update(rows)
+    torch.testing.assert_close(moments.mean, rows.mean(0))

@@ -9,12 +9,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from minigrid.wrappers import FullyObsWrapper
 from PIL import Image
 
 import ppo_gym
 from helpers import make_ppo, mlp_for, weights_of
-from ppo_gym import InputWarning
 from ppo_gym.agents import MLPAgent
+from ppo_gym.envs import MiniGridFeatures
 
 SHORT = "--num-envs 2 --num-steps 8 --eval-episodes 2 --episode-step-limit 20 --no-anneal-lr"
 pytestmark = pytest.mark.filterwarnings("ignore:An episode was truncated")
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:An episode was truncated")
         "MinAtar/Breakout-v1",
         "popgym-MineSweeperEasy-v0",
         "EnvPool/CartPole-v1",
-        "Taxi-v4 --action-mask",
+        "Taxi-v4",
         "CartPole-v1 --wrap ppo_gym.envs:KeepEntries(0,2) --wrap FrameStackObservation(3)",
     ],
 )
@@ -69,17 +70,46 @@ def test_a_script_s_own_vector_env_trains_and_evaluates(make):
 
 def test_a_grid_of_codes_is_no_picture():
     space, codes = gym.spaces.Box(0, 255, (7, 7, 3), np.uint8), torch.full((1, 7, 7, 3), 8)
-    with pytest.warns(InputWarning, match="grids=True"):
-        as_released = MLPAgent(space, gym.spaces.Discrete(2))
-    as_codes = MLPAgent(space, gym.spaces.Discrete(2), grids=True)
-    assert (
-        as_released.features(codes).images[0].max()
-        < 0.05
-        < 1
-        < as_codes.features(codes).images[0].max()
-    )
+    as_pixels = MLPAgent(space, gym.spaces.Discrete(2), grids=False).features(codes).images[0]
+    as_codes = MLPAgent(space, gym.spaces.Discrete(2)).features(codes).images[0]
+    assert as_pixels.max() < 0.05 < 1 < as_codes.max()
     with warnings.catch_warnings(action="ignore"):
         assert ppo_gym.make("MinAtar/Seaquest-v1").agent.features.image_shapes == [(10, 10, 10)]
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "image"),
+    [
+        ("FullyObsWrapper", (20, 11, 11)),
+        ("OneHotPartialObsWrapper", (20, 7, 7)),
+        ("SymbolicObsWrapper", (11, 11, 11)),
+        ("DictObservationSpaceWrapper", (20, 7, 7)),
+        ("FullyObsWrapper DictObservationSpaceWrapper", (20, 11, 11)),
+        ("ImgObsWrapper", (3, 7, 7)),
+        ("RGBImgObsWrapper", (3, 48, 88)),
+        ("RGBImgPartialObsWrapper(tile_size=4)", (3, 28, 28)),
+        ("RGBImgPartialObsWrapper ImgObsWrapper", (3, 56, 56)),
+    ],
+)
+def test_minigrid_trains_through_its_own_wrappers(wrappers, image):
+    wrap = [f"minigrid.wrappers:{name}" for name in wrappers.split()]
+    settings = {"num_envs": 2, "num_steps": 16, "update_epochs": 1, "eval_episodes": 0}
+    ppo = ppo_gym.make("MiniGrid-Unlock-v0", wrap=wrap, **settings)
+    next(ppo.iterate())
+    assert ppo.agent.features.image_shapes == [image]
+
+
+def test_a_full_view_of_minigrid_shows_each_direction():
+    env = MiniGridFeatures(FullyObsWrapper(gym.make("MiniGrid-Empty-5x5-v0")))
+    env.reset(seed=0)
+    assert len({env.step(0)[0]["image"].tobytes() for _ in range(4)}) == 4
+
+
+def test_a_parent_s_wrapper_is_not_dropped_in_silence(cli, refusal):
+    train = f"train CartPole-v1 {SHORT} --num-iterations 1"
+    cli(f"{train} --wrap ClipReward(0.0,0.5) --run-dir parent")
+    assert "--wrap none" in refusal(f"{train} --init-from parent")
+    cli(f"{train} --init-from parent --wrap none --run-dir child")
 
 
 def test_a_wrapper_of_your_own_is_recorded_and_needs_trust(cli, refusal):
@@ -139,9 +169,8 @@ def test_a_category_out_of_range_is_refused():
 
 
 def test_normalised_pixels_lose_their_background():
-    agent = MLPAgent(
-        gym.spaces.Box(0, 255, (2, 8, 8), "uint8"), gym.spaces.Discrete(2), norm_pixels=True
-    )
+    space = gym.spaces.Box(0, 255, (2, 8, 8), "uint8")
+    agent = MLPAgent(space, gym.spaces.Discrete(2), norm_pixels=True, grids=False)
     frames = torch.full((70, 2, 8, 8), 100, dtype=torch.uint8)
     agent.update_statistics(frames)
     frames[0, 1, 2, 3] = 151
