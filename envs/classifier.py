@@ -16,6 +16,7 @@ from ppo_gym.compute.devices import choose_device
 from ppo_gym.data.messages import Conversation, Messages, Prompt
 from ppo_gym.envs.judged import JudgeInput
 from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.models import rope
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import (
     fingerprint,
@@ -147,10 +148,8 @@ class ClassifierReward:
         padded = [ids + [pad] * (width - len(ids)) for ids in sequences]
         lengths = torch.tensor([len(ids) for ids in sequences])
         mask = torch.arange(width) < lengths[:, None]  # [batch, width]
-        logits = self._model(  # [batch, labels]
-            input_ids=torch.tensor(padded).to(self._device),
-            attention_mask=mask.long().to(self._device),
-        ).logits
+        inputs = torch.tensor(padded).to(self._device), mask.long().to(self._device)
+        logits = rope.classify(self._model, *inputs)  # [batch, labels]
         if self._config.problem_type == "multi_label_classification":
             logits = logits.sigmoid()
         elif logits.shape[1] > 1 and self._config.problem_type != "regression":

@@ -38,7 +38,7 @@ class Features(nn.Module):
         norm_pixels: bool = False,
     ) -> None:
         super().__init__()
-        self._numbers: list[KeyPath] = []
+        self.number_paths: list[KeyPath] = []
         self._bits: list[KeyPath] = []
         self._categories: list[tuple[KeyPath, int]] = []  # with their index in `one_hots`
         self._images: list[tuple[KeyPath, Callable[[Tensor], Tensor]]] = []
@@ -61,10 +61,14 @@ class Features(nn.Module):
                 self._images.append((path, read))
                 self.image_shapes.append(read(torch.zeros(1, *leaf.shape)).shape[1:])
             else:
-                self._numbers.append(path)
+                self.number_paths.append(path)
                 numbers += math.prod(leaf.shape)
         self.size += numbers
-        self.is_one_box = self._numbers == [()]  # of numbers: no image, and nothing nested
+        self.image_paths = [path for path, _ in self._images]
+        in_order = [*self._bits, *(path for path, _ in self._categories), *self.number_paths]
+        parts = dict(_leaves(space))
+        self.widths = {path: spaces.flatdim(parts[path]) for path in in_order}  # in the vector
+        self.is_one_box = self.number_paths == [()]  # of numbers: no image, and nothing nested
         self.normalizer = RunningMoments(numbers) if normalize and numbers else None
         self.pixel_normalizers = nn.ModuleList(
             RunningMoments(*sides, channels, epsilon=_PIXEL_EPSILON)
@@ -75,7 +79,7 @@ class Features(nn.Module):
     def forward(self, obs: Tree) -> Inputs:
         parts = [_flat(_at(obs, path)) for path in self._bits]
         parts += [self.one_hots[i](_at(obs, path)) for path, i in self._categories]
-        if self._numbers:
+        if self.number_paths:
             numbers = self.raw_numbers(obs)
             if self.normalizer is not None:
                 numbers = self.normalizer(numbers)
@@ -94,7 +98,7 @@ class Features(nn.Module):
             yield normalizer, read(_at(obs, path)[::_PIXEL_SAMPLE]).movedim(1, -1)
 
     def raw_numbers(self, obs: Tree) -> Tensor:
-        return _joined([_flat(_at(obs, path)) for path in self._numbers])
+        return _joined([_flat(_at(obs, path)) for path in self.number_paths])
 
 
 class _OneHot(nn.Module):

@@ -20,6 +20,7 @@ from ppo_gym.agents.control.distributions import (
     distribution_for,
 )
 from ppo_gym.agents.control.features import Features, has_grid, layout
+from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.masks import check_can_mask, check_mask_values
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
@@ -29,7 +30,7 @@ from ppo_gym.compute.actions import MASK, has_choices, holds_mask, parts_of
 from ppo_gym.compute.devices import explaining_memory, keep_freed_memory
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.compute.tensors import is_hooked
-from ppo_gym.compute.trees import Tree, leaves
+from ppo_gym.compute.trees import Tree, key_paths, leaves
 from ppo_gym.errors import InputError
 from ppo_gym.settings import checked
 
@@ -219,6 +220,16 @@ class MLPAgent(nn.Module):
                 "envs.single_observation_space and envs.single_action_space."
             )
 
+    def from_key_order(
+        self, observation_space: Space, action_space: Space, weights: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        mask = (MASK,) if self.settings.action_mask else None
+        theirs = Features(observation_space, False, self.settings.grids, mask)
+        last_layer = f"actor.mlp.{len(self.actor.mlp) - 1}."
+        return reordered(
+            weights, (theirs, self.features), (action_space, self._action_space), last_layer
+        )
+
     def describe(self) -> dict[str, Any]:
         critic = "none" if self.critic is None else "separate"
         return {"settings": {"seed": self._seed, "critic": critic, **vars(self.settings)}}
@@ -275,4 +286,7 @@ class MLPAgent(nn.Module):
 
 
 def _parts(space: Space) -> list[object]:
-    return [x.shape if isinstance(x, spaces.MultiBinary) else x for x in leaves(parts_of(space))]
+    """With their keys, because the parts of an action lie side by side in that order."""
+    parts = parts_of(space)
+    kinds = [x.shape if isinstance(x, spaces.MultiBinary) else x for x in leaves(parts)]
+    return [*key_paths(parts), *kinds]

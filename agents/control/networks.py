@@ -14,7 +14,7 @@ from ppo_gym.compute.devices import has_fast_bf16
 from ppo_gym.compute.recurrence import Sequences
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
-_IMAGE_FEATURES = 256
+IMAGE_FEATURES = 256
 # Each layer's channels, kernel, stride and padding.
 _LARGE_IMAGE_LAYERS = {
     "dqn": ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)),  # Mnih et al. (2015)
@@ -30,7 +30,7 @@ class Trunk(nn.Module):
     def __init__(self, features: Features, settings: MLPSettings) -> None:
         super().__init__()
         self.cnns = nn.ModuleList(_cnn(shape, settings.cnn) for shape in features.image_shapes)
-        self.size = features.size + _IMAGE_FEATURES * len(self.cnns)
+        self.size = features.size + IMAGE_FEATURES * len(self.cnns)
         self.may_round = settings.cnn_precision == "auto"
         self.memory: Memory | None = None
         if settings.recurrent:
@@ -110,7 +110,7 @@ def _cnn(shape: tuple[int, ...], kind: str) -> nn.Sequential:
         cnn.extend([_orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)), nn.ReLU()])
         channels = width
     size = cnn(torch.zeros(1, *shape)).numel()
-    return cnn.extend([nn.Flatten(), _orthogonal(nn.Linear(size, _IMAGE_FEATURES)), nn.ReLU()])
+    return cnn.extend([nn.Flatten(), _orthogonal(nn.Linear(size, IMAGE_FEATURES)), nn.ReLU()])
 
 
 def _orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:

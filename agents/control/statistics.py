@@ -33,12 +33,12 @@ class Statistics:
         before_rollouts = self._trained is None
         trained = _trained_of(actor, critic) if self._trained is None else self._trained
         has_policy = actor in trained
-        for moments, pixels in self._features.raw_pixels(obs):
+        for of_pixels, pixels in self._features.raw_pixels(obs):
             # A convolution cannot undo a change to each pixel, so theirs stay as they are.
-            if (has_policy and self._is_new_to_ppo(moments)) or moments.is_for_trained:
-                moments.count.abs_().neg_()
+            if of_pixels.is_for_trained or (has_policy and self._is_new_to_ppo(of_pixels)):
+                of_pixels.keep_for_trained()
             else:
-                moments.update(pixels)
+                of_pixels.update(pixels)
         if (moments := self._features.normalizer) is not None:
             is_new = self._is_new_to_ppo(moments)
             mean, std = moments.mean.clone(), moments.std

@@ -252,6 +252,7 @@ class LanguageAgent(nn.Module):
         adapter: bool = False,
         *,
         end_tokens: Collection[int] | None = None,
+        max_new_tokens: int | None = None,
         dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     ) -> None:
         """Write the policy and its tokenizer as a plain transformers folder.
@@ -260,6 +261,7 @@ class LanguageAgent(nn.Module):
         `generate` will stop at `end_tokens`, which default to those at which a text env stops,
         and will sample as the agent does. After training under masks it samples as the model did
         before, since a temperature that suits a few legal tokens does not suit them all.
+        `max_new_tokens` would cap the replies of every later user, so none is set unless you ask.
         """
         if self.is_sharded:
             raise InputError(
@@ -277,9 +279,8 @@ class LanguageAgent(nn.Module):
             end_tokens = usual_end_tokens(self.tokenizer)
         sampling = {"do_sample": True, "temperature": self.settings.temperature}
         sampling |= {"top_k": self.settings.top_k or 0, "top_p": self.settings.top_p}
-        save_model(
-            model, self.tokenizer, Path(folder), end_tokens, None if self.is_masked else sampling
-        )
+        own = None if self.is_masked else sampling
+        save_model(model, self.tokenizer, Path(folder), end_tokens, own, max_new_tokens)
 
     @property
     def _lm(self) -> PreTrainedModel:

@@ -36,7 +36,7 @@ def center_and_scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     Without a second bound, that range is [-1, 1] if this fits, and else it starts at the one bound.
     """
     low, high = (x.ravel().astype(float) for x in (space.low, space.high))
-    largest = min(_NO_BOUND, float(np.finfo(space.dtype).max))
+    largest = min(_NO_BOUND, float(np.finfo(space.dtype.name).max))
     no_low, no_high = (low <= -largest) & (low / 1e3 < high), (high >= largest) & (high / 1e3 > low)
     low = np.where(no_high, low.clip(min=-1), low)
     high = np.where(no_low, high.clip(max=1), high)

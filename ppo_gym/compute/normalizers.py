@@ -63,7 +63,11 @@ class RunningMoments(nn.Module):
         self.variance.lerp_(variance, share).add_(between).clamp_(min=least)
         self.mean.lerp_(mean, share)
         if for_trained:
-            self.count.neg_()
+            self.keep_for_trained()
+
+    def keep_for_trained(self) -> None:
+        """The count's sign says so, which every checkpoint has room for."""
+        self.count.abs_().neg_()
 
     def spikes(self, rows: Tensor) -> Tensor:
         """The entries that are not finite, or so far beyond the others as to drown them."""

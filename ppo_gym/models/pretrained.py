@@ -115,10 +115,13 @@ def save_model(
     folder: Path,
     end_tokens: Collection[int] = (),
     sampling: Mapping[str, object] | None = None,
+    max_new_tokens: int | None = None,
 ) -> None:
     """`generate` will stop at `end_tokens`, besides where it stops already. `sampling` replaces all
     that the model's own generation config says of how to choose tokens."""
     generation = _generation_config(model, end_tokens, sampling) if model.can_generate() else None
+    if generation and max_new_tokens:
+        generation.max_new_tokens = max_new_tokens
     if isinstance(model, PreTrainedModel):
         # transformers refuses to save some generation configs that it loads, so ours is apart.
         model = copy.copy(model)

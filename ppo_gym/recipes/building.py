@@ -178,6 +178,8 @@ def _agent_settings(given: Values, preset: presets.Preset, agent_class: str) -> 
         )
     check_same_policy(parent, given)
     recorded = parent.config["agent"].get("settings", {})
+    if recorded.get("lora_rank"):
+        recorded = {"lora_targets": "all-linear"} | recorded  # as the first two releases had it
     if commit := parent.config["agent"].get("commit"):
         recorded = recorded | {"revision": None if "model" in given else commit}
     inherited = {name: x for name, x in recorded.items() if name not in _NOT_INHERITED}

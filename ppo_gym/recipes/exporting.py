@@ -39,7 +39,6 @@ def export(
     policy = load(run_dir, checkpoint=checkpoint)
     agent = policy.agent
     assert isinstance(agent, agents.LanguageAgent)
-    agent.check_spaces(policy.observation_space, policy.action_space)
     # A failure leaves no half model.
     with writing.scratch_folder(out if out.exists() else out.parent) as partial:
         ends = config["env"]["settings"].get("end_tokens")

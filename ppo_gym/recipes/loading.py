@@ -3,6 +3,7 @@
 import os
 
 from ppo_gym.algorithm.agent import Agent, AgentHooks, module_of
+from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute.devices import choose_device
 from ppo_gym.compute.tensors import trained_tensors
 from ppo_gym.recipes.policy import Policy
@@ -44,8 +45,12 @@ def load(
     tensors = trained_tensors(module_of(agent))
     if checkpoint != "start":
         folder.checkpoints.read(checkpoint, lambda x: x.load(WEIGHTS, tensors), WEIGHTS)
-    elif not folder.load_start(tensors) and "parent" in folder.config:
-        load_start_from_parent(folder, agent)
+    elif not folder.load_start(tensors):  # the first two releases kept none
+        if "parent" in folder.config:
+            load_start_from_parent(folder, agent)
+        elif folder.reference.exists():  # it is the policy's start, whatever its base is by now
+            policy = {name: tensors[name] for name in Reference(agent).tensors}
+            folder.load_reference(policy, {})
     module_of(agent).to(choose_device(device, AgentHooks.of(agent).prefers_cpu)).eval()
     speaks = "tokenizer" in folder.config["env"]["settings"] and hasattr(agent, "tokenizer")
     speaker = Speaker.of_run(agent, folder, trust_code) if speaks else None

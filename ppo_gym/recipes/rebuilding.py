@@ -16,7 +16,7 @@ from ppo_gym.recipes.trust import check_env_is_harmless
 from ppo_gym.recipes.wrapping import NamedWrapper
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
-from ppo_gym.runs.recorded import READ_BY_MODEL, what_changed
+from ppo_gym.runs.recorded import READ_BY_MODEL, has_same_base, what_changed
 from ppo_gym.runs.spaces import space_from_json
 from ppo_gym.secrets import MARKER, redacted
 from ppo_gym.settings import Values, name_and_flag
@@ -145,8 +145,10 @@ def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None =
         )
     if recorded.get("commit"):
         settings["revision"] = recorded["commit"]
+    settings.setdefault("lora_targets", "all-linear")  # as the first two releases had it
     agent = agents.LanguageAgent(**settings)
-    if agent.frozen_fingerprint != recorded["frozen_weights"]:
+    agent.check_spaces(*(space_from_json(env[f"{x}_space"]) for x in ("observation", "action")))
+    if not has_same_base(recorded, agent.describe_weights()):
         raise InputError(
             f'"{settings["model"]}" has changed since {folder.path} was trained on top of it. Put '
             'the original back, or point "model" in config.json to it.'

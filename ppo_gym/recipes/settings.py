@@ -47,7 +47,8 @@ class EnvSettings(Settings):
     literal, or else text."""
     wrap: tuple[str, ...] = ()
     """A wrapper for each env, as module:Wrapper or file.py:Wrapper, with any arguments in brackets:
-    "gymnasium.wrappers:FrameStackObservation(4)". Repeat it for more, the innermost first."""
+    "gymnasium.wrappers:FrameStackObservation(4)". Repeat it for more, the innermost first. "none"
+    stands for no wrapper."""
     vectorization_mode: Literal["native", "sync", "async"] | None = None
     """The env's own batched version, copies in this process, or a process for each. None takes
     native where there is one that will do, and else sync."""

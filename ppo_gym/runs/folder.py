@@ -180,6 +180,8 @@ class RunFolder:
         if "parent" in recorded and self.checkpoints.all():  # they hold all that it gave
             self.config.setdefault("parent", recorded["parent"])
             self.config["ppo"]["init_from"] = recorded["ppo"].get("init_from")
+        if "start_fingerprint" in self.config.get("agent", ()) and self.checkpoints.all():
+            self.config["agent"]["start_fingerprint"] = recorded["agent"].get("start_fingerprint")
         # In a copy of the project, the script names the copies of the files.
         still_differing = differences(inputs.relocated(recorded, self.path), self.config)
         for name, (then, now) in differences(recorded, self.config).items():

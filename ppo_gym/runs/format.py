@@ -74,8 +74,8 @@ def read_config(run_dir: Path) -> Values:
     if "ppo" in config:
         config["ppo"] = _without_aliases(_ADDED_TO_PPO | config["ppo"], path)
         settings = config["agent"].get("settings")
-        if isinstance(settings, dict) and {"hidden_sizes", "norm_obs"} <= settings.keys():
-            config["agent"]["settings"] = _ADDED_TO_MLP | settings  # of MLPAgent, or a subclass
+        if isinstance(settings, dict) and "log_std_init" in settings:  # MLPAgent, or a subclass
+            config["agent"]["settings"] = _ADDED_TO_MLP | settings
     return config
 
 

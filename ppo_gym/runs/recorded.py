@@ -40,6 +40,8 @@ _FINGERPRINTS = {  # what each is of, and the settings that name that
     "fingerprint": ("the rows of its data or eval_data have", "data.data", "data.eval_data"),
     "model_fingerprint": ("the model that it started from has", "stage.model"),
     "frozen_weights": ("the model that it started from has", "model"),
+    "base_fingerprint": ("the model that it started from has", "model", "stage.model"),
+    "start_fingerprint": ("the model that it started from has", "model"),
     "commit": ("its model on the hub has",),
     "reward_fingerprints": ("its reward model has",),
     "training_fingerprint": ("its prompts have", "prompts"),
@@ -149,6 +151,12 @@ def differences(then: Values, now: Values) -> dict[str, tuple[object, object]]:
         for name in (*old, *added)
         if json.dumps(old.get(name)) != json.dumps(new.get(name))  # so that NaN equals itself
     }
+
+
+def has_same_base(then: Values, now: Values) -> bool:
+    """Whether two agents have equal frozen weights. The first two releases checked a sample."""
+    name = "base_fingerprint" if "base_fingerprint" in then else "frozen_weights"
+    return then.get(name) == now.get(name)
 
 
 def what_changed(name: str, config: Values) -> str | None:

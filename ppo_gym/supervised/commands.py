@@ -11,6 +11,7 @@ from typing import Unpack
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.agents.language.settings import LoraTargets
 from ppo_gym.compute import ranks
 from ppo_gym.compute.devices import choose_device, explaining_memory
 from ppo_gym.compute.sharding import full_tensors
@@ -105,7 +106,8 @@ def run_stage(
 
     learning_rate = settings.learning_rate or _usual_rate(model, settings)
     with explaining_memory(_MEMORY_ADVICE):
-        new_objective = partial(_objective, model, examples.tokenizer, settings)
+        targets = ranks.on_rank_zero(partial(_lora_targets, out, resume))
+        new_objective = partial(_objective, model, examples.tokenizer, settings, targets)
         objective = new_objective()
         objective.place(device, settings.shard)
         loop = Loop(objective, settings, learning_rate, training, held_out)
@@ -115,6 +117,8 @@ def run_stage(
             "model": repository(model),
             "commit": commit_of(model),
             "model_fingerprint": fingerprint(model),
+            **objective.describe_weights(),
+            "lora_targets": targets,
         },
         "settings": vars(settings),
         "data": {
@@ -154,15 +158,22 @@ def _check_out(out: Path, resume: bool) -> int | None:
     return None
 
 
+def _lora_targets(out: Path, resume: bool) -> LoraTargets:
+    """A run keeps its layers. One that recorded none had peft's own choice."""
+    if resume and (out / STAGE_RUN / "config.json").exists():
+        return RunFolder.open(out).config.get("stage", {}).get("lora_targets", "all-linear")
+    return "all"
+
+
 def _objective(
-    model: str, tokenizer: PreTrainedTokenizerBase, settings: StageSettings
+    model: str, tokenizer: PreTrainedTokenizerBase, settings: StageSettings, targets: LoraTargets
 ) -> Objective:
     if isinstance(settings, RewardModelSettings):
         return RewardModel(model, tokenizer, settings)
     if isinstance(settings, DPOSettings):
-        return DPO(model, settings)
+        return DPO(model, settings, targets)
     assert isinstance(settings, SFTSettings)
-    return SFT(model, settings)
+    return SFT(model, settings, targets)
 
 
 @torch.no_grad()

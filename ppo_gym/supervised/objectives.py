@@ -1,6 +1,7 @@
 """What each stage trains, and its loss. The loop knows them only as an `Objective`."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -11,13 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from ppo_gym.agents import LanguageAgent
+from ppo_gym.agents.language.settings import LoraTargets
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.agent import place
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.compute import sharding
 from ppo_gym.compute.seeding import seeded
 from ppo_gym.data.tokens import Tokens
-from ppo_gym.models import causal_lm, lora
+from ppo_gym.models import causal_lm, lora, rope
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import in_dtype, load_model, save_model, usual_end_tokens
 from ppo_gym.supervised.encoding import Example
@@ -44,19 +46,23 @@ class Objective(Protocol):
     def finish(self, examples: list[Example]) -> None:
         """Once training is over, given the training rows."""
 
+    def describe_weights(self) -> Mapping[str, object]:
+        """Checksums of any that it began with from outside its model's own folder."""
+
     def export(self, folder: Path) -> None: ...
 
 
 class SFT:
     """-log pi(token), at each token of a completion."""
 
-    def __init__(self, model: str, settings: PolicySettings) -> None:
+    def __init__(self, model: str, settings: PolicySettings, targets: LoraTargets = "all") -> None:
         self.model = LanguageAgent(
             model,
             seed=settings.seed,
             critic="none",
             train_blocks=settings.train_blocks,
             lora_rank=settings.lora_rank,
+            lora_targets=targets,
             frozen_dtype=settings.frozen_dtype,
             gradient_checkpointing=settings.gradient_checkpointing,
             precision=settings.precision,
@@ -77,6 +83,9 @@ class SFT:
     def finish(self, examples: list[Example]) -> None:
         pass
 
+    def describe_weights(self) -> Mapping[str, object]:
+        return self.model.describe_weights()
+
     def export(self, folder: Path) -> None:
         ends = usual_end_tokens(self.model.tokenizer, self._chat_template)
         model = self.model.model
@@ -96,8 +105,8 @@ class SFT:
 class DPO(SFT):
     """Prefers `chosen` to `rejected`, by their log-ratios to the starting model."""
 
-    def __init__(self, model: str, settings: DPOSettings) -> None:
-        super().__init__(model, settings)
+    def __init__(self, model: str, settings: DPOSettings, targets: LoraTargets = "all") -> None:
+        super().__init__(model, settings, targets)
         self._beta = settings.beta
 
     def place(self, device: torch.device, shard: bool) -> None:
@@ -178,6 +187,9 @@ class RewardModel:
         weight = sharding.local_shard(head.weight)
         weight.sub_((weight @ features)[:, None] * features / features.square().sum())
 
+    def describe_weights(self) -> Mapping[str, object]:
+        return {}
+
     def export(self, folder: Path) -> None:
         save_model(self.model, self._tokenizer, folder)
 
@@ -185,10 +197,9 @@ class RewardModel:
         sequences = _sequences(examples)
         ids = _padded([tokens.ids for tokens in sequences], self._tokenizer.pad_token_id)
         mask = _padded([tokens.learned for tokens in sequences], 0).long()
-        inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
         in_bf16 = self._settings.precision == "bf16"
         with torch.autocast(self._device.type, torch.bfloat16, enabled=in_bf16):
-            return self.model(**inputs).logits.float()
+            return rope.classify(self.model, ids.to(self._device), mask.to(self._device)).float()
 
 
 def _sequences(examples: list[Example]) -> list[Tokens]:

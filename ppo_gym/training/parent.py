@@ -19,6 +19,7 @@ from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS, Checkpoint
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.paths import user_path
+from ppo_gym.runs.recorded import has_same_base
 from ppo_gym.runs.spaces import space_from_json, space_to_json
 from ppo_gym.settings import Values, name_and_flag
 
@@ -66,7 +67,7 @@ def start_from(
     reorder = _matched_by_key(folder, envs, agent)
     described = AgentHooks.of(agent).describe()
     check_same_policy(folder, described.get("settings", {}))
-    if described.get("frozen_weights") != folder.config["agent"].get("frozen_weights"):
+    if not has_same_base(folder.config["agent"], described):
         raise InputError(
             f"{folder.path} was trained on top of another model. To start from it, name that "
             "model, with the same critic_model if it had one."

@@ -1,0 +1,63 @@
+"""Puts an MLPAgent's weights into another order of the keys of its Dict spaces."""
+
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from ppo_gym.agents.control.distributions import distribution_for
+from ppo_gym.agents.control.features import Features
+from ppo_gym.agents.control.networks import IMAGE_FEATURES
+from ppo_gym.compute.actions import parts_of
+from ppo_gym.compute.trees import key_paths, leaves
+
+Widths = Mapping[tuple[object, ...], int]  # of the parts of a vector, by their keys and in order
+
+
+def reordered(
+    weights: Mapping[str, Tensor],
+    features: tuple[Features, Features],
+    action_spaces: tuple[Space, Space],
+    last_layer: str,
+) -> dict[str, Tensor]:
+    """Each pair is what the weights were made for, and what they are wanted for."""
+    images = [dict.fromkeys(x.image_paths, IMAGE_FEATURES) for x in features]
+    actions = list(map(_action_widths, action_spaces))
+    inputs = _indices(*({**x.widths, **own} for x, own in zip(features, images, strict=True)))
+    numbers = _indices(*({path: x.widths[path] for path in x.number_paths} for x in features))
+
+    moved = {}
+    for name, tensor in weights.items():
+        if re.fullmatch(
+            r"(actor|critic)\.(mlp|to_memory)\.0\.weight", name
+        ):  # a memory's come last
+            tensor = torch.cat([tensor[:, inputs], tensor[:, len(inputs) :]], 1)
+        if name.startswith(last_layer):
+            tensor = tensor[_indices(*actions)]
+        if name.startswith("features.normalizer.") and tensor.ndim:
+            tensor = tensor[numbers]
+        name = _renumbered(name, "cnns|pixel_normalizers", *images)
+        moved[_renumbered(name, "parts", *actions)] = tensor
+    return moved
+
+
+def _action_widths(space: Space) -> Widths:
+    parts = parts_of(space)
+    sizes = [distribution_for(part, 0.0, False).size for part in leaves(parts)]
+    return dict(zip(key_paths(parts), sizes, strict=True))
+
+
+def _indices(then: Widths, now: Widths) -> list[int]:
+    """For each place in the new order, its place in the old one."""
+    starts = dict(zip(then, accumulate(then.values(), initial=0), strict=False))
+    return [starts[path] + i for path, width in now.items() for i in range(width)]
+
+
+def _renumbered(name: str, lists: str, then: Widths, now: Widths) -> str:
+    """In the lists of modules that have one for each part."""
+    return re.sub(
+        rf"\.({lists})\.(\d+)", lambda x: f".{x[1]}.{list(now).index(list(then)[int(x[2])])}", name
+    )
