@@ -67,6 +67,8 @@ def _mask_of(env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     for source in (obs, info):
         if isinstance(source, dict) and MASK in source:
             return source[MASK]
+    if f"{MASK}s" in info:
+        return info[f"{MASK}s"]
     own = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
     return own() if callable(own) else own
 

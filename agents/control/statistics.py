@@ -19,18 +19,16 @@ class Statistics:
     def __init__(self, features: Features) -> None:
         self._features = features
         self._trained: list[Network | Head] | None = None  # as the last rollout began
-        self._are_from_a_script = False
+        self._counts_of_script: dict[RunningMoments, int] = {}  # taken before any rollout
 
     def begin_rollout(self, actor: Network, critic: Network | Head | None) -> None:
         """After its update every network would look trained."""
-        normalizers = [x for x in self._features.modules() if isinstance(x, RunningMoments)]
-        if normalizers:
+        if normalizers := self._normalizers():
             self._trained = _trained_of(actor, critic)
             for normalizer in normalizers:
                 normalizer.clips_at_once = actor not in self._trained
 
     def update(self, obs: Tree, actor: Network, critic: Network | Head | None) -> None:
-        before_rollouts = self._trained is None
         trained = _trained_of(actor, critic) if self._trained is None else self._trained
         has_policy = actor in trained
         for of_pixels, pixels in self._features.raw_pixels(obs):
@@ -45,10 +43,14 @@ class Statistics:
             moments.update(self._features.raw_numbers(obs), for_trained=has_policy and is_new)
             for network in trained if is_new or moments.is_for_trained else ():
                 self._undo(network, moments.std / std, (moments.mean - mean) / std)
-        self._are_from_a_script = before_rollouts
+        if self._trained is None:
+            self._counts_of_script = {x: int(x.count) for x in self._normalizers()}
+
+    def _normalizers(self) -> list[RunningMoments]:
+        return [x for x in self._features.modules() if isinstance(x, RunningMoments)]
 
     def _is_new_to_ppo(self, moments: RunningMoments) -> bool:
-        return self._are_from_a_script or bool(moments.count == 0)
+        return int(moments.count) == self._counts_of_script.get(moments, 0)
 
     @torch.no_grad()
     def _undo(self, network: Network | Head, ratio: Tensor, shift: Tensor) -> None:

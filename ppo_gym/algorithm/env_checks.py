@@ -48,7 +48,7 @@ def check_no_normalizer(envs: VectorEnv) -> None:
 
 def gives_mask(infos: Info | list[Info]) -> bool:
     first = infos[0] if isinstance(infos, list) and infos else infos
-    return isinstance(first, Mapping) and MASK in first
+    return isinstance(first, Mapping) and (MASK in first or f"{MASK}s" in first)
 
 
 def offers_mask(envs: VectorEnv, infos: Info | list[Info]) -> bool:
@@ -59,7 +59,8 @@ def offers_mask(envs: VectorEnv, infos: Info | list[Info]) -> bool:
 
 def missed_mask() -> InputError:
     return InputError(
-        "The env says which actions are legal, and the agent does not see it. Wrap each env in "
+        "The env says which actions are legal, and the agent does not see it. Have it say so at "
+        "each reset too, and in a script wrap each env in "
         f'ppo_gym.envs.ActionMask or, in a native vector env, put the mask under "{MASK}" in the '
         f"observation. {TO_IGNORE_MASK}"
     )

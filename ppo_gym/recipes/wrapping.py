@@ -1,6 +1,7 @@
 """Wrappers by name, as in `module:Wrapper(4, key="value")`, so that a run can record them."""
 
 import ast
+import inspect
 import os
 import re
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import gymnasium as gym
 from ppo_gym.envs.suites import MINIGRID_FEATURES
 from ppo_gym.envs.user_code import import_named
 from ppo_gym.errors import InputError, brief, excerpt
+from ppo_gym.secrets import is_secret
 
 ACTION_MASK = "ppo_gym.envs.wrappers:ActionMask"
 NO_WRAPPER = "none"
@@ -54,6 +56,7 @@ class NamedWrapper:
     def __call__(self, env: gym.Env) -> gym.Env:
         args, kwargs = self._arguments()
         try:
+            self._check_names_its_secrets(args)
             wrapped = self._named()(env, *args, **kwargs)
         except InputError:
             raise
@@ -65,6 +68,16 @@ class NamedWrapper:
                 f"The wrapper {self.name} gave {excerpt(wrapped)}. Make it give an env."
             )
         return wrapped
+
+    def _check_names_its_secrets(self, args: list[object]) -> None:
+        """A run records this text, and tells a secret in it by its name."""
+        names = list(inspect.signature(self._named()).parameters)[1:] if args else []
+        for name, value in zip(names, args, strict=False):
+            if is_secret(name, value):
+                raise InputError(
+                    f"{self.name} takes a secret, which would be recorded. Give it by its name, as "
+                    f"in {self.name}({name}=...)."
+                )
 
     def _named(self) -> Callable[..., object]:
         return import_named(f"{self.location}:{self.name}")

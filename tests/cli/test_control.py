@@ -24,7 +24,7 @@ def recorded():
         *(name for name in PRESETS if name in gym.registry and "/" not in name),
         "Blackjack-v1",
         "FrozenLake-v1",
-        "MountainCarContinuous-v0",
+        "InvertedPendulum-v5",
         "CarRacing-v3 --env-kwargs max_episode_steps=3",
     ],
 )
