@@ -12,7 +12,7 @@ import ppo_gym
 from helpers import files_in
 from ppo_gym import InputError
 from ppo_gym.cli.main import main
-from ppo_gym.secrets import MARKER, is_secret_name, redacted
+from ppo_gym.secrets import MARKER, redacted
 
 SERVICE = """
 import gymnasium as gym
@@ -71,9 +71,22 @@ def test_a_value_is_secret_by_its_name_at_any_depth(name):
     assert redacted({"client": [{name: "abc", "g": 3.7}]}) == {"client": [{name: MARKER, "g": 3.7}]}
 
 
-@pytest.mark.parametrize("name", ["max_new_tokens", "eos_token", "obs_key", "monkey", "tokenizer"])
-def test_an_ordinary_setting_is_no_secret(name):
-    assert not is_secret_name(name)
+def test_an_ordinary_setting_is_no_secret():
+    settings = {"max_token": 4096, "eos_token": "<|end|>", "obs_key": "Cam2", "monkey": "Bobo-2000"}
+    settings |= {"layout_key": "red", "keys": ["position", "joint_1"], "tokenizer": "Qwen/Qwen3"}
+    settings |= {"wrappers": ["FilterObservation(filter_keys=['pos', 'vel'])"]}
+    assert redacted(settings) == settings
+
+
+@pytest.mark.parametrize("name", ["key", "openai_key", "token_hf", "githubToken"])
+def test_under_a_name_that_could_be_either_the_value_decides(name):
+    assert redacted({name: ["Zq81hTTx", "side"]}) == {name: [MARKER, "side"]}
+
+
+def test_a_wrapper_must_be_given_its_secret_by_name(key, refusal):
+    message = refusal(f"train service.py:Service {QUICK} --wrap service.py:signed('{key}')")
+    assert "signed(token=...)" in message
+    assert key not in message
 
 
 @pytest.mark.parametrize(
@@ -85,6 +98,10 @@ def test_an_ordinary_setting_is_no_secret(name):
         ("https://host/f?X-Amz-Signature=abc", "https://host/f?X-Amz-Signature=<secret>"),
         ("Authorization: Bearer abc", "Authorization: <secret>"),
         ("w.py:Wrap(4, token='a b')", "w.py:Wrap(4, token='<secret>')"),
+        ("w.py:W(auth=('me', 'a'), api_key=b'c')", "w.py:W(auth='<secret>', api_key='<secret>')"),
+        ("postgres://ann:ab/12@db/x", "postgres://ann:<secret>@db/x"),
+        ("tool --token abc -v", "tool --token <secret> -v"),
+        ("Host=a;Password=ab,cd;Port=1", "Host=a;Password=<secret>;Port=1"),
         ("http://auth:8000/a@b?page=2", "http://auth:8000/a@b?page=2"),
         ("auth.py:check", "auth.py:check"),
     ],

@@ -11,7 +11,7 @@ from ppo_gym.errors import InputError
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
 _HUB_SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
 _NO_DATA = re.compile(
@@ -63,7 +63,9 @@ def _split_and_stem(path: Path) -> tuple[str, tuple[str, ...]]:
     """The split that a path names, or "", and the other words of the name that holds it."""
     if shard := _HUB_SHARD.fullmatch(path.as_posix()):
         return shard[1], ()
-    for name in path.parts:
+    for name in reversed(path.parts):  # training_data/test.jsonl is a test split
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+        name = re.sub(r"(?i)(train|test|val|dev)(set|data)", r"\1_\2", name)
         stem = re.sub(r"-\d+-of-\d+.*|(\.\w+)(\.(gz|bz2|xz|zst))?$", "", name.lower())
         words = re.findall(r"[^\W\d_]+", stem)
         if split := next((_SPLITS[word] for word in words if word in _SPLITS), None):

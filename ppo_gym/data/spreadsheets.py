@@ -39,6 +39,11 @@ def sheet_rows(path: Path, sheet: str | None) -> Iterator[Sequence[object]]:
                 f'name the one to read, as in "{path}#SHEET".'
             )
         sheet = sheet or next(iter(filled or parts))
+        if re.search(rb'<row [^>]*hidden="(1|true)"[^>/]*>', archive.read(parts[sheet])):
+            raise InputError(
+                f"{path} has hidden or filtered rows, which may or may not be meant as data. Show "
+                "them, or delete them."
+            )
         formatted = _formatted_cells(archive, parts[sheet], path)
     with CalamineWorkbook.from_path(path) as book:
         table = book.get_sheet_by_name(sheet)

@@ -82,6 +82,8 @@ class TextFile:
         if encoding is None or (encoding not in _LATIN and found["confidence"] < _LEAST_CONFIDENCE):
             raise self._not_text()
         self._is_guess = not (data.isascii() or encoding.lower().startswith("utf"))
+        if self._is_guess and self._options.version > 1 and _is_damaged_utf8(data):
+            raise self._not_text()
         return encoding
 
     def _not_text(self) -> InputError:
@@ -94,3 +96,10 @@ class TextFile:
             f"{self.path} cannot be read as text: it is binary, damaged or in an unknown encoding. "
             "Save it as UTF-8 text or, for a data file, name its encoding with --encoding."
         )
+
+
+def _is_damaged_utf8(data: bytes) -> bool:
+    """As a code page, all its good letters would be wrong for the sake of a few bad bytes."""
+    text = data.decode(errors="replace")
+    bad = text.count("\ufffd")
+    return len(text) - len(text.encode("ascii", "ignore")) - bad > 4 * bad

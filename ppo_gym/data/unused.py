@@ -42,11 +42,13 @@ def check_text_only(parts: Iterable[Prompt], where: str) -> None:
 
 def check_unused_columns(columns: Columns, layout: Layout, rows: list[Texts], name: str) -> None:
     """Of demonstrations or pairs."""
-    for column in layout.unshown:
+    lettered = [key for key in columns if normalized_name(key) in ("a", "b", "c", "d")]
+    options = [key for key in lettered if key not in layout.columns and len(lettered) > 1]
+    for column in (*layout.unshown, *options):
         way_out = "If no reply depends on it, remove or rename the column."
         prompts = (x[: -len(layout.completions)] if layout.prompt else x for x in rows)
         check_shown(column, columns[column], prompts, name, way_out)
-    unused = [key for key in columns if key not in (*layout.columns, *layout.unshown)]
+    unused = [key for key in columns if key not in (*layout.columns, *layout.unshown, *options)]
     for column in unused:
         if len(layout.completions) == 1 and normalized_name(column) in _VERDICTS:
             _check_all_good(column, columns[column], layout, name)
@@ -73,8 +75,8 @@ def _check_all_good(column: str, cells: Sequence[object], layout: Layout, name: 
 
 
 def _lack_prompts(rows: list[Texts]) -> bool:
-    """Whether most pairs are two bare replies, which do not begin with the same word."""
-    starts = (x[-2].partition(" ")[0] == x[-1].partition(" ")[0] for x in rows if not any(x[:-2]))
+    """Whether most pairs are two bare replies, which do not begin with the same two words."""
+    starts = (x[-2].split()[:2] == x[-1].split()[:2] for x in rows if not any(x[:-2]))
     return sum(not is_shared for is_shared in starts) > len(rows) / 2
 
 

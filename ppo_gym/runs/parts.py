@@ -30,11 +30,13 @@ from torch import nn
 
 from ppo_gym.runs.names import recorded_name
 from ppo_gym.runs.recorded import INCIDENTAL
-from ppo_gym.secrets import is_secret_name, redacted
+from ppo_gym.secrets import is_secret, redacted
 from ppo_gym.settings import Values
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OF_ONE_RUN = re.compile(r"seed|(^|_)(run|log|out|output|save|video)_?(name|id|dir|path|folder)$")
+_OF_ONE_RUN = re.compile(
+    r"(?<!num_)(?<!level_)seed|(^|_)(run|exp|log|out|output|save|video)_?(name|id|dir|path|folder)$"
+)
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ENVS = (gym.Env, gym.vector.VectorEnv)
 _CONTAINERS = (Mapping, list, tuple, set, frozenset, deque)
@@ -159,6 +161,8 @@ class _Describer:
         settings = {name for name in attributes if name.lstrip("_") in arguments}
         if _is_users(kind) or isinstance(thing, Namespace | SimpleNamespace):
             settings |= attributes.keys() - state
+            if not isinstance(thing, gym.Env):  # a coefficient that decays began as a setting
+                settings |= {k for k, x in attributes.items() if isinstance(x, int | float)}
         elif _is_ours(thing):  # config.json has their settings, except a reward's or a wrapper's
             is_described = hasattr(kind, "describe") or isinstance(thing, nn.Module)
             if is_described or not (callable(thing) or isinstance(thing, _ENVS)):
@@ -277,9 +281,7 @@ def _operand(step: dis.Instruction) -> object:
 
 def _is_setting(name: str, value: object) -> bool:
     name = name.lstrip("_")
-    is_small = isinstance(value, int | float) and abs(value) < 1000  # as in num_keys=2
-    is_secret = is_secret_name(name) and not is_small
-    return not (is_secret or name in INCIDENTAL or _OF_ONE_RUN.search(name.lower()))
+    return not (name in INCIDENTAL or _OF_ONE_RUN.search(name.lower()) or is_secret(name, value))
 
 
 def _module_name(thing: object) -> str:

@@ -146,7 +146,8 @@ def test_an_export_does_not_replace_or_join_another_model(adapter):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
-def test_a_control_export_holds_no_path_and_a_full_disk_leaves_none(cli, suffix):
+def test_a_control_export_holds_no_path_and_a_full_disk_leaves_none(cli, suffix, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would cut it short
     resource = pytest.importorskip("resource")
     cli("train CartPole-v1 --num-iterations 1 --num-steps 8 --eval-episodes 0 --run-dir run")
     Path("out").mkdir()

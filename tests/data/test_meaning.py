@@ -122,3 +122,8 @@ def test_pairs_whose_prompt_has_an_unknown_name_are_refused():
 def test_a_column_does_not_pass_for_the_groups_of_replies():
     with pytest.raises(InputError, match="Rename the column"):
         env_on({"prompt": "q", "group_ids": 7}, lambda group_ids: [0.0])
+
+
+def test_options_in_lettered_columns_are_not_left_out_of_the_question():
+    with pytest.raises(InputError, match='under "A"'):
+        read_rows([{"question": "Which?", "A": "One", "B": "Two", "answer": "A"}], "demonstrations")

@@ -71,7 +71,14 @@ def test_a_folder_gives_the_rows_of_all_its_files(source):
 
 @pytest.mark.parametrize(
     ("train", "test"),
-    [("train.csv", "test.jsonl"), ("qa_train_1.csv", "qa_test.csv"), ("train/a.csv", "test/b.csv")],
+    [
+        ("train.csv", "test.jsonl"),
+        ("qa_train_1.csv", "qa_test.csv"),
+        ("train/a.csv", "test/b.csv"),
+        ("training_data/train.csv", "training_data/test.csv"),
+        ("trainset.csv", "testset.csv"),
+        ("qaTrain.csv", "qaTest.csv"),
+    ],
 )
 def test_like_names_in_a_folder_are_its_splits(train, test):
     save_each(f"set/{train}", f"set/{test}")

@@ -113,3 +113,10 @@ def test_a_stray_cell_far_away_is_refused_before_it_takes_memory():
     book.active["XFD1000000"] = "x"
     with pytest.raises(InputError, match="farthest cells"):
         answers(saved(book))
+
+
+def test_hidden_rows_are_refused():
+    book = book_of("shown", "hidden")
+    book.active.row_dimensions[3].hidden = True
+    with pytest.raises(InputError, match="hidden or filtered rows"):
+        answers(saved(book))

@@ -91,3 +91,8 @@ def test_a_damaged_byte_is_refused_or_warned_of_wherever_it_is(text, encoding):
 def test_what_is_not_text_is_refused_by_name(data):
     with pytest.raises(InputError, match=r"p\.txt cannot be read as text"):
         read(data)
+
+
+def test_one_damaged_byte_does_not_turn_a_utf8_file_into_a_code_page():
+    with pytest.raises(InputError, match="damaged"):
+        read("Où est le café ?\n".encode() * 200 + b"caf\xe9\n")
