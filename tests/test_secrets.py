@@ -78,7 +78,7 @@ def test_an_ordinary_setting_is_no_secret():
     assert redacted(settings) == settings
 
 
-@pytest.mark.parametrize("name", ["key", "openai_key", "token_hf", "githubToken"])
+@pytest.mark.parametrize("name", ["key", "vendor_key", "token_hf", "githubToken"])
 def test_under_a_name_that_could_be_either_the_value_decides(name):
     assert redacted({name: ["Zq81hTTx", "side"]}) == {name: [MARKER, "side"]}
 
