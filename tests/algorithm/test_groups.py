@@ -126,6 +126,6 @@ def test_a_loss_gets_the_whole_episodes_that_it_declares():
         make_ppo(gym.make_vec("CartPole-v1", 2), extend=extend, num_steps=8)
 
 
-def test_returns_without_a_critic_are_warned_of():
-    with pytest.warns(UserWarning, match="saw no critic"):
+def test_returns_without_a_critic_are_refused():
+    with pytest.raises(InputError, match="saw no critic"):
         next(cartpole_with({"advantage": lambda rollout: gae(rollout)}).iterate())
