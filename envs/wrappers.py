@@ -47,7 +47,7 @@ class ActionMask(gym.Wrapper):
 
 def checked_mask(env: gym.Env, obs: Any, info: dict[str, Any]) -> np.ndarray:
     """Flat, with an entry for each choice."""
-    mask, size = _mask_of(env, obs, info), checked_mask_size(env.action_space)
+    mask, size = mask_of(env, obs, info), checked_mask_size(env.action_space)
     if mask is None:
         raise InputError(
             f'The env gave no mask. Put it in info["{MASK}"] at each reset and step, or in that '
@@ -63,7 +63,7 @@ def checked_mask(env: gym.Env, obs: Any, info: dict[str, Any]) -> np.ndarray:
     return flat
 
 
-def _mask_of(env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
+def mask_of(env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     for source in (obs, info):
         if isinstance(source, dict) and MASK in source:
             return source[MASK]

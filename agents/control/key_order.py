@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -14,7 +15,7 @@ from ppo_gym.agents.control.networks import IMAGE_FEATURES
 from ppo_gym.compute.actions import parts_of
 from ppo_gym.compute.trees import key_paths, leaves
 
-Widths = Mapping[tuple[object, ...], int]  # of the parts of a vector, by their keys and in order
+Widths = Mapping[Any, int]  # of the parts of a vector, by their keys and in order
 
 
 def reordered(

@@ -13,7 +13,7 @@ from ppo_gym import limits
 from ppo_gym.envs import user_code
 from ppo_gym.envs.games.wordings import wording_for
 from ppo_gym.envs.randomness import OwnRandomness
-from ppo_gym.envs.wrappers import checked_mask
+from ppo_gym.envs.wrappers import checked_mask, mask_of
 from ppo_gym.errors import InputError, excerpt
 
 _USUAL_TURNS = 50  # for an env without a time limit
@@ -22,7 +22,7 @@ _USUAL_TURNS = 50  # for an env without a time limit
 class GymnasiumGame:
     """`wording` turns an observation into text, and `choices` name the actions of a `Discrete`.
 
-    With `action_mask`, the model names only those that the env's mask allows.
+    The model names only those that the env's mask allows, unless `action_mask` is off.
     """
 
     is_reusable = True
@@ -32,7 +32,7 @@ class GymnasiumGame:
         task: str,
         wording: Callable[..., str] | str | None = None,
         choices: Sequence[str] | None = None,
-        action_mask: bool = False,
+        action_mask: bool = True,
         **env_kwargs: Any,
     ) -> None:
         if module := task.rpartition(":")[0]:
@@ -75,7 +75,8 @@ class GymnasiumGame:
         return self._choices
 
     def _text(self, observation: object, info: dict[str, Any]) -> str:
-        if self._is_masked and self._actions is not None:
+        is_masked = self._is_masked and mask_of(self._env, observation, info) is not None
+        if is_masked and self._actions is not None:
             mask = checked_mask(self._env, observation, info)
             self._choices = list(compress(self._actions, mask))
         if self._wording is None:

@@ -82,7 +82,7 @@ def _task(given: Values) -> tuple[Values, presets.Preset, _Task]:
     spec = find_spec(given["env_id"])
     if not is_text_env(spec) and "model" in given:
         given, spec = _as_game(given, spec), find_spec(GYMNASIUM)
-    if spec.id == GYMNASIUM and given.get("task"):
+    if spec.id == GYMNASIUM and "action_mask" in given:
         given = _with_game_mask(given)
     is_text = is_text_env(spec)
     other_kind, not_ours = ("control", FOR_CONTROL) if is_text else ("text", FOR_TEXT)
@@ -115,12 +115,9 @@ def _as_game(given: Values, spec: EnvSpec) -> Values:
 
 def _with_game_mask(given: Values) -> Values:
     """The game takes `action_mask` among its arguments, so that its run records it."""
-    given, kwargs = dict(given), given.get("env_kwargs") or {}
-    obeys = given.pop("action_mask", kwargs.get("action_mask"))
-    if obeys is None:
-        obeys = offers_mask(given["task"], _kwargs_of_game(given) | {"vectorization_mode": "sync"})
-    own = _kwargs_of_game(given) | ({"action_mask": True} if obeys else {})
-    return given | {"env_kwargs": own} if own or kwargs else given
+    given = dict(given)
+    own = {"action_mask": given.pop("action_mask")}
+    return given | {"env_kwargs": (given.get("env_kwargs") or {}) | own}
 
 
 def _kwargs_of_game(given: Values) -> Values:

@@ -49,7 +49,7 @@ class RunTask:
         self.folder = folder = RunFolder.open(run_dir)
         check_is_ppo(folder)
         # Other env_kwargs may be tried. The rest only gives the run its secrets again.
-        again = {name: changes.pop(name) for name in ("wrap", "task") if name in changes}
+        again: Values = {name: changes.pop(name) for name in ("wrap", "task") if name in changes}
         with_secrets(folder, again)
         self._changes, self._trust_code = changes, trust_code
         self.plays_every_prompt = "prompts" in changes

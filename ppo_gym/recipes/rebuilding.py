@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 from ppo_gym import agents
 from ppo_gym.algorithm.agent import Agent
 from ppo_gym.algorithm.env import EnvHooks
+from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, excerpt
 from ppo_gym.models.revisions import pinned
@@ -121,12 +122,16 @@ def _as_it_was(config: Values) -> Values:
     """Arguments that keep a text env from following later changes to the hub or to our rules."""
     env, agent = config["env"], config["agent"]
     tokens = env["settings"]["end_tokens"]  # a generation config may name some that no reply has
-    kwargs = {"end_tokens": tokens} if max(tokens, default=0) < env["action_space"]["n"] else {}
+    kwargs: Values = (
+        {"end_tokens": tokens} if max(tokens, default=0) < env["action_space"]["n"] else {}
+    )
     tokenizer = env["settings"]["tokenizer"]
     if agent.get("commit") and tokenizer == agent["settings"]["model"]:
         kwargs["tokenizer"] = pinned(tokenizer, agent["commit"])
     if env["kwargs"].get("prompts") is not None:
         kwargs["data_version"] = env["settings"].get("data_version", 1)
+    if env["id"] == GYMNASIUM and "data_version" not in env["settings"]:  # before games had masks
+        kwargs["env_kwargs"] = (env["kwargs"].get("env_kwargs") or {}) | {"action_mask": False}
     return kwargs
 
 

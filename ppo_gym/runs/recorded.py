@@ -146,6 +146,7 @@ def differences(then: Values, now: Values) -> dict[str, tuple[object, object]]:
     for name in ("ppo.advantage", "ppo.surrogate"):  # the functions' names say what they came to
         old.pop(name, None)
     added = [x for x in new if x.startswith(("env.kwargs.", "parent."))]
+    added = [x for x in added if x != "env.kwargs.env_kwargs.action_mask"]  # a game's, once unset
     return {
         name: (old.get(name), new.get(name))
         for name in (*old, *added)

@@ -198,7 +198,7 @@ def test_a_parent_that_ignored_the_mask_does_not_pass_that_on_in_silence():
 
 
 def test_a_language_model_names_only_legal_actions():
-    game = GymnasiumGame("Taxi-v4", action_mask=True)
+    game = GymnasiumGame("Taxi-v4")
     game.start(np.random.default_rng(0), seed=0)
     mask = gym.make("Taxi-v4").reset(seed=0)[1]["action_mask"]
     names = np.array(["south", "north", "east", "west", "pickup", "dropoff"])

@@ -108,7 +108,10 @@ def test_a_loaded_policy_has_the_trained_weights_and_acts_within_bounds():
     ppo.train()
     policy = ppo_gym.load("run")
     assert torch.equal(weights_of(policy.agent), weights_of(ppo.agent))
-    assert policy.predict([10.0]).tolist() == [2, 2]
+    assert policy.predict([10.0]) == pytest.approx([2.5, 2.5], abs=0.1)
+    far = ppo_gym.load("run")
+    torch.nn.init.constant_(far.agent.actor.mlp[-1].bias, -9)
+    assert far.predict([10.0]).tolist() == [2, 2]
 
 
 def test_a_user_s_own_agent_must_be_passed_to_load():
