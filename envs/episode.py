@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ppo_gym.data.messages import Conversation, Message, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.messages import Conversation, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.replies import Reply
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.choices import Choices
 from ppo_gym.envs.info import ReplyInfo
@@ -25,7 +26,10 @@ class TextEpisode:
     limit: int = 0  # of len(tokens)
     reply: list[int] = field(default_factory=list)  # the newest, which may be under way
     choices: Choices | None = None  # `legal_replies`, as tokens
+    said: Reply = field(default_factory=lambda: Reply(""))  # the newest whole reply, in its parts
     turns: Messages = field(default_factory=list)  # replies and answers
+    texts: list[str] = field(default_factory=list)  # each reply, with its reasoning left in it
+    earlier_ids: list[int] = field(default_factory=list)  # from the prompt to the newest reply
     steps: int = 0
     answers: list[tuple[int, str]] = field(
         default_factory=list
@@ -36,6 +40,7 @@ class TextEpisode:
     waiting: bool = False  # the reply is complete, and has not had its answer or score
     ended: bool = False  # the newest reply stopped by itself, not for lack of tokens
     earned: float = 0.0  # by the newest reply, before the rewards have scored the episode
+    score: float = 0.0  # of the task so far, without the penalties for length
     is_success: bool | None = None
     is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
     has_failed: bool = False  # a call of its dialogue failed, so it is left out
@@ -54,11 +59,17 @@ class TextEpisode:
     def last_reply(self) -> str:
         return self.turns[-1]["content"]
 
-    def completion(self) -> str | Messages:
+    def completion(self, in_parts: bool) -> str | Messages:
         """In the form of the prompt: the last reply as text, or all that followed as messages."""
         if isinstance(self.prompt, str):
-            return self.last_reply
-        return [dict(turn) for turn in self.turns]
+            return self.last_reply if "tools" in self.partners else self.texts[-1]
+        texts = iter(self.texts)
+        return [
+            {"role": "assistant", "content": next(texts)}
+            if turn["role"] == "assistant" and not in_parts
+            else dict(turn)
+            for turn in self.turns
+        ]
 
     def info(self) -> ReplyInfo:
         prompt = as_messages(self.prompt, "user")
@@ -82,7 +93,6 @@ class TextEpisode:
 class Response:
     messages: Messages  # none end the episode
     reward: float = 0.0
-    reply: Message | None = None  # as the template must be given it, if that is more than its text
 
 
 class Partner(Protocol):

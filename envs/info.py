@@ -17,6 +17,8 @@ class ReplyInfo(TypedDict, total=False):
     """With a dialogue or tools: what was answered, each with the number of steps before it."""
     is_success: bool
     """If the dialogue has one."""
+    task_score: float
+    """The return without the penalties for length."""
     ended: bool
     """The last reply stopped on an end token or a stop string, and not for lack of tokens."""
     ran_out: bool

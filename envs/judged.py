@@ -6,9 +6,12 @@ from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.data import plain_tools
 from ppo_gym.data.chat import Chat
 from ppo_gym.data.fitting import fit_chat
-from ppo_gym.data.messages import Conversation, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.messages import Conversation, Message, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.template import TemplateError
+from ppo_gym.data.tokens import SEAM, TAG
 from ppo_gym.escapes import for_utf8
 
 
@@ -32,7 +35,10 @@ class JudgeInput:
         if whole is None:
             whole = Conversation(as_messages(prompt, "user") + as_messages(completion, "assistant"))
         if self.chat is not None:
-            return self._in_template(self.chat, whole)
+            try:
+                return self._in_template(self.chat, whole)
+            except TemplateError:  # what a model says must not stop a run
+                return self._in_template(self.chat, _well_behaved(whole))
         if is_text:
             return self._plain(cast(str, prompt) + cast(str, completion))
         return self._plain("\n\n".join(map(as_text, whole.messages)))
@@ -54,3 +60,14 @@ class JudgeInput:
             return ids or [self._tokenizer.eos_token_id or 0], False  # no model scores nothing
         self._tokenizer.truncation_side = "left"  # what is judged is the reply, at the end
         return encode(truncation=True, max_length=self._limit), True
+
+
+def _well_behaved(chat: Conversation) -> Conversation:
+    """With each reply as text that is not empty, and in which a template finds no tag."""
+
+    def plain(message: Message) -> Message:
+        text = TAG.sub(lambda tag: f"{tag[0][0]}{SEAM}{tag[0][1:]}", as_text(message))
+        return {"role": "assistant", "content": text if text.strip() else SEAM}
+
+    messages = [plain(x) if x["role"] == "assistant" else x for x in chat.messages]
+    return chat.with_messages(plain_tools.with_results_as_text(messages))

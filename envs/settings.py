@@ -35,7 +35,11 @@ class TextSettings(Settings):
     stop_strings: tuple[str, ...] = ()
     """Text that ends a reply. The reward does not see it."""
     keep_special_tokens: bool = False
-    """Rewards and dialogues get a reply with its special tokens, such as <answer>."""
+    """Rewards and dialogues also get the special tokens that open or end a turn, if the model
+    writes them inside a reply. Markup such as <answer> always stays."""
+    response_template: str | dict | None = None
+    """For tool calls in a format that is not known: a response template of transformers, or a
+    JSON file of one."""
 
     reward_weights: tuple[float, ...] | None = None
     """One for each reward. None gives each the weight 1."""
@@ -107,6 +111,7 @@ class TextKeywords(TypedDict, total=False):
     end_tokens: Sequence[int] | None
     stop_strings: Sequence[str]
     keep_special_tokens: bool
+    response_template: str | dict | None
     reward_weights: Sequence[float] | None
     clip_reward: float | None
     length_penalty: float

@@ -32,7 +32,7 @@ from ppo_gym.envs.observations import (
 from ppo_gym.envs.prompt_checks import PromptChecker, Warner
 from ppo_gym.envs.rewards import Rewards
 from ppo_gym.envs.settings import TextKeywords, TextSettings
-from ppo_gym.envs.tools import ToolUse
+from ppo_gym.envs.tools import ToolUse, load_response_template
 from ppo_gym.errors import InputError
 from ppo_gym.models.pretrained import context_beside, load_tokenizer, portable_name
 from ppo_gym.models.revisions import repository
@@ -82,7 +82,8 @@ class TextTask:
             # Tools that were written for TRL need not be safe in threads.
             own = replace(settings, dialogue_workers=given.get("dialogue_workers", 1))
             factory = sources.environment_factory
-            self._tools = ToolUse(sources.tools, factory, self._codec.chat, own, caller)
+            self._codec.read_calls(load_response_template(settings.response_template))
+            self._tools = ToolUse(sources.tools, factory, own, caller)
         self._partners: list[Partner] = [x for x in (self._tools, self._dialogues) if x]
         self.rewards = self._load_rewards(sources, caller)
 
@@ -148,10 +149,11 @@ class TextTask:
         """Answer the complete replies of `episodes`, all together. Each then has `earned`
         something, and either goes on or `is_complete`."""
         for episode in episodes:
-            text = episode.choices and episode.choices.spelled_by(episode.reply)
-            if text is None:
-                text = self._codec.decode_reply(episode.context, episode.reply)
-            episode.turns.append({"role": "assistant", "content": text})
+            choice = episode.choices and episode.choices.spelled_by(episode.reply)
+            text = choice or self._codec.decode_reply(episode.context, episode.reply)
+            episode.said, turn = self._codec.read(episode, text)
+            episode.turns.append({"role": "assistant", "content": choice} if choice else turn)
+            episode.texts.append(text)
         responses: dict[TextEpisode, Response] = {}
         for partner in self._partners:
             unanswered = [x for x in episodes if x not in responses and not x.has_failed]
@@ -159,6 +161,7 @@ class TextTask:
             responses |= {episode: response for episode, response in answers if response}
         for episode in episodes:
             response = responses.get(episode, Response([]))
+            episode.score += response.reward
             episode.earned = response.reward - _penalty(episode, self.settings)
             episode.is_complete = episode.waiting = not self._next_turn(episode, response)
 
@@ -170,6 +173,7 @@ class TextTask:
                 partner.finish(episode)
             episode.waiting, episode.done = False, True
             outcomes.append(Outcome(episode.earned, episode.info()))
+            outcomes[-1].info["task_score"] = episode.score
             if episode.has_failed:
                 outcomes[-1].info["exclude_episode"] = True
         self._add_scores(episodes, outcomes)
@@ -235,6 +239,7 @@ class TextTask:
         if not response.messages or len(episode.answers) + 1 == self.settings.max_turns:
             return False
         if not self.settings.history:
+            episode.earlier_ids += episode.reply
             self._show(episode, replace(episode.row, prompt=transcript(response.messages)))
         elif not self._append(episode, response):
             return False
@@ -243,9 +248,9 @@ class TextTask:
         return True
 
     def _append(self, episode: TextEpisode, response: Response) -> bool:
-        ids, shown = self._codec.encode_answer(
-            episode.shown, episode.context, episode.reply, response
-        )
+        if (encoded := self._codec.encode_answer(episode, response.messages)) is None:
+            return False
+        ids, shown = encoded
         choices = self._choices(episode, ids)
         if len(ids) + (choices.longest if choices else 1) > episode.limit:
             self._warner.once(
@@ -255,6 +260,11 @@ class TextTask:
                 "ends there, and keeps its rewards so far.",
             )
             return False
+        if self.rewards:
+            answer = ids[len(episode.tokens) :]
+            if self._codec.chat and shown and ids[: len(episode.tokens)] != episode.tokens:
+                answer = self._codec.chat.after_reply(shown, response.messages)
+            episode.earlier_ids += episode.reply + answer
         episode.tokens, episode.shown, episode.reply, episode.choices = ids, shown, [], choices
         return True
 
@@ -262,12 +272,14 @@ class TextTask:
         whole = {i: episode for i, episode in enumerate(episodes) if not episode.has_failed}
         if self.rewards is None or not whole:
             return
+        arguments = _reward_arguments(list(whole.values()), self._codec.parts_replies)
         groups = [episode.seed for episode in whole.values()]
         chats = [self._conversation(episode.row, episode.turns) for episode in whole.values()]
-        scores = self.rewards(_reward_arguments(list(whole.values())), chats, groups)
+        scores = self.rewards(arguments, chats, groups)
         for i, score in zip(whole, scores, strict=True):
             outcome = outcomes[i]
             outcome.reward += score.total or 0.0
+            outcome.info["task_score"] += score.total or 0.0
             outcome.info["metrics"] = outcome.info.get("metrics", {}) | score.metrics
             outcome.info["extra"] = score.extra
             if score.total is None:
@@ -321,12 +333,12 @@ def _penalty(episode: TextEpisode, settings: TextSettings) -> float:
     return penalty
 
 
-def _reward_arguments(episodes: list[TextEpisode]) -> Columns:
+def _reward_arguments(episodes: list[TextEpisode], in_parts: bool) -> Columns:
     return {
         **{name: [episode.columns[name] for episode in episodes] for name in episodes[0].columns},
         "prompts": [episode.prompt for episode in episodes],
-        "completions": [episode.completion() for episode in episodes],
-        "completion_ids": [episode.reply for episode in episodes],
+        "completions": [episode.completion(in_parts) for episode in episodes],
+        "completion_ids": [episode.earlier_ids + episode.reply for episode in episodes],
     }
 
 

@@ -1,17 +1,17 @@
 """Tools and environments of tools, taken as TRL's GRPO takes them."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from transformers.utils.chat_template_utils import get_json_schema
 
-from ppo_gym.data import plain_tools
-from ppo_gym.data.chat import Chat
-from ppo_gym.data.messages import Message, Messages, Prompt, Tools
-from ppo_gym.data.tool_calls import CallParser, MalformedCallError
+from ppo_gym import limits
+from ppo_gym.data.messages import Message, Messages, Prompt, Tools, as_messages
 from ppo_gym.envs import user_code
 from ppo_gym.envs.calls import Call, Caller, Failure, then
 from ppo_gym.envs.episode import Response, TextEpisode
@@ -37,12 +37,9 @@ class ToolUse:
         self,
         tools: ToolSources | None,
         factory: FactorySource | None,
-        chat: Chat | None,
         settings: TextSettings,
         caller: Caller,
     ) -> None:
-        if chat is None:
-            raise InputError("Tools need a chat template, and none is in use. Name a chat model.")
         listed = tools if isinstance(tools, list | tuple) else filter(None, [tools])
         self._functions = [_loaded(tool, "tools") for tool in listed]
         factories = factory if isinstance(factory, Mapping) else {None: factory}
@@ -52,9 +49,8 @@ class ToolUse:
         self.rewards = {
             type(x).__name__: partial(_own_rewards, type(x))
             for x in examples.values()
-            if hasattr(x, "get_reward")
+            if hasattr(type(x), "get_reward")
         }
-        self._parse, self._has_own_format = CallParser(chat), chat.template.has_calls
         self._caller, self._tool_caller = caller, Caller(settings, expects_failures=True)
         self._workers, self._timeout = settings.dialogue_workers, settings.call_timeout
 
@@ -76,7 +72,7 @@ class ToolUse:
         environment, prompt = None, episode.prompt
         if self._factories:
             make = self._factories[cast(Any, kind)]
-            reset = Call(user_code.name_of(make), partial(_reset, make, episode), "in reset")
+            reset = Call(user_code.name_of(make), partial(_reset, make, episode, kind), "in reset")
             [started] = self._caller.run([reset], workers=1)
             if not isinstance(started, tuple):
                 episode.has_failed = True
@@ -109,16 +105,11 @@ class ToolUse:
 
     def _read(self, episode: TextEpisode) -> Response | None:
         """If the reply calls a tool: a response that is still without its results."""
-        try:
-            message = self._parse(episode.context, episode.reply, episode.row.tools)
-        except MalformedCallError:
+        if episode.said.is_malformed:
             episode.metrics.update(["tools/calls", "tools/errors"])
-            error = {"role": "tool", "content": str({"error": "The call is not well formed."})}
-            return Response(plain_tools.with_results_as_text([error]))  # it answers no call
-        if "tool_calls" not in message:
-            return None
-        episode.turns[-1] = message
-        return Response([], reply=message if self._has_own_format else None)
+            error = str({"error": "The call is not well formed."})
+            return Response(as_messages(error, "user"))  # a tool's message would answer no call
+        return Response([]) if episode.said.calls else None
 
     def _result(self, episode: TextEpisode, call: Message, result: object) -> Message:
         episode.metrics["tools/calls"] += 1
@@ -134,11 +125,25 @@ class ToolUse:
     def _tools_of(self, environment: object) -> list[Function]:
         if environment is None:
             return self._functions
-        methods = dict(inspect.getmembers(environment, inspect.ismethod))
+        # Of the class, as in TRL: the instance's members would run its properties.
+        methods = dict(inspect.getmembers(type(environment), inspect.isfunction))
         if "reset" not in methods:
             raise InputError(f"{type(environment).__name__} needs a method reset(**row). Add one.")
         public = [x for x in methods if not x.startswith("_") and x not in ("reset", "get_reward")]
-        return self._functions + [methods[name] for name in public]
+        return self._functions + [getattr(environment, name) for name in public]
+
+
+def load_response_template(source: str | dict | None) -> dict | None:
+    if not isinstance(source, str):
+        return source
+    path = Path(source).expanduser()
+    try:
+        limits.SETTINGS_FILE.check(path.stat().st_size, f"{path} has", "Name a response template.")
+        return json.loads(path.read_bytes())
+    except (OSError, json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(
+            f"Cannot read the response template {path} ({brief(error)}). Name a JSON file."
+        ) from error
 
 
 def _loaded(source: object, setting: str) -> Function:
@@ -167,8 +172,10 @@ def _schemas(functions: list[Function]) -> Tools:
     return schemas
 
 
-def _reset(make: Function, episode: TextEpisode) -> object:
+def _reset(make: Function, episode: TextEpisode, kind: object) -> object:
     row = {**episode.columns, "prompt": episode.prompt or [{"role": "user", "content": ""}]}
+    if kind is not None:
+        del row["environment"]  # it has chosen the class
     with OwnRandomness(episode.own_seed).in_use():  # so that a group shares its start
         environment = make()
         return then(environment.reset(**row), lambda observation: (environment, observation))

@@ -64,6 +64,8 @@ class FinalInfo(TypedDict, total=False):
     """Averaged over the episodes and logged by name."""
     ran_out: bool
     """It terminated, but for lack of steps. `mask_truncated` counts it as truncated."""
+    task_score: float
+    """The return without the env's own shaping. `refill_groups` compares episodes by it."""
     is_success: bool
     start_id: str
     """Held-out episodes with the same one are repeats, for the standard error."""

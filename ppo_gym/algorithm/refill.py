@@ -15,7 +15,10 @@ from ppo_gym.compute.tensors import take
 
 def varied_groups(buffer: RolloutBuffer, group_size: int) -> Tensor:
     """`[groups]`: whether its scored episodes differ."""
-    scores = buffer.rewards.sum(0).view(-1, group_size)
+    scores = buffer.rewards.sum(0)
+    for env, info in zip(buffer.ends.nonzero()[:, 1], buffer.final_infos, strict=True):
+        scores[env] = info.get("task_score", scores[env])
+    scores = scores.view(-1, group_size)
     is_scored = buffer.valid.any(0).view(-1, group_size)
     return scores.where(is_scored, -torch.inf).amax(1) > scores.where(is_scored, torch.inf).amin(1)
 

@@ -16,9 +16,11 @@ from ppo_gym.errors import InputError, excerpt
 from ppo_gym.settings import KEYS_AND_VALUES, Values, alternatives, flag, nearest_name
 
 _METAVARS = {int: "INT", float: "NUMBER", str: "TEXT", Path: "PATH"}
+_MAY_BE_OBJECTS = ("wording", "response_template")  # in a script
 _OWN_METAVARS = {
     **dict.fromkeys(("run_dir", "init_from"), "RUN_DIR"),
     **dict.fromkeys(("config", "prompts", "data", "csv", "plot", "video"), "FILE"),
+    "response_template": "FILE",
     **dict.fromkeys(("model", "critic_model"), "MODEL"),
     **dict.fromkeys(("eval_prompts", "eval_data"), "SHARE_OR_FILE"),
     **dict.fromkeys(KEYS_AND_VALUES, "KEY=VALUE..."),
@@ -131,7 +133,7 @@ def _refuse(
 def _annotation(declared: Field, group: Group) -> object:
     name, hint = declared.name, _default_hint(declared, group.defaults)
     options: Values = {"help": partial(_help, group.settings, name), "help_behavior_hint": hint}
-    own_type = str | None if name == "wording" else declared.type  # a script may pass a function
+    own_type = str | None if name in _MAY_BE_OBJECTS else declared.type
     if declared.type is not bool:
         options["metavar"] = _metavar(name, declared.type)
     if name in group.all_repeated:

@@ -11,16 +11,27 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym.data.messages import Conversation, Message
-from ppo_gym.data.template import CALL, MARK, QUESTION, REPLIED, REPLY, RESULT, TOOL, Template
-from ppo_gym.data.tokens import Disarmer, TokenCoder, after_prefix, any_of, common_length
+from ppo_gym.data.messages import REASONING_KEYS, Conversation, Message, Messages, to_json
+from ppo_gym.data.reasoning import ReasoningFormat
+from ppo_gym.data.replies import ReplyReader
+from ppo_gym.data.template import (
+    ASKED,
+    CALL,
+    MARK,
+    QUESTION,
+    REPLIED,
+    REPLY,
+    RESULT,
+    TOOL,
+    Template,
+)
+from ppo_gym.data.tokens import Disarmer, TokenCoder, after_prefix, any_of, common_start
 from ppo_gym.errors import InputError
 from ppo_gym.settings import name_and_flag
 
-TAG = re.compile(r"<[^<>\s]{1,40}>")
 BEGUN = "is_begun"
 """Marks a message that the next one continues."""
-_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_LONGEST_OPENER = 64  # tokens
 
 
 class Chat:
@@ -42,6 +53,9 @@ class Chat:
         if tokenizer.eos_token_id is not None:
             self._stops[tokenizer.eos_token] = tokenizer.eos_token_id
 
+        self._reasoning = ReasoningFormat.of(self.template).with_marks_of(
+            tokenizer.response_template
+        )
         closing, following = self._around_end(Conversation([QUESTION, REPLY]), QUESTION)
         self._closes_replies = bool(self.coder.added_in(closing))
         self.end = self._end_in(closing, following)
@@ -51,7 +65,7 @@ class Chat:
             x: self.coder.added[x] for x in [self.end] if x in self.coder.added
         }
 
-        between_turns = following.partition(MARK)[0]
+        self._between_turns = between_turns = following.partition(MARK)[0]
         self._keep_in_turn = Disarmer(
             {*self.coder.added_in(between_turns), *self._ends} & self.coder.added.keys()
         )
@@ -114,26 +128,39 @@ class Chat:
                 return [*context, *kept, *self.coder.encode_after([context[-1], *kept], rest)]
         return self.coder.encode(new)
 
-    def body(self, context: list[int], reply: list[int]) -> list[int]:
-        """A sampled reply that has lost its end token, without the template's wrapping."""
-        if self.coder.added_in(self._closing):
-            closing = self.coder.encode_after([*context, *reply][:1], self._closing)
-            if reply[-len(closing) :] == closing:
-                reply = reply[: -len(closing)]
-        if self._opening_is_markup:
-            opening = self.coder.encode_after(context, self.opening)
-            if reply[: len(opening)] == opening:
-                reply = reply[len(opening) :]
-        return reply
+    @cached_property
+    def reader(self) -> ReplyReader:
+        """It reads no calls: `reader_with_calls` adds that."""
+        opening = self.opening
+        for _, closer in self._reasoning.marks:
+            if closer in opening:  # it leaves the reasoning empty
+                opening = opening.partition(closer)[2].lstrip()
+                opening = opening.removeprefix(self._reasoning.before_answer)
+        is_markup = bool(self.coder.added_in(opening))
+        return ReplyReader(self._reasoning, opening, self._closing, is_markup)
 
-    def content(self, context: list[int], body: list[int]) -> str:
-        """What the template must be given for that reply in later turns."""
-        text = self.coder.decode_after(context, body)
-        if self._opening_is_markup:  # what comes before it is reasoning, in a message of its own
-            text = text.rpartition(self.opening)[2]
-        elif not self.opening.strip():
-            text = text.removeprefix(self.opening)
-        return text.removesuffix(self._closing)
+    @cached_property
+    def framing_tokens(self) -> set[int]:
+        """Those that open or end a turn."""
+        framing = self.coder.added_in(self._between_turns)
+        marks = [mark for pair in self._reasoning.marks for mark in pair]
+        return {self.coder.added[x] for x in framing if x not in marks} | self.end_tokens
+
+    def as_written(self, shown: Conversation, context: list[int], reply: list[int]) -> str:
+        """A reply with what its context has of it: a prefill, or the opener of its reasoning."""
+        text = self.coder.decode_after(context, reply)
+        if (last := shown.messages[-1])["role"] == "assistant":
+            return last["content"] + text
+        return self._reasoning.begun_by(self.coder.decode(context[-_LONGEST_OPENER:]), text) + text
+
+    def after_reply(self, chat: Conversation, answers: Messages) -> list[int]:
+        """The ids between the end of the last message and the reply that follows `answers`."""
+        stand_in = CALL if answers[0]["role"] == "tool" else REPLY
+        text = self.template.try_render(
+            chat.with_messages([QUESTION, stand_in, *map(self._disarmed, answers)]), cue=True
+        )
+        ends = any_of(filter(None, [self.end, self.call_end]))
+        return self.coder.encode(ends.split(text.partition(REPLIED)[2], maxsplit=1)[-1])
 
     def reply_text(self, chat: Conversation) -> tuple[str, str]:
         """The context of the last message, and what a model must write after it, up to its end."""
@@ -141,14 +168,14 @@ class Chat:
         if earlier[-1].get(BEGUN):
             return self._rest_of_reply(chat)
         context = self.text(chat.with_messages(earlier), cue=True)
-        whole = self.text(chat)
-        if apart := self._with_reasoning_apart(chat, whole):
-            return self.reply_text(apart)
-        reply = whole.removeprefix(context)
-        if not whole.startswith(context):
-            unmatched_cue, reply = self._diverging(chat)
-            reply = _after_cue(unmatched_cue, reply, self._disarmed(message))
-        return context, self._up_to_end(reply, message)
+        message, thought = self._with_reasoning_apart(message)
+        chat = chat.with_messages([*earlier, message])
+        whole = self.text(chat).removesuffix(self._trailer(chat))
+        reply = whole.removeprefix(context) if whole.startswith(context) else self._diverging(chat)
+        closer = self._reasoning.marks[0].closer
+        is_closed = reply.count(closer) > to_json(message).count(closer)
+        reply = self._with_reasoning(context, reply, self._keep_in_turn(thought), is_closed)
+        return context, self._up_to_end(reply, chat)
 
     def _rest_of_reply(self, chat: Conversation) -> tuple[str, str]:
         """For a reply that the message before it has begun."""
@@ -156,67 +183,93 @@ class Chat:
         context = self.text(chat.with_messages(earlier), prefill=True)
         return context, self._disarmed(message)["content"] + self._closing + self.end
 
-    def _with_reasoning_apart(self, chat: Conversation, text: str) -> Conversation | None:
-        """Some templates look for reasoning only under a key of its own, and would show it twice or
-        as a part of the answer."""
-        *earlier, message = chat.messages
-        if not (found := _REASONING.match(message["content"])) or "reasoning_content" in message:
-            return None
-        reply = message | {"reasoning_content": found[1].strip(), "content": found[2]}
-        apart = chat.with_messages([*earlier, reply])
-        other = self.text(apart)
-        is_better = reply["reasoning_content"] in other and other.count("</think>") < text.count(
-            "</think>"
-        )
-        return apart if is_better else None
+    def _with_reasoning_apart(self, message: Message) -> tuple[Message, str]:
+        """With its reasoning where the template looks for it, if anywhere; and that reasoning."""
+        key, content = self._reasoning.key, message["content"]
+        thoughts = [str(message[x]).strip() for x in REASONING_KEYS if message.get(x)]
+        if self._reasoning.is_native and not thoughts:
+            reply = ReplyReader(self._reasoning)(content)
+            thoughts, content = [reply.reasoning or ""], reply.answer
+        thought = thoughts[0] if thoughts else ""
+        apart = {name: x for name, x in message.items() if name not in REASONING_KEYS} | {
+            "content": content
+        }
+        return apart | ({key: thought} if key and thought else {}), thought
 
-    def _up_to_end(self, reply: str, message: Message) -> str:
+    def _with_reasoning(self, context: str, reply: str, thought: str, is_closed: bool) -> str:
+        """A template may drop the reasoning from a finished reply, or the marks that its generation
+        prompt has written. A model has to write what fits that prompt. `is_closed` tells whether
+        `reply` has a closer of the template's."""
+        opener, closer = self._reasoning.marks[0]
+        shown, _, answer = reply.partition(closer) if is_closed else ("", "", reply)
+        is_open = self._reasoning.begun_by(context).strip() == opener
+        if context.rstrip().endswith(closer) and closer not in self._closing:  # thinking is off
+            return answer.lstrip() if is_closed else reply
+        if is_closed and thought in shown:
+            return reply.lstrip().removeprefix(opener) if is_open and opener in shown else reply
+        if not thought:
+            return closer * is_open + reply
+        rest = f"{thought}\n{closer}\n\n{answer.lstrip()}"
+        return rest if is_open else f"{opener}\n{rest}"
+
+    def _trailer(self, chat: Conversation) -> str:
+        """Some templates write a reminder or a generation prompt after any chat."""
+        asked = chat.with_messages([QUESTION])
+        after = self.template.try_render(asked).partition(ASKED)[2]
+        ended = any_of(self._stops).search(after)
+        if not ended and self.template.try_render(asked, cue=True).partition(ASKED)[2] == after:
+            ended = any_of(self.coder.added_in(after)).match(after)
+        return after[ended.end() :].lstrip() if ended else ""
+
+    def _up_to_end(self, reply: str, chat: Conversation) -> str:
+        """A call may be a message of its own, with an end token before it."""
+        *earlier, message = chat.messages
         end = self.call_end if "tool_calls" in message else self.end
-        if found := any_of(filter(None, [*self._ends, end])).search(reply):
-            return reply[: found.end()]
-        return reply + end
+        ends = any_of(filter(None, [*self._ends, end]))
+        found, skipped = list(ends.finditer(reply)), 0
+        if len(found) > 1 and "tool_calls" in message:
+            marked = [
+                x | {"function": x["function"] | {"name": MARK}} for x in message["tool_calls"]
+            ]
+            text = self._diverging(chat.with_messages([*earlier, message | {"tool_calls": marked}]))
+            skipped = len(ends.findall(text.rpartition(MARK)[0]))
+        return reply[: found[skipped].end()] if skipped < len(found) else reply + end
 
     def _context_text(self, chat: Conversation) -> str:
         prefill = chat.messages[-1]["role"] == "assistant"
         return self.text(chat, cue=not prefill, prefill=prefill)
 
     def _disarmed(self, message: Message) -> Message:
-        if message["role"] == "assistant":  # data may have an end token written out
-            for end in self._ends:
+        if message["role"] == "assistant":
+            key, thoughts = (
+                self._reasoning.key,
+                [message[x] for x in REASONING_KEYS if message.get(x)],
+            )
+            if key and thoughts:
+                message = {key: thoughts[0]} | message
+            for end in self._ends:  # data may have an end token written out
                 if message["content"].rstrip().endswith(end):
                     message = message | {"content": message["content"].rpartition(end)[0]}
         if message["role"] in ("assistant", "system", "developer"):
             return self._keep_in_turn(message)
         return self._keep_as_text(message)
 
-    def _diverging(self, chat: Conversation) -> tuple[str, str]:
-        """The cue for the last message and that message, each from where the two differ."""
+    def _diverging(self, chat: Conversation) -> str:
+        """The last message, from where it differs from the generation prompt for it."""
         *earlier, previous, message = chat.messages
-        marked = [*earlier, previous | {"content": MARK}]
-        texts = (
-            self.text(chat.with_messages(marked), cue=True),
-            self.text(chat.with_messages([*marked, message])),
-        )
-        cue, reply = (
-            re.findall(f"{TAG.pattern}|.", x.partition(MARK)[2], re.DOTALL) for x in texts
-        )
-        shared = common_length(cue, reply)
-        return "".join(cue[shared:]), "".join(reply[shared:])
+        marked = chat.with_messages([*earlier, previous | {"content": ASKED}])
+        whole = marked.with_messages([*marked.messages, message])
+        cue, trailer = self.text(marked, cue=True).partition(ASKED)[2], self._trailer(chat)
+        cue = cue if cue.endswith(trailer) else cue.replace(trailer, "", 1)
+        reply = self.text(whole).partition(ASKED)[2].removesuffix(trailer)
+        return reply.removeprefix(common_start(cue, reply))
 
     def _around_end(self, chat: Conversation, answer: Message) -> tuple[str, str]:
         """What follows the text of a reply: as the last message, and once it is answered."""
         answered = chat.with_messages([*chat.messages, answer | {"content": MARK}])
         last, past = self.template.render(chat), self.template.render(answered, cue=True)
-        closing, following = last.partition(REPLIED)[2], past.partition(REPLIED)[2]
-        asked = Conversation([QUESTION])
-        if self.template.render(asked) == self.template.render(asked, cue=True):
-            # It writes its cue whether asked to or not, and that is no part of the reply.
-            tokens = self.coder.added_in(closing)
-            if len(tokens) > 1 and following.partition(MARK)[2].endswith(
-                closing.partition(tokens[0])[2]
-            ):
-                closing = "".join(closing.partition(tokens[0])[:2])
-        return closing, following
+        last = last.removesuffix(self._trailer(chat))
+        return last.partition(REPLIED)[2], past.partition(REPLIED)[2]
 
     def _end_in(self, closing: str, following: str) -> str:
         tokens = self.coder.added_in(closing)
@@ -234,20 +287,3 @@ class Chat:
     def opening(self) -> str:
         """What the template writes between its cue and a reply's text."""
         return self.reply_text(Conversation([QUESTION, REPLY]))[1].partition(REPLIED)[0]
-
-    @cached_property
-    def _opening_is_markup(self) -> bool:
-        """Whether it has special tokens, and is not reasoning that is left empty."""
-        return bool(self.coder.added_in(self.opening)) and "</" not in self.opening
-
-
-def _after_cue(cue: str, reply: str, message: Message) -> str:
-    """A reply that fits a cue which the template does not write before a finished reply."""
-    if cue.strip() and cue.strip() in reply:  # the cue closes the reasoning before it begins
-        return reply.partition(cue.strip())[2].lstrip()
-    opened = re.fullmatch(r"\s*<(\w+)>\s*", cue)
-    if opened is None or (closer := f"</{opened[1]}>") in reply:
-        return reply
-    # The cue opens the reasoning, and the template has dropped that from the reply.
-    thought = message["content"].rpartition(closer)[0].strip(" ").removeprefix(cue.strip())
-    return f"{(thought or message.get('reasoning_content', '')).lstrip()}{closer}{reply}"

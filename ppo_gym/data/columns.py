@@ -76,3 +76,16 @@ def no_such_column(
     )
     error.found = found
     return error
+
+
+def without_padded_arguments(cell: object, in_call: bool = False) -> object:
+    """Arrow gives each tool call the arguments of all the others, as nulls."""
+    if isinstance(cell, list):
+        return [without_padded_arguments(item, in_call) for item in cell]
+    if not isinstance(cell, dict):
+        return cell
+    return {
+        key: without_padded_arguments(item, in_call or key == "arguments")
+        for key, item in cell.items()
+        if not (in_call and item is None)
+    }

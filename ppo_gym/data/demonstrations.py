@@ -5,14 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from ppo_gym.data.chat import BEGUN, TAG, Chat
-from ppo_gym.data.messages import Conversation, Message, Messages, with_reply
-from ppo_gym.data.tokens import SEAM, Tokens
+from ppo_gym.data.chat import BEGUN, Chat
+from ppo_gym.data.messages import REASONING_KEYS, Conversation, Message, Messages, with_reply
+from ppo_gym.data.tokens import SEAM, TAG, Tokens
 
 Pieces = list[str]  # of one sequence: context and reply in turns
 
 _MANY_REPLIES = 8
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 def learned_turns(conversation: Conversation, first: int) -> list[int]:
@@ -80,7 +79,7 @@ def _by_windows(chat: Chat, conversation: Conversation, turns: list[int]) -> lis
 
 
 def _has_all_of(message: Message, reply: str) -> bool:
-    texts = [message["content"], *(str(message.get(key, "")) for key in _REASONING)]
+    texts = [message["content"], *(str(message.get(key, "")) for key in REASONING_KEYS)]
     reply = reply.replace(SEAM, "")
     names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
     if any(reply.count(name) < count for name, count in names.items()):

@@ -11,7 +11,7 @@ from typing import BinaryIO, cast
 
 from ppo_gym import limits
 from ppo_gym.data import spreadsheets, version_1
-from ppo_gym.data.columns import Columns
+from ppo_gym.data.columns import Columns, without_padded_arguments
 from ppo_gym.data.delimited_files import read_delimited
 from ppo_gym.data.json_files import read_json
 from ppo_gym.data.locations import COMPRESSIONS, format_of
@@ -31,7 +31,7 @@ def read_columns(
     try:
         limits.DATA_FILE.check(path.stat().st_size, f"{path} has", _TOO_LARGE)
         if suffix == ".parquet":
-            return _read_parquet(path)
+            return _read_parquet(path, options)
         if suffix == ".xlsx":
             return read_delimited(_sheet_as_csv(path, sheet, options), keys)
         if suffix is None:
@@ -98,7 +98,7 @@ def _sheet_as_csv(path: Path, sheet: str | None, options: ReadOptions) -> TextFi
     return TextFile(path, ".csv", lambda: io.BytesIO(data), ReadOptions("utf-8"))
 
 
-def _read_parquet(path: Path) -> Columns:
+def _read_parquet(path: Path, options: ReadOptions) -> Columns:
     try:
         import pyarrow
         from pyarrow import parquet
@@ -113,7 +113,10 @@ def _read_parquet(path: Path) -> Columns:
             columns = {name: PackedColumn() for name in table.schema_arrow.names}
             for batch in table.iter_batches(1024):
                 for name, cells in batch.to_pydict().items():
-                    columns[name].extend(cells)
+                    is_padded = options.version > 1 and "arguments" in str(batch[name].type)
+                    columns[name].extend(
+                        map(without_padded_arguments, cells) if is_padded else cells
+                    )
             return dict(columns)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({brief(error)}).") from error

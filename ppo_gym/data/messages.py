@@ -23,6 +23,7 @@ _ROLES = {
     **{"model": "assistant", "function_call": "assistant"},
     **{"observation": "tool", "function": "tool", "function_response": "tool"},
 }
+REASONING_KEYS = ("thinking", "reasoning_content", "reasoning")
 _CALLS = ("tool_calls", "function_call")
 _BEGINS_WITH_KEY = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human)["']""")
@@ -64,10 +65,11 @@ def with_reply(messages: Messages, reply: Message) -> Messages:
 
 
 def as_text(message: Message) -> str:
-    """Its content and its tool calls, for a person or for a model without a template."""
+    """All of it, for a person or for a model without a template."""
+    thoughts = [f"<think>{message[key]}</think>" for key in REASONING_KEYS if message.get(key)]
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     lines = [f"{call['name']}({to_json(call['arguments'])})" for call in calls]
-    return "\n".join(filter(None, [message["content"], *lines]))
+    return "\n".join(filter(None, [*thoughts[:1], message["content"], *lines]))
 
 
 def to_json(value: object) -> str:

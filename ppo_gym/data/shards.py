@@ -14,6 +14,7 @@ from ppo_gym.data.columns import (
     columns_of,
     normalized_name,
     shown_names,
+    without_padded_arguments,
 )
 from ppo_gym.data.files import read_columns
 from ppo_gym.data.folders import files_by_split, is_data
@@ -68,7 +69,7 @@ def _read_with_datasets(
         if any(Path(place, name).exists() for name in _SAVED):
             saved = datasets.load_from_disk(place)
             splits = saved if isinstance(saved, dict) else {"train": saved}
-            return dataset_columns(splits[_chosen(place, list(splits), split)])
+            return dataset_columns(splits[_chosen(place, list(splits), split)], options)
         is_local = os.path.isdir(place)
         if is_local and "[" in os.path.abspath(place):
             raise InputError(
@@ -81,7 +82,7 @@ def _read_with_datasets(
         split = _chosen(place, list(builder.config.data_files), split)
         paths = list(map(Path, builder.config.data_files[split]))
         if not (is_local and all(map(format_of, paths))):
-            return dataset_columns(datasets.load_dataset(place, config, split=split))
+            return dataset_columns(datasets.load_dataset(place, config, split=split), options)
     except InputError:
         raise
     except Exception as error:  # the hub and each format raise their own kinds
@@ -92,11 +93,15 @@ def _read_with_datasets(
     return _read_shards(paths, keys, place, options)
 
 
-def dataset_columns(dataset: Any, transforms: bool = True) -> Columns:
-    if transforms and dataset.format["type"] == "custom":  # it may add and rename columns
+def dataset_columns(dataset: Any, options: ReadOptions) -> Columns:
+    if options.version > 1 and dataset.format["type"] == "custom":  # it may add and rename columns
         return columns_of(dataset, "")
     plain = dataset.with_format(None)
-    return {column: plain[column] for column in dataset.column_names}  # lazy: nothing is read
+    columns = {name: plain[name] for name in dataset.column_names}  # lazy: nothing is read
+    for name, feature in (dataset.features or {}).items():
+        if options.version > 1 and "'arguments'" in str(feature):
+            columns[name] = PackedColumn(map(without_padded_arguments, columns[name]))
+    return columns
 
 
 def _chosen(place: str, splits: list[str], asked: str | None) -> str:

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from ppo_gym.data.columns import Columns, columns_of
+from ppo_gym.data.columns import Columns, columns_of, without_padded_arguments
 from ppo_gym.data.files import read_columns
 from ppo_gym.data.locations import dataset_named, is_pattern, place_and_choice
 from ppo_gym.data.options import ReadOptions
@@ -51,7 +51,7 @@ def columns_from(
         if isinstance(source.column_names, dict):
             splits = ", ".join(source.column_names)
             raise InputError(f"{name} has the splits {splits}. Pass one of them.")
-        return dataset_columns(source, transforms=options.version > 1)
+        return dataset_columns(source, options)
     if isinstance(source, _DataFrame):
         columns = source.to_dict("list")
         return {column: list(map(_without_array, cells)) for column, cells in columns.items()}
@@ -77,5 +77,5 @@ def _without_array(cell: object) -> object:
     if isinstance(cell, dict):
         return {key: _without_array(item) for key, item in cell.items()}
     if isinstance(cell, np.ndarray):
-        return list(map(_without_array, cell.tolist()))
+        return without_padded_arguments(list(map(_without_array, cell.tolist())))
     return cell

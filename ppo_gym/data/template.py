@@ -15,19 +15,22 @@ from ppo_gym.errors import InputError, brief
 
 # Marks that stand for text, to see where a template puts it.
 ASKED, REPLIED, MARK = "xASKEDx", "xREPLIEDx", "xMARKx"
+_NAME = "xNAMEx"
 QUESTION: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": REPLIED}
 CALL: Message = {
     "role": "assistant",
     "content": "",
-    "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": REPLIED}}}],
+    "tool_calls": [{"type": "function", "function": {"name": _NAME, "arguments": {"x": REPLIED}}}],
 }
-RESULT: Message = {"role": "tool", "name": "f", "content": MARK}
+RESULT: Message = {"role": "tool", "name": _NAME, "content": MARK}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}}
 TOOL = {
     "type": "function",
-    "function": {"name": "f", "description": "xTOOLx", "parameters": _PARAMETERS},
+    "function": {"name": _NAME, "description": "xTOOLx", "parameters": _PARAMETERS},
 }
+# Mistral's templates want nine letters or digits. Kimi's have the tool's name nowhere else.
+_ID_FORMATS = (None, "call{number:05d}", "functions.{name}:{index}")
 
 
 class TemplateError(InputError):
@@ -38,7 +41,7 @@ class TemplateError(InputError):
 class _CallForm:
     """What a template demands of tool calls, beyond what transformers documents."""
 
-    needs_ids: bool
+    id_format: str | None
     arguments_as_text: bool
 
 
@@ -48,16 +51,15 @@ class Template:
         self.name = f'The chat template of "{tokenizer.name_or_path or "the tokenizer"}"'
         self.source = str(tokenizer.chat_template)
         self._roles = {"user": True, "assistant": True}  # whether each is shown
-        self._wants_parts = False
-        if not self._shows_a_chat():
-            self._wants_parts = True
-            if not self._shows_a_chat():
-                self._wants_parts = False
-                self._apply(Conversation([QUESTION, REPLY, QUESTION]))  # it may say why
-                raise TemplateError(
-                    f"{self.name} does not show what a user and an assistant say. Give the "
-                    "tokenizer another template, or pass --no-chat-template."
-                )
+        for self._wants_tools, self._wants_parts in itertools.product((False, True), repeat=2):
+            if self._shows_a_chat():
+                return
+        self._wants_tools = self._wants_parts = False
+        self._apply(Conversation([QUESTION, REPLY, QUESTION]))  # it may say why
+        raise TemplateError(
+            f"{self.name} does not show what a user and an assistant say. Give the tokenizer "
+            "another template, or pass --no-chat-template."
+        )
 
     def render(self, chat: Conversation, *, cue: bool = False, prefill: bool = False) -> str:
         """With `cue`, it ends where a reply begins. With `prefill`, the last message goes on."""
@@ -67,6 +69,13 @@ class Template:
         for role in sorted(roles - {"tool"}):
             chat = self._with_role(chat, role)
         return self._apply(chat, add_generation_prompt=cue, continue_final_message=prefill)
+
+    def try_render(self, chat: Conversation, *, cue: bool = False) -> str:
+        """Empty if it refuses the chat."""
+        try:
+            return self.render(chat, cue=cue)
+        except TemplateError:
+            return ""
 
     @property
     def has_calls(self) -> bool:
@@ -108,6 +117,8 @@ class Template:
 
     def _with_tools(self, chat: Conversation) -> Conversation:
         """Each of tools, calls and results is in the template's own format, or else plain."""
+        if not self.has_calls and "tool_calls" in self.source:
+            self._check_drops_calls()
         messages = self._with_calls(chat.messages, self._call_form)
         if not self._shows_results:
             messages = plain_tools.with_results_as_text(messages)
@@ -118,18 +129,36 @@ class Template:
         messages = plain_tools.with_tools(messages, chat.tools, role, not self.has_calls)
         return replace(chat, messages=messages, tools=None)
 
+    def _check_drops_calls(self) -> None:
+        """One that fails on a call has a format of its own, and the model would not know ours."""
+        messages = self._with_calls([QUESTION, CALL, RESULT], _CallForm(_ID_FORMATS[1], False))
+        try:
+            self._apply(Conversation(messages, [TOOL]))
+        except TemplateError as error:
+            raise TemplateError(
+                f"{self.name} has a format for tool calls, and fails to render one "
+                f"({brief(error.__cause__ or error)}). Give the tokenizer a mended template."
+            ) from error
+
     @cached_property
     def _shows_tools(self) -> bool:
         return self._shows(Conversation([QUESTION], [TOOL]), "xTOOLx")
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
-        for as_text, needs_ids in itertools.product((False, True), repeat=2):
-            form = _CallForm(needs_ids, as_text)
-            messages = self._with_calls([QUESTION, CALL], form)
-            if self._shows(Conversation(messages, [TOOL]), REPLIED):
-                return form
-        return None
+        forms = [_CallForm(ids, as_text) for as_text in (False, True) for ids in _ID_FORMATS]
+        shown = [form for form in forms if self._shows_call(form, [])]
+        # Some want more of a call once it is in the past.
+        answered = (form for form in shown if self._shows_call(form, [RESULT, REPLY]))
+        return next(answered, shown[0] if shown else None)
+
+    def _shows_call(self, form: _CallForm, later: Messages) -> bool:
+        messages = self._with_calls([QUESTION, CALL, *later], form)
+        try:
+            text = self._apply(Conversation(messages, [TOOL])).partition(ASKED)[2]
+        except TemplateError:
+            return False
+        return REPLIED in text and _NAME in text
 
     @cached_property
     def _shows_results(self) -> bool:
@@ -147,7 +176,7 @@ class Template:
                 message = message | {"tool_calls": list(unanswered)}
             elif message["role"] == "tool" and unanswered:
                 call = unanswered.pop(0)
-                if form.needs_ids:
+                if form.id_format:
                     message = {"tool_call_id": call["id"]} | message
                 if "tool_call_id" not in message:
                     message = {"name": call["function"]["name"]} | message
@@ -168,7 +197,8 @@ class Template:
         messages = chat.messages
         if self._wants_parts:
             messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
-        keywords: dict[str, Any] = {**self._options, **chat.options, **flags, "tools": chat.tools}
+        tools = chat.tools or ([] if self._wants_tools else None)
+        keywords: dict[str, Any] = {**self._options, **chat.options, **flags, "tools": tools}
         try:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False, **keywords)
         except Exception as error:  # a template can raise any kind of error
@@ -180,8 +210,9 @@ class Template:
 
 
 def _in_form(call: Message, form: _CallForm, number: int) -> Message:
-    if form.needs_ids:
-        call = {"id": f"call{number:05d}"} | call
+    if form.id_format:
+        own = form.id_format.format(number=number, index=number - 1, name=call["function"]["name"])
+        call = call | {"id": own if "{name}" in form.id_format else call.get("id", own)}
     if form.arguments_as_text:
         function = call["function"]
         call = call | {"function": function | {"arguments": to_json(function["arguments"])}}

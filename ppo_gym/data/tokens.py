@@ -12,6 +12,7 @@ from ppo_gym.escapes import for_utf8
 
 SEAM = "\ufdd0"
 """A noncharacter of Unicode. No token reaches across it, and it is not encoded itself."""
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,12 @@ def after_prefix(text: str, prefix: str) -> str | None:
     while missing := len(prefix) - end + text.count(SEAM, 0, end):
         end += missing
     return text[end:]
+
+
+def common_start(first: str, second: str) -> str:
+    """In whole tags and words."""
+    ours, theirs = (re.findall(rf"(?s){TAG.pattern}|\w+|.", text) for text in (first, second))
+    return "".join(ours[: common_length(ours, theirs)])
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -34,7 +34,7 @@ _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 _AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
 _OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
 _CODE = ("reward", "dialogue", "tools", "environment_factory", "wording")
-_PATHS, _DATA = ("tokenizer", *_CODE), ("prompts", "eval_prompts")
+_PATHS, _DATA = ("tokenizer", "response_template", *_CODE), ("prompts", "eval_prompts")
 
 
 def find_spec(env_id: str) -> EnvSpec:

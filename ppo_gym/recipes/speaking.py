@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _KEPT = (
     *("chat_template", "chat_template_kwargs", "system_prompt", "max_new_tokens"),
-    *("stop_strings", "keep_special_tokens", "max_turns", "call_timeout"),
+    *("stop_strings", "keep_special_tokens", "response_template", "max_turns", "call_timeout"),
 )
 _LONGEST_PROMPT = 8192
 

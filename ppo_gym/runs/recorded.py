@@ -51,7 +51,7 @@ _FINGERPRINTS = {  # what each is of, and the settings that name that
 # The model reads these, so they are no credentials, whatever they look like.
 READ_BY_MODEL = (
     *("prompts", "eval_prompts", "system_prompt", "chat_template_kwargs"),
-    *("choices", "stop_strings"),
+    *("choices", "stop_strings", "response_template"),
 )
 # Lists of text that are settings. Any other is a script's data.
 _LISTS_OF_NAMES = ("wrappers", "reward", "rewards", "tools", "choices", "stop_strings")

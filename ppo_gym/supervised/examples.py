@@ -111,10 +111,13 @@ def _read(
     examples = list(map(encode, rows))
     if cut := sum(example.was_cut for example in examples):
         _warn(f"{cut:,} of {len(rows):,} rows are over {limit} tokens, and were cut.")
-    if lost := [row for row, example in zip(rows, examples, strict=True) if example.lost_text]:
-        _warn(
-            f"In {len(lost):,} rows the chat template leaves out a part of a reply, such as its "
-            f"reasoning or the text beside a tool call. See --preview. The first: {lost[0].where}"
+    lost = [row for row, example in zip(rows, examples, strict=True) if example.lost_text]
+    if lost and options.version > 1:
+        raise InputError(
+            f"In {len(lost):,} rows the chat template has no place for a part of a reply, which "
+            f"would not be learned. The first: {lost[0].where}. That part may be a second call, "
+            "the text beside a call, or reasoning where thinking is off. Take it out, or turn "
+            "thinking on, as with --chat-template-kwargs enable_thinking=true."
         )
     if lora.adapter_base(model) is None:
         _check_ids(examples, rows, text_config_value(load_config(model, "model"), "vocab_size"))

@@ -129,3 +129,17 @@ def test_a_loss_gets_the_whole_episodes_that_it_declares():
 def test_returns_without_a_critic_are_refused():
     with pytest.raises(InputError, match="saw no critic"):
         next(cartpole_with({"advantage": lambda rollout: gae(rollout)}).iterate())
+
+
+def test_groups_are_refilled_by_their_scores_before_penalties_for_length():
+    scored = []
+
+    def all_wrong(completions):
+        scored.extend(completions)
+        return [0.0] * len(completions)
+
+    envs = text_envs(8, reward=all_wrong, length_penalty=0.1)
+    ppo = make_ppo(envs, tiny_agent(critic="none"), advantage="grpo", group_size=8, refill_groups=1)
+    report = next(ppo.iterate())
+    assert len({episode.score for episode in report.episodes}) > 1
+    assert len(scored) == 16

@@ -109,14 +109,14 @@ def test_sft_the_env_and_a_reward_model_read_what_the_template_gives(name, turns
             obs, _, terminated, _, _ = env.step(token)
         text = tokenizer.decode(reply)
         content = f"REPLY-{number - 1}"
-        if "</think>" in text:  # it is part of the reply, as it is for any client of a model
-            content = text[: text.index(content) + len(content)]
+        if name.startswith("olmo3_think"):  # it shows all that was said, with what its cue opened
+            content = "<think>" + text[: text.index(content) + len(content)]
         said += [
             {"role": "assistant", "content": content},
             {"role": "user", "content": f"USER-TEXT-{number}"},
         ]
     assert terminated
-    assert [(x["role"], x["content"].removeprefix("</think>").strip()) for x in scored[0]] == [
+    assert [(x["role"], x["content"]) for x in scored[0]] == [
         (x["role"], x["content"]) for x in messages
     ]
 
@@ -146,6 +146,16 @@ def test_tools_calls_and_results_all_reach_the_model(name, turns, system):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_reasoning_under_a_key_is_learned_unless_thinking_is_off(name):
+    tokenizer, [question, reply] = tokenizer_for(name), chat_of(1)
+    chat = Chat(tokenizer)
+    context, text = chat.reply_text(Conversation([question, reply | {"reasoning": "THOUGHT"}]))
+    said = chat.reader(chat.reader.reasoning.begun_by(context, text) + text.removesuffix(chat.end))
+    is_off = context.rstrip().endswith(chat.reader.reasoning.marks[0].closer)
+    assert (said.reasoning, said.answer.strip()) == (None if is_off else "THOUGHT", "REPLY-1")
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_reasoning_is_learned_or_reported_and_is_shown_later_as_the_template_shows_it(name):
     tokenizer, messages = tokenizer_for(name), chat_of(2)
     messages[1] = {"role": "assistant", "content": "<think>\nTHOUGHT\n</think>\n\nREPLY-1"}
@@ -153,6 +163,7 @@ def test_reasoning_is_learned_or_reported_and_is_shown_later_as_the_template_sho
     example = PolicyEncoder(tokenizer, Chat(tokenizer), LIMIT)(row)
     (context, reply), (later, _) = learned_runs(tokenizer, example)
     assert ("THOUGHT" in tokenizer.decode(reply)) != example.lost_text
+    assert not example.lost_text or tokenizer.decode(context).rstrip().endswith("</think>")
     if not example.lost_text:
         turn = tokenizer.decode(context + reply).partition("USER-TEXT-1")[2]
         assert turn.count("<think>") == turn.count(

@@ -140,12 +140,14 @@ def test_the_next_turn_reads_as_the_template_writes_it_however_the_reply_ended(e
     assert env.render() == "<bos><turn>u:Hi<over>\n<turn>a:Yes<over>\n<turn>u:Yes<over>\n<turn>a:"
 
 
-@pytest.mark.parametrize(("keep", "seen"), [(False, "4"), (True, "<answer>4</answer>")])
-def test_special_tokens_of_a_reply_are_kept_on_request_and_come_back_as_text(keep, seen):
+@pytest.mark.parametrize(
+    ("keep", "seen"), [(False, "<answer>4</answer>"), (True, "<answer>4</answer><turn>")]
+)
+def test_a_reply_keeps_its_markup_and_on_request_what_frames_a_turn(keep, seen):
     tokenizer = chat_tokenizer()
     tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
-    env = after_reply("<answer>4</answer><over>", tokenizer, keep_special_tokens=keep)
-    assert f"a:<answer>4</answer><over>\n<turn>u:{seen}<over>" in env.render()
+    env = after_reply("<answer>4</answer><turn><over>", tokenizer, keep_special_tokens=keep)
+    assert f"a:<answer>4</answer><turn><over>\n<turn>u:{seen}<over>" in env.render()
     ids = env.step(5)[0]["input_ids"].tolist()
     assert ids.count(tokenizer.convert_tokens_to_ids("<answer>")) == 1
 

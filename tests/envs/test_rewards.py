@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import make_ppo, text_envs, tiny_agent, weights_of
+from helpers import chat_tokenizer, make_ppo, text_envs, tiny_agent, weights_of
 from ppo_gym import InputError
+from ppo_gym.envs.judged import JudgeInput
 
 
 def train_once(reward, num_envs=8, config=None, **settings):
@@ -169,3 +170,13 @@ def test_a_reward_that_edits_its_arguments_edits_no_data():
 
     report = train_once(reward, prompts=[{"prompt": "a", "tests": {"left": []}}])
     assert report.metrics["objective/scores"] == 1
+
+
+def test_a_reward_model_scores_a_reply_that_its_template_refuses():
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages if not m.content %}{{ raise_exception('Empty.') }}{% endfor %}"
+        + tokenizer.chat_template
+    )
+    ids, _ = JudgeInput(tokenizer, 100)("Go.", "", None)
+    assert tokenizer.decode(ids) == "<bos><turn>u:Go.<over>\n<turn>a:<over>\n"

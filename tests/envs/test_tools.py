@@ -7,15 +7,11 @@ import threading
 from pathlib import Path
 
 import pytest
-from trl.chat_template_utils import add_response_schema
 
 import ppo_gym
-from helpers import chat_tokenizer, make_ppo, play, tiny_agent, tiny_model
+from helpers import CHAT_TEMPLATE, chat_tokenizer, make_ppo, play, tiny_agent, tiny_model
 from ppo_gym import InputError
-from ppo_gym.data.chat import Chat
-from ppo_gym.data.messages import Conversation
 from ppo_gym.envs import TextVectorEnv
-from templates import NAMES, tokenizer_for
 
 QUESTION = [{"role": "user", "content": "6 x 7?"}]
 ROOM = {"max_prompt_tokens": 9000, "max_new_tokens": 400}
@@ -175,39 +171,70 @@ def test_a_tool_that_cannot_be_described_is_named():
         played("", tools=[lambda x: x])
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_call_in_each_template_s_own_format_is_run_or_the_template_is_refused(name):
-    tokenizer = tokenizer_for(name)
-    chat = Chat(tokenizer)
-    function = {"name": "multiply", "arguments": {"a": 6, "b": 7}}
-    message = {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "function": function}],
-    }
-    settings = {"prompts": [QUESTION], "reward": lambda prompts: [1], "tools": [multiply]}
-    try:
-        envs = TextVectorEnv(1, tokenizer=tokenizer, render_mode="ansi", **settings | ROOM)
-    except InputError:
-        with pytest.raises(ValueError, match=r"(?i)template"):  # TRL cannot read them either
-            add_response_schema(tokenizer)
-        return
-    tools = [
-        {
-            "type": "function",
-            "function": {
-                "name": "multiply",
-                "description": "",
-                "parameters": {"type": "object", "properties": {}},
-            },
-        }
-    ]
-    _, reply = chat.reply_text(Conversation([*QUESTION, message], tools))
-    envs.reset(seed=0)
-    for token in chat.coder.encode(reply):
-        _, _, [terminated], _, _ = envs.step([token])
-    assert not terminated
-    assert "42" in envs.render()[0].partition("6 x 7?")[2]
+def tokenizer_that_writes(call):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace(
+        "{{ m.content }}",
+        "{{ m.content }}{% for c in m.tool_calls or [] %}" + call + "{% endfor %}",
+    )
+    return tokenizer
+
+
+PLAN = {"open": "<plan>", "close_pattern": r"</plan>\s*"}
+IN_STARS = "**{{ c.function.name }}: {{ c.function.arguments | tojson }}**"
+STARS = {
+    "open_pattern": r"\*\*(?P<name>\w+): ",
+    "close": "**",
+    "content": "json",
+    "repeats": True,
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+}
+
+
+@pytest.mark.parametrize("how", ["file", "dict", "tokenizer"])
+def test_a_user_s_response_template_reads_a_format_that_is_not_known(how):
+    tokenizer, template = (
+        tokenizer_that_writes(IN_STARS),
+        {"fields": {"tool_calls": STARS, "thinking": PLAN}},
+    )
+    settings = {"tokenizer": tokenizer, "prompts": ["?"], "tools": [multiply]} | ROOM
+    settings["reward"] = lambda prompts: [1]
+    with pytest.raises(InputError, match=r"\*\*take_note.*--response-template"):
+        TextVectorEnv(1, **settings)
+    Path("calls.json").write_text(json.dumps(template), "utf-8")
+    if how == "tokenizer":
+        tokenizer.response_template = template
+    else:
+        settings["response_template"] = "calls.json" if how == "file" else template
+    envs = TextVectorEnv(1, **settings)
+    text = '<plan>**multiply: {"a": 1, "b": 1}**</plan>**multiply: {"a": 6, "b": 7}**<over><over>'
+    [info] = play(envs, [tokenizer.encode(text, add_special_tokens=False)])[1]
+    assert results(info) == ["42"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("{{ [].append(c) }}", "has a format for tool calls, and fails"),
+        ("<over><turn>call:{{ c.function | tojson }}", "ends a reply before its tool call"),
+    ],
+)
+def test_a_template_under_which_no_call_would_run_is_refused(call, message):
+    with pytest.raises(InputError, match=message):
+        TextVectorEnv(1, tokenizer=tokenizer_that_writes(call), environment_factory=Counter)
+
+
+def test_kimi_s_calls_are_read_where_only_their_ids_have_the_name():
+    tokenizer = tokenizer_that_writes(
+        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+        "{{ c.function.arguments | tojson }}<|tool_call_end|>"
+    )
+    said = '<|tool_call_begin|>functions.multiply:0<|tool_call_argument_begin|>{"a": 6, "b": 7}'
+    envs = TextVectorEnv(
+        1, tokenizer=tokenizer, prompts=["?"], tools=[multiply], reward=lambda prompts: [1], **ROOM
+    )
+    ids = tokenizer.encode(f"{said}<|tool_call_end|><over><over>", add_special_tokens=False)
+    assert results(play(envs, [ids])[1][0]) == ["42"]
 
 
 def test_results_are_in_no_loss_and_whole_conversations_are_shown(monkeypatch):

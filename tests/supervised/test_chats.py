@@ -4,12 +4,19 @@ import json
 import os
 from pathlib import Path
 
+import pandas
+import pyarrow
 import pytest
 import torch
+from datasets import Dataset
+from pyarrow import parquet
 from transformers import AutoModelForCausalLM
 
 from helpers import CHAT_TEMPLATE, chat_tokenizer, tiny_model
+from ppo_gym import InputError
 from ppo_gym.supervised import dpo, sft
+from ppo_gym.supervised.examples import read_examples
+from ppo_gym.supervised.settings import SETTINGS
 
 QUICK = {"eval_data": 0, "precision": "fp32", "quiet": True}
 CHAT = [
@@ -90,3 +97,63 @@ def test_a_preview_needs_no_weights_and_writes_nothing(cli, command, shown):
     Path("d.jsonl").write_text('{"question": "q", "chosen": "y", "rejected": "n"}', "utf-8")
     assert shown in cli(f"{command} --model m --preview")
     assert sorted(os.listdir()) == ["d.jsonl", "m"]
+
+
+def calling(name, **arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def learned(template, data):
+    """Of the first row."""
+    tokenizer = save_model(template)
+    [tokens] = read_examples("m", data, 0, SETTINGS["sft"]()).training[0].sequences
+    return tokenizer.decode(tokens.ids[tokens.learned])
+
+
+def with_reply(text, after=""):
+    template = CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + text)
+    return template.replace("{% endfor %}{% if add", "{% endfor %}" + after + "{% if add")
+
+
+CALLS = "{% for c in m.tool_calls or [] %}BEFORE{{ c.function | tojson }}{% endfor %}"
+NOTE = '{"name": "note", "arguments": {"text": "milk"}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "text"),
+    [
+        (with_reply("", "<turn>a:<bos>").partition("{% if add")[0], CHAT[1], "r<over>"),
+        (with_reply("", "<turn>s:Be brief.<over>"), CHAT[1], "r<over>"),
+        (
+            with_reply(CALLS.replace("BEFORE", "<over><turn>call:")),
+            calling("note", text="milk"),
+            f"<over><turn>call:{NOTE}<over>",
+        ),
+        (CHAT_TEMPLATE, CHAT[1] | {"thinking": "Hm."}, "<think>\nHm.\n</think>\n\nr<over>"),
+    ],
+    ids=["a cue that is always there", "a reminder", "a call's own message", "reasoning"],
+)
+def test_all_of_a_reply_is_learned_and_nothing_else(template, reply, text):
+    assert learned(template, [{"messages": [CHAT[0], reply]}]) == text
+
+
+def test_a_reply_that_the_template_shortens_is_refused():
+    template = CHAT_TEMPLATE.replace(
+        "{{ m.content }}", "{{ m.tool_calls[0].function | tojson if m.tool_calls else m.content }}"
+    )
+    with pytest.raises(InputError, match=r"no place for a part of a reply.*Record 1"):
+        learned(template, [{"messages": [CHAT[0], calling("note") | {"content": "Wait."}]}])
+
+
+@pytest.mark.parametrize("source", ["file", "dataset", "frame"])
+def test_a_call_from_arrow_has_no_other_call_s_arguments(source):
+    calls = [calling("note", text="milk"), calling("wait", hours=2)]
+    rows = [{"prompt": CHAT[:1], "completion": [call]} for call in calls]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    data = {
+        "file": "rows.parquet",
+        "dataset": Dataset(parquet.read_table("rows.parquet")),
+        "frame": pandas.read_parquet("rows.parquet"),
+    }[source]
+    assert learned(with_reply(CALLS.replace("BEFORE", "")), data) == f"{NOTE}<over>"
