@@ -67,13 +67,14 @@ def reader_with_calls(chat: Chat, response_template: Mapping[str, Any] | None) -
 def _harder_examples(chat: Chat, plain: _Example) -> Iterator[_Example]:
     """They decide among parsers that all read the plain one."""
     tags = "".join(TAG.findall(plain.text)[-2:])
-    for calls, content in [
+    replies: list[tuple[list[dict[str, object]], str]] = [
         ([{"text": "12", "is_due": True, "items": ["a", "b"]}], ""),
         ([{"text": '  if a:\n    print("b")\n'}], ""),
         ([{"text": f"Calls end in {tags} here."}], ""),
         ([{}], _PREAMBLE),
         ([{"text": "milk"}, {"text": "eggs"}], ""),
-    ]:
+    ]
+    for calls, content in replies:
         with suppress(TemplateError):
             example = _example(chat, calls, content)
             if example.text.count(_TOOL["name"]) >= len(calls):  # some show only the first

@@ -183,10 +183,13 @@ class RunFolder:
         if "start_fingerprint" in self.config.get("agent", ()) and self.checkpoints.all():
             self.config["agent"]["start_fingerprint"] = recorded["agent"].get("start_fingerprint")
         # In a copy of the project, the script names the copies of the files.
-        still_differing = differences(inputs.relocated(recorded, self.path), self.config)
+        here = inputs.relocated(recorded, self.path)
+        still_differing = differences(here, self.config)
         for name, (then, now) in differences(recorded, self.config).items():
             setting = own_name(name)
             if name not in still_differing:
+                continue
+            if name == "data.fingerprint" and inputs.is_released_stage_on_its_files(here):
                 continue
             if setting in ENDS or (setting in CHANGEABLE and allow_changes):
                 self._changes.append({"setting": setting, "from": then, "to": now})
@@ -207,7 +210,7 @@ class RunFolder:
                 )
         if "ppo" in recorded:
             self.check_reference_for(recorded["ppo"], self.config["ppo"])
-        self.warn_of_changed_files(inputs.relocated(recorded, self.path))
+        self.warn_of_changed_files(here)
         kept = ("versions", "git_commit", "changes", "parent")
         self.config |= {name: recorded[name] for name in kept if name in recorded}
         if "parts" in self.config:

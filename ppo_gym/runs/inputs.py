@@ -43,6 +43,13 @@ def changed_files(config: Values) -> list[str]:
     return [path for path in unknown_files(config) if path in recorded]
 
 
+def is_released_stage_on_its_files(config: Values) -> bool:
+    """Whether it is a stage of the first two releases whose files are all unchanged. They misread
+    some chat templates, so its tokens may differ all the same."""
+    is_released = "stage" in config and "lora_targets" not in config["stage"]
+    return is_released and bool(config.get("inputs")) and not unknown_files(config)
+
+
 def relocated(config: Values, run_dir: Path) -> Values:
     """If the run was moved or copied, so were the files that now stand in the same place to it."""
     then, now = config.get("location"), os.path.abspath(run_dir)

@@ -25,6 +25,7 @@ from ppo_gym.models.pretrained import (
 )
 from ppo_gym.models.revisions import commit_of, pinned, repository
 from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.inputs import is_released_stage_on_its_files
 from ppo_gym.runs.paths import STAGE_RUN, check_empty, user_path
 from ppo_gym.supervised.examples import read_examples
 from ppo_gym.supervised.loop import Loop, Report
@@ -100,8 +101,8 @@ def run_stage(
         print(read_examples(model, data, eval_data, settings).preview())
         return Result(out, {})
     ranks.join(device := choose_device(settings.device))
-    recorded = ranks.on_rank_zero(partial(_check_out, out, resume))
-    examples = read_examples(model, data, eval_data, settings, recorded)
+    recorded, is_released = ranks.on_rank_zero(partial(_check_out, out, resume))
+    examples = read_examples(model, data, eval_data, settings, recorded, is_released)
     training, held_out = examples.training, examples.held_out
 
     learning_rate = settings.learning_rate or _usual_rate(model, settings)
@@ -148,14 +149,15 @@ def run_stage(
     return Result(out, metrics, stopped_early=loop.progress < 1)
 
 
-def _check_out(out: Path, resume: bool) -> int | None:
-    """Gives the fingerprint of the data, if there is a run to resume."""
+def _check_out(out: Path, resume: bool) -> tuple[int | None, bool]:
+    """Of a run to resume: the fingerprint of its data, and whether a release read those files."""
     if resume and (out / STAGE_RUN / "config.json").exists():
         check_own_folder(run := RunFolder.open(out), out)
-        return run.config.get("data", {}).get("fingerprint")
+        is_released = is_released_stage_on_its_files(run.config)
+        return run.config.get("data", {}).get("fingerprint"), is_released
     if not (resume and out.is_dir() and os.listdir(out) == [STAGE_RUN]):
         check_empty(out)
-    return None
+    return None, False
 
 
 def _lora_targets(out: Path, resume: bool) -> LoraTargets:

@@ -71,8 +71,10 @@ def read_examples(
     eval_data: DataSource | float | None,
     settings: StageSettings,
     recorded: int | None = None,
+    is_released: bool = False,
 ) -> Examples:
-    """`recorded` is the fingerprint of a run that is resumed, which keeps the rows that it had."""
+    """`recorded` is the fingerprint of a run that is resumed, which keeps the rows that it had.
+    `is_released` says that an earlier release read these very files."""
     # An iterator gives its rows only once.
     data = list(data) if isinstance(data, Iterator) else data
     eval_data = list(eval_data) if isinstance(eval_data, Iterator) else eval_data
@@ -81,7 +83,7 @@ def read_examples(
     if recorded is not None:
         with suppress(InputError), warnings.catch_warnings(action="ignore"):
             examples = read(replace(options, version=1))
-            if examples.fingerprint(recorded) == recorded:
+            if is_released or examples.fingerprint(recorded) == recorded:
                 return examples
     return read(options)
 

@@ -87,3 +87,13 @@ def test_a_released_run_starts_a_new_one_and_is_resumed_with_changes():
     value = child.value(torch.tensor([EXPECTED["control"]["observation"]]))
     assert value.item() == pytest.approx(EXPECTED["control"]["value"], abs=1e-5)
     assert ppo_gym.resume("run", num_iterations=3, learning_rate=1e-5).iterations == 3
+
+
+def test_a_released_stage_resumes_though_its_rows_give_other_tokens_today(cli):
+    shutil.copytree(FIXTURES.with_name("format-2") / "project", "project")
+    path = Path("project/tuned/run/config.json")
+    config = json.loads(path.read_text("utf-8"))
+    config["data"]["fingerprint"] += 1
+    path.write_text(json.dumps(config), "utf-8")
+    assert "for 4 steps" in cli("resume project/tuned --epochs 2")
+    assert "for 6 steps" in cli("resume project/tuned --epochs 3")
