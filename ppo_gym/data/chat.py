@@ -217,8 +217,9 @@ class Chat:
         asked = chat.with_messages([QUESTION])
         after = self.template.try_render(asked).partition(ASKED)[2]
         ended = any_of(self._stops).search(after)
-        if not ended and self.template.try_render(asked, cue=True).partition(ASKED)[2] == after:
-            ended = any_of(self.coder.added_in(after)).match(after)
+        if not ended and (first := any_of(self.coder.added_in(after)).match(after)):
+            has_cue = self.template.try_render(asked, cue=True).partition(ASKED)[2] == after
+            ended = first if has_cue or after.count(first[0]) > 1 else None
         return after[ended.end() :].lstrip() if ended else ""
 
     def _up_to_end(self, reply: str, chat: Conversation) -> str:
