@@ -1,5 +1,6 @@
 """An environment written in text alone: it sets a task, and may answer between turns."""
 
+import copy
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from ppo_gym.data.messages import Prompt, as_messages, checked_prompt
 from ppo_gym.envs import user_code
 from ppo_gym.envs.calls import Call, Caller, Failure, then
 from ppo_gym.envs.episode import Response, TextEpisode
+from ppo_gym.envs.randomness import HELD_OUT_SEEDS
 from ppo_gym.envs.reward_functions import accepted_keywords, as_number
 from ppo_gym.envs.settings import TextSettings
 from ppo_gym.errors import InputError, brief, excerpt, in_users_code
@@ -48,6 +50,8 @@ class DialogueHooks(Hooks):
     """The `TextSettings` that suit it."""
     is_reusable: bool = False
     """`start` may be called again for another episode, which saves making a new one."""
+    check_held_out: Callable[[], None] | None = None
+    """For one that keeps questions for `HELD_OUT_SEEDS`: raises `InputError` if it has none."""
 
 
 DialogueSource = Callable[..., Dialogue] | str  # a class, or `file.py:Class`
@@ -74,9 +78,20 @@ class Dialogues:
         is_plain = isinstance(make, type) and not self._make.keywords
         self.hooks = DialogueHooks.of(make if is_plain else self._trial())
         self.workers = settings.dialogue_workers
+        self._seeds: range | None = None
+
+    def held_out(self) -> "Dialogues":
+        """They ask held-out questions, if they keep any, whatever the episode's seed."""
+        if self.hooks.check_held_out is None:
+            return self
+        cast(Any, self._new()).check_held_out()
+        dialogues = copy.copy(self)
+        dialogues._seeds = HELD_OUT_SEEDS
+        return dialogues
 
     def start(self, episode: TextEpisode) -> None:
-        offered = {**episode.columns, "seed": episode.seed}
+        seed = self._seeds[episode.seed % len(self._seeds)] if self._seeds else episode.seed
+        offered = {**episode.columns, "seed": seed}
         if episode.columns or episode.prompt:
             offered["prompt"] = episode.prompt
 

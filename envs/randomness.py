@@ -7,6 +7,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+# Those of evaluation. Training's are lower, and an episode without a seed draws a far larger one.
+HELD_OUT_SEEDS = range(2**31, 2**32)
+
 _lock = threading.RLock()  # the generators are shared by all threads
 
 

@@ -104,6 +104,9 @@ class TextTask:
         task = copy.copy(self)
         task._prompts = self._held_out
         task._held_out = None
+        if self._dialogues:
+            task._dialogues = self._dialogues.held_out()
+            task._partners = [x for x in (task._tools, task._dialogues) if x]
         return task
 
     def start(self, seed: int | None, rng: np.random.Generator) -> TextEpisode:

@@ -32,7 +32,7 @@ def smollm2_on_needle_haystack():
         "ppo_gym/ReasoningGym-v0",
         32,
         task="needle_haystack",
-        env_kwargs={"min_num_statements": 3, "max_num_statements": 3, "strict": True},
+        env_kwargs={"min_num_statements": 3, "max_num_statements": 3, "instruction": ""},
         tokenizer=CHAT,
         system_prompt="Be brief.",
         max_new_tokens=6,

@@ -20,6 +20,11 @@ _ADDED_TO_PPO: Values = {
     **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},
 }
 _ADDED_TO_MLP: Values = {"grids": False, "action_mask": False, "scale_actions": False}
+_ADDED_TO_SUITES: dict[str, Values] = {  # among their env_kwargs
+    "ppo_gym/ReasoningGym-v0": {"strict": False, "instruction": "", "held_out_share": 0},
+    "ppo_gym/GEM-v0": {"strict": False, "instruction": "", "held_out_share": 0},
+    "ppo_gym/TextArena-v0": {"held_out_share": 0},
+}
 
 Shape = type | UnionType | dict[str, "Shape"] | list["Shape"]
 _PPO: dict[str, Shape] = {
@@ -73,6 +78,7 @@ def read_config(run_dir: Path) -> Values:
         config = _from_version_1(config, run_dir)
     if "ppo" in config:
         config["ppo"] = _without_aliases(_ADDED_TO_PPO | config["ppo"], path)
+        _add_suite_arguments(config["env"], path)
         settings = config["agent"].get("settings")
         if isinstance(settings, dict) and "log_std_init" in settings:  # MLPAgent, or a subclass
             config["agent"]["settings"] = _ADDED_TO_MLP | settings
@@ -87,6 +93,20 @@ def _without_aliases(ppo: Values, path: Path) -> Values:
         _check_shape([critic_rate, ppo["learning_rate"]], [float], path, "critic_learning_rate")
         ppo["critic_rate_factor"] = critic_rate / ppo["learning_rate"]
     return ppo
+
+
+def _add_suite_arguments(env: Values, path: Path) -> None:
+    """Runs without a data_version had partial credit, bare questions and none held out."""
+    settings = env["settings"]
+    if env["id"] not in _ADDED_TO_SUITES or "data_version" in settings:
+        return
+    _check_shape(settings, {"task": str, "env_kwargs": dict | None, "max_turns": int}, path)
+    given = settings["env_kwargs"] or {}
+    if settings["task"].startswith("rg:"):  # GEM's own env took no other arguments
+        own = {name: given[name] for name in given.keys() & {"name", "size", "seed"}}
+        given = {"size": 500, "seed": 42} | own
+        env["kwargs"]["max_turns"] = settings["max_turns"]
+    settings["env_kwargs"] = env["kwargs"]["env_kwargs"] = _ADDED_TO_SUITES[env["id"]] | given
 
 
 def _from_version_1(config: Values, run_dir: Path) -> Values:

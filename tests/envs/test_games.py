@@ -1,6 +1,7 @@
 """Other people's envs: each real package, against an episode that is stepped by hand."""
 
 import importlib.util
+import json
 import random
 import sys
 from pathlib import Path
@@ -110,7 +111,7 @@ def test_an_env_of_text_runs_as_it_is_and_a_seed_decides_it():
 
 
 @pytest.mark.parametrize("wrap", ["{}", "So <answer>{}</answer>"])
-def test_reasoning_gym_pays_what_its_scorer_gives(wrap):
+def test_reasoning_gym_pays_only_right_answers_unless_asked_for_its_own_scores(wrap):
     datasets = [
         reasoning_gym.create_dataset("leg_counting", seed=x, max_animals=4) for x in range(6)
     ]
@@ -118,8 +119,8 @@ def test_reasoning_gym_pays_what_its_scorer_gives(wrap):
     expected = [x.score_answer(answer, x[0]) for x, answer in zip(datasets, answers, strict=True)]
     replies = [[wrap.format(answer)] for answer in answers]
     assert 0 < min(expected) < max(expected) == 1
-    for strict, scores in [(False, expected), (True, [1, 0, 0] * 2)]:
-        kwargs = {"max_animals": 4, "strict": strict}
+    for own, scores in [({"strict": False}, expected), ({}, [1, 0, 0] * 2)]:
+        kwargs = {"max_animals": 4, "held_out_share": 0} | own
         assert through_us("ReasoningGym", "leg_counting", replies, env_kwargs=kwargs)[0] == scores
 
 
@@ -190,9 +191,40 @@ def test_a_run_resumes_exactly_and_eval_rebuilds_it(cli, model, command):
     assert f"{ppo_gym.evaluate('run').mean_return:.3f}" in summary
 
 
+@pytest.mark.parametrize(
+    ("suite", "task", "own"),
+    [
+        ("ReasoningGym", "leg_counting", {}),
+        pytest.param("GEM", "rg:leg_counting", {"size": 500, "seed": 42}, marks=needs_gem),
+    ],
+)
+def test_a_stored_run_keeps_its_partial_credit_and_its_questions(cli, model, suite, task, own):
+    flags = "--num-envs 2 --max-new-tokens 1 --eval-episodes 1 --num-iterations 1 --run-dir run"
+    cli(f"train ppo_gym/{suite}-v0 --task {task} --model {model} --max-prompt-tokens 999 {flags}")
+    path = Path("run/config.json")
+    config = json.loads(path.read_bytes())
+    del config["env"]["settings"]["data_version"]
+    path.write_text(json.dumps(config), "utf-8")
+    cli("resume run --num-iterations 2")
+    then = {"strict": False, "instruction": "", "held_out_share": 0} | own
+    assert json.loads(path.read_bytes())["env"]["settings"]["env_kwargs"] == then
+
+
+def test_held_out_envs_ask_held_out_questions_whatever_their_seeds():
+    few = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}
+    settings = {"task": "products", "env_kwargs": few, "tokenizer": byte_tokenizer()}
+    envs = gym.make_vec("ppo_gym/ReasoningGym-v0", 64, **settings)
+
+    def asked(envs, seed):
+        return {row.tobytes() for row in envs.reset(seed=seed)[0]["input_ids"]}
+
+    held_out = asked(envs.held_out(), 0) | asked(envs.held_out(), None)
+    assert not held_out & (asked(envs, 0) | asked(envs, None))
+
+
 def test_a_run_cannot_grant_itself_trust(cli, refusal, model):
     flags = "--num-envs 2 --max-new-tokens 1 --eval-episodes 1 --num-iterations 1 --run-dir run"
-    cli(f"train ppo_gym/ReasoningGym-v0 --task puzzle24 --model {model} {flags} --trust-code")
+    cli(f"train ppo_gym/ReasoningGym-v0 --task n_queens --model {model} {flags} --trust-code")
     assert "as Python" in refusal("eval run")
     cli("resume run --num-iterations 2 --trust-code")
 
@@ -219,7 +251,12 @@ def test_a_played_env_s_module_and_wording_need_trust(cli, refusal, model, monke
         ("ppo_gym/ReasoningGym-v0 --task leg_countin", "Did you mean leg_counting"),
         ("ppo_gym/ReasoningGym-v0 --task leg_counting --env-kwargs legs=3", "--env-kwargs"),
         ("ppo_gym/TextArena-v0 --task TicTacToe-v0", "cannot be played alone"),
-        ("ppo_gym/GEM-v0 --task code:CodeContest", "--trust-code"),
+        ("ppo_gym/TextArena-v0 --task QuantumTicTacToe-v0", "cannot be played alone"),
+        ("ppo_gym/TextArena-v0 --task Briscola-v0", "cannot be played alone"),
+        ("ppo_gym/TextArena-v0 --task Sudoku", "Did you mean Sudoku-v0"),
+        ("ppo_gym/TextArena-v0 --task TowerOfHanoi-v0", "held_out_share=0"),
+        ("ppo_gym/ReasoningGym-v0 --task gcd --env-kwargs strict=2", "strict in env_kwargs"),
+        pytest.param("ppo_gym/GEM-v0 --task code:CodeContest", "--trust-code", marks=needs_gem),
     ],
 )
 def test_what_cannot_be_played_is_refused_in_words(refusal, model, command, said):

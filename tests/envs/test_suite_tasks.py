@@ -87,19 +87,17 @@ def test_a_sample_of_the_sweep(suite, task):
     assert outcome.startswith("works")
 
 
-def test_a_seed_decides_a_question_in_any_process():
+def test_a_seed_decides_a_question_in_any_process(capsys):
     script = (
         "from ppo_gym.envs.games.reasoning import ReasoningGym\n"
         "for task in 'isomorphic_strings', 'ransom_note', 'polynomial_multiplication':\n"
-        "    print([ReasoningGym(task, True).start(None, seed) for seed in (1, 2, 2**31)])"
+        "    env = ReasoningGym(task, True)\n"
+        "    print(ascii([env.start(None, seed) for seed in range(3)]))"
     )
-    first, second = (
-        subprocess.check_output(
-            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}
-        )
-        for seed in "12"
-    )
-    assert first == second
+    exec(script, {})
+    other = os.environ | {"PYTHONHASHSEED": "random"}
+    said = subprocess.check_output([sys.executable, "-c", script], env=other, text=True)
+    assert said == capsys.readouterr().out
 
 
 def test_no_seed_of_number_sequence_hangs():
