@@ -23,6 +23,7 @@ HeldOutSource = DataSource | float  # prompts of their own, or a share or count 
 _NEEDS = {  # the settings that would be ignored without each part
     "a dialogue": {"task", "env_kwargs", "wording"},
     "a dialogue or tools": {"max_turns", "max_episode_tokens", "dialogue_workers"},
+    "tools": {"response_template"},
     "prompts": {"eval_prompts", "prompt_column", "encoding"},
     "a reward": {"reward_weights", "clip_reward", "reward_workers", "reward_device"},
 }
@@ -75,6 +76,7 @@ def check_arguments(sources: Sources, given: Mapping[str, object]) -> None:
     has = {
         "a dialogue": sources.dialogue is not None,
         "a dialogue or tools": sources.has_turns,
+        "tools": sources.has_tools,
         "prompts": sources.prompts is not None,
         "a reward": sources.has_reward or bool(sources.environment_factory),
     }

@@ -50,6 +50,8 @@ class TextTask:
     """Starts, extends and scores episodes, which the env keeps."""
 
     def __init__(self, sources: Sources, **given: Unpack[TextKeywords]) -> None:
+        if isinstance(path := given.get("response_template"), os.PathLike):
+            given["response_template"] = os.fspath(path)
         settings = TextSettings.of(dict(given))
         check_arguments(sources, given)
         caller, self._dialogues, self._tools = Caller(settings), None, None

@@ -139,11 +139,14 @@ def load_response_template(source: str | dict | None) -> dict | None:
     path = Path(source).expanduser()
     try:
         limits.SETTINGS_FILE.check(path.stat().st_size, f"{path} has", "Name a response template.")
-        return json.loads(path.read_bytes())
+        template = json.loads(path.read_bytes())
     except (OSError, json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise InputError(
-            f"Cannot read the response template {path} ({brief(error)}). Name a JSON file."
+            f"Cannot read the response template {path} ({brief(error)}). Put a JSON file there."
         ) from error
+    if not isinstance(template, dict):
+        raise InputError(f'{path} holds no response template. Write an object with "fields".')
+    return template
 
 
 def _loaded(source: object, setting: str) -> Function:

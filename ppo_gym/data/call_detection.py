@@ -7,14 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
 from ppo_gym.data.call_formats import FAMILIES, CallFormat
 from ppo_gym.data.chat import Chat
 from ppo_gym.data.messages import Conversation, Message
+from ppo_gym.data.reasoning import reasoning_fields
 from ppo_gym.data.replies import ReplyReader
 from ppo_gym.data.template import QUESTION, TemplateError
 from ppo_gym.data.tokens import SEAM, TAG, any_of
-from ppo_gym.data.tool_calls import CallParser, FormatParser, ResponseTemplateParser
-from ppo_gym.errors import InputError, brief
+from ppo_gym.data.tool_calls import CallParser, FormatParser, ResponseTemplateParser, anchor
+from ppo_gym.errors import InputError
 
 _TYPES = {"text": "string", "count": "integer", "is_due": "boolean", "items": "array"}
 _PROPERTIES = {
@@ -37,31 +40,55 @@ class _Example(NamedTuple):
 def reader_with_calls(chat: Chat, response_template: Mapping[str, Any] | None) -> ReplyReader:
     """`response_template` is a user's, and then no other is tried."""
     plain = _example(chat, [{"text": "milk", "count": 2}])
-    harder = list(_harder_examples(chat, plain))
-    best, fewest = None, len(harder) + 1
-    for parsers in _candidates(chat, plain.text, response_template):
-        reasoning = chat.reader.reasoning.with_marks_of(response_template)
-        reader = replace(chat.reader, reasoning=reasoning, parsers=parsers)
-        if _reads(reader, plain):
-            misread = sum(not _reads(reader, example) for example in harder)
-            if misread < fewest:
-                best, fewest = reader, misread
-        if fewest == 0:
-            break
     if _TOOL["name"] not in plain.text:
         raise InputError(
             f"{chat.template.name} ends a reply before its tool call, so none would be sampled. "
             "Name another model, or give the tokenizer another template."
         )
+    written = f"{chat.template.name} writes a tool call as {plain.text!r}"
+    if response_template is not None:
+        if not _reads(reader := _users_reader(chat.reader, response_template), plain):
+            raise InputError(
+                f"{written}, which the response template does not read back. Correct its field "
+                '"tool_calls", or leave it out to have the known formats tried.'
+            )
+        return reader
+
+    harder = list(_harder_examples(chat, plain))
+    best, fewest = None, len(harder) + 1
+    for parsers in _candidates(chat, plain.text):
+        if _reads(reader := replace(chat.reader, parsers=parsers), plain):
+            misread = sum(not _reads(reader, example) for example in harder)
+            if misread < fewest:
+                best, fewest = reader, misread
+        if fewest == 0:
+            break
     if best is None:
-        whose = "the response template does not" if response_template else "no known format can"
         raise InputError(
-            f"{chat.template.name} writes a tool call as {plain.text!r}, which {whose} read back. "
-            "Describe it in a response template of transformers, and pass that as "
-            'response_template (--response-template FILE.json). pip install ".[trl]" adds those '
-            "of TRL."
+            f"{written}, which no known format can read back. Describe it in a response template "
+            "of transformers, and pass that as response_template (--response-template FILE.json). "
+            'pip install ".[trl]" adds those of TRL.'
         )
     return best
+
+
+def _users_reader(reader: ReplyReader, given: Mapping[str, Any]) -> ReplyReader:
+    try:
+        unanchored = {key: x for key, x in given.items() if key != "start_anchor_pattern"}
+        load_response_template(unanchored | {"start_anchor": "\0"})
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The response template is not valid ({error}). Correct it.") from error
+    if "tool_calls" not in given["fields"]:
+        raise InputError('The response template has no "tool_calls" among its "fields". Add it.')
+    reasoning = reader.reasoning.with_marks_of(given)
+    for field in reasoning_fields(given):
+        found = (anchor(field, "close").search(f"\n{closer}\n") for _, closer in reasoning.marks)
+        if not any(match and match[0] for match in found):
+            raise InputError(
+                "The marks of reasoning cannot be told from the response template. Give that "
+                'field an "open" and a "close" that are plain text.'
+            )
+    return replace(reader, reasoning=reasoning, parsers=[ResponseTemplateParser(given)])
 
 
 def _harder_examples(chat: Chat, plain: _Example) -> Iterator[_Example]:
@@ -98,20 +125,9 @@ def _reads(reader: ReplyReader, example: _Example) -> bool:
     return not reply.is_malformed and [x["function"] for x in reply.calls] == example.functions
 
 
-def _candidates(
-    chat: Chat, example: str, given: Mapping[str, Any] | None
-) -> Iterator[Sequence[CallParser]]:
+def _candidates(chat: Chat, example: str) -> Iterator[Sequence[CallParser]]:
     """Ours go first, so that a run does not depend on what else is installed, and because they also
     read the forms that a model writes and its template does not."""
-    if given is not None:
-        try:
-            yield [ResponseTemplateParser(given)]
-        except Exception as error:
-            raise InputError(
-                f"The response template cannot be used ({brief(error)}). Give it the field "
-                '"tool_calls", with an "open" and a "close".'
-            ) from error
-        return
     for family in FAMILIES.values():
         yield list(map(FormatParser, family))
     if between_tags := _json_between_tags(chat, example):

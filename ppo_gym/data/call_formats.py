@@ -25,9 +25,10 @@ _NAME = r"(?P<name>[^\s<>\[\]{}()\"]+?)"
 _KEY = r"(?P<key>[^<>\"\n]+)"
 
 
-def _value(closer: str, follows: str) -> str:
-    """A closing tag inside a value is text, unless another argument or the call's end follows."""
-    return rf"(?P<value>.*?){closer}(?=\s*(?:{follows}))"
+def _value(closer: str, next_one: str, end: str) -> str:
+    """A closing tag inside a value is text, unless the next argument or the call's end follows. A
+    value that runs into the next argument lacks its closing tag."""
+    return rf"(?P<value>(?:(?!{next_one}).)*?){closer}(?=\s*(?:{next_one}|{end}))"
 
 
 _BAR = "\uff5c"  # DeepSeek's, which is not ASCII's
@@ -43,7 +44,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             begins=r"<(?:\w+:)?tool_call>",
             head=rf"\s*<function={_NAME}>",
             arguments=rf"<parameter={_KEY}>\n?"
-            + _value(r"\n?</parameter>", "<parameter=|</function>"),
+            + _value(r"\n?</parameter>", "<parameter=", "</function>"),
             ends=r"</function>\s*</(?:\w+:)?tool_call>",
         ),
     ),
@@ -51,7 +52,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
         CallFormat(
             begins=r"<(?:\w+:)?tool_call>",
             head=rf"\s*<function={_NAME}>",
-            arguments=f"<parameter={_KEY}>" + _value("</parameter>", "<parameter=|</function>"),
+            arguments=f"<parameter={_KEY}>" + _value("</parameter>", "<parameter=", "</function>"),
             ends=r"</function>\s*</(?:\w+:)?tool_call>",
         ),
     ),
@@ -61,7 +62,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             head=rf"\s*{_NAME}(?:<tool_sep:\w+>)?(?=\s*<)",
             arguments=rf"(?:<tool_sep:\w+>\s*)?<arg_key(?::\w+)?>{_KEY}</arg_key(?::\w+)?>\s*"
             + r"<arg_value(?::\w+)?>"
-            + _value(r"</arg_value(?::\w+)?>", "<arg_key|</tool_call"),
+            + _value(r"</arg_value(?::\w+)?>", "<arg_key", "</tool_call"),
             ends=r"</tool_call(?::\w+)?>(?:\s*</tool_calls:\w+>)?",
         ),
     ),
@@ -79,7 +80,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             head=rf'\s*<{_DSML}invoke name="{_NAME}">',
             arguments=rf'<{_DSML}parameter name="{_KEY}" '
             + 'string="(?:(?P<text>true)|(?P<json>false))">'
-            + _value(f"</{_DSML}parameter>", f"</?{_DSML}"),
+            + _value(f"</{_DSML}parameter>", f"<{_DSML}parameter", f"</{_DSML}"),
             ends=rf"</{_DSML}invoke>(?:\s*</{_DSML}\w*calls>)?",
         ),
     ),
@@ -97,7 +98,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             head=rf'tool="{_NAME}"[^<]*<\|sep\|>',
             arguments=rf'<\|open\|>argument key="{_KEY}" type="(?:(?P<text>string)|(?P<json>\w+))"'
             + r"<\|sep\|>"
-            + _value(r"<\|close\|>argument<\|sep\|>", r"<\|open\|>argument|<\|close\|>call"),
+            + _value(r"<\|close\|>argument<\|sep\|>", r"<\|open\|>argument", r"<\|close\|>call"),
             ends=r"<\|close\|>call<\|sep\|>(?:<\|close\|>(?:tools|message)<\|sep\|>)*",
         ),
     ),
@@ -123,7 +124,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
         ),
     ),
     "Llama 3": (
-        # A call is the whole reply, and an answer in JSON has no arguments.
+        # A call in JSON begins the reply, and an answer in JSON has no arguments.
         CallFormat(
             begins=r"\A\s*(?:<\|\w+\|>\s*)?(?=\[?\s*\{\s*"
             r'(?:"type":\s*"function",\s*)?(?:"function":\s*\{\s*)?'
@@ -149,7 +150,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             r"<\w+:(?:tool_call|function_calls)>|(?=<(?:\w+:)?invoke name=)",
             head=rf'\s*<(?:\w+:)?invoke name="{_NAME}">',
             arguments=rf'<(?:\w+:)?parameter name="{_KEY}">'
-            + _value(r"</(?:\w+:)?parameter>", r"<(?:\w+:)?parameter |</(?:\w+:)?invoke>"),
+            + _value(r"</(?:\w+:)?parameter>", r"<(?:\w+:)?parameter ", r"</(?:\w+:)?invoke>"),
             ends=r"</(?:\w+:)?invoke>(?:\s*</\w+:(?:tool_call|function_calls)>)?",
         ),
     ),
@@ -158,7 +159,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             begins='<function name="',
             head=f'{_NAME}">',
             arguments=rf'<param name="{_KEY}">(?:<!\[CDATA\[)?'
-            + _value(r"(?:\]\]>)?</param>", "<param |</function>"),
+            + _value(r"(?:\]\]>)?</param>", "<param ", "</function>"),
             ends="</function>",
         ),
     ),

@@ -188,13 +188,15 @@ class Chat:
         key, content = self._reasoning.key, message["content"]
         thoughts = [str(message[x]).strip() for x in REASONING_KEYS if message.get(x)]
         if self._reasoning.is_native and not thoughts:
-            reply = ReplyReader(self._reasoning)(content)
+            reply = ReplyReader(self._reasoning).of_data(content)
             thoughts, content = [reply.reasoning or ""], reply.answer
         thought = thoughts[0] if thoughts else ""
         apart = {name: x for name, x in message.items() if name not in REASONING_KEYS} | {
             "content": content
         }
-        return apart | ({key: thought} if key and thought else {}), thought
+        # Without the key, a template would look for the reasoning in the content.
+        is_given = thought or self._reasoning.marks[0].closer in content
+        return apart | ({key: thought} if key and is_given else {}), thought
 
     def _with_reasoning(self, context: str, reply: str, thought: str, is_closed: bool) -> str:
         """A template may drop the reasoning from a finished reply, or the marks that its generation

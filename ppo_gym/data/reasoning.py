@@ -12,6 +12,12 @@ from ppo_gym.data.tokens import TAG, common_start
 
 _THOUGHT = "xTHOUGHTx"
 _SWITCHED_ON = {"enable_thinking": True, "thinking": True}
+_SPACE = r"(?:\\[sn][*+?]?)*"
+# Text with white space around it. It may be optional, and a lookahead may follow.
+_TEXT_PATTERN = re.compile(
+    rf"{_SPACE}(?P<optional>\(\?:)?(?P<text>(?:\\[\Wn]|[^\\*+?|()\[.^$])+?){_SPACE}"
+    rf"(?(optional)\)\?){_SPACE}(?:\(\?=.*\))?"
+)
 
 
 class Marks(NamedTuple):
@@ -56,12 +62,9 @@ class ReasoningFormat:
     def with_marks_of(self, response_template: Mapping[str, Any] | None) -> "ReasoningFormat":
         """Those that it gives as text, or as a pattern of text and white space."""
         marks = list(self.marks)
-        fields = (response_template or {}).get("fields", {})
-        for field in (fields[key] for key in REASONING_KEYS if key in fields):
-            closer = re.sub(r"\\s\*|\\n\??|\\(?=\W)", "", field.get("close_pattern", ""))
-            own = field.get("open"), field.get("close", closer)
-            if all(mark and isinstance(mark, str) for mark in own):
-                marks.insert(len(marks) * bool(self.key), Marks(*map(str.strip, own)))
+        for field in reasoning_fields(response_template):
+            for opener, closer in itertools.product(_texts(field, "open"), _texts(field, "close")):
+                marks.insert(len(marks) * bool(self.key), Marks(opener, closer))
         return replace(self, marks=tuple(dict.fromkeys(marks)))
 
     def begun_by(self, context: str, reply: str = "") -> str:
@@ -73,6 +76,20 @@ class ReasoningFormat:
                 if context.endswith(opener[:size]) and reply.startswith(opener[size:]):
                     return opener[:size]
         return ""
+
+
+def reasoning_fields(response_template: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    fields = (response_template or {}).get("fields", {})
+    return [fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), Mapping)]
+
+
+def _texts(field: Mapping[str, Any], side: str) -> list[str]:
+    """The "open" or the "close" of a field. There is none for a pattern that is more than text."""
+    texts = field.get(side) or []
+    if pattern := field.get(f"{side}_pattern"):
+        found = _TEXT_PATTERN.fullmatch(pattern)
+        texts = re.sub(r"\\(\W)", r"\1", found["text"]).replace(r"\n", "\n") if found else []
+    return [text.strip() for text in ([texts] if isinstance(texts, str) else texts) if text.strip()]
 
 
 def _opener(template: Template, before: str) -> str:

@@ -43,6 +43,38 @@ class _Span(NamedTuple):
     closer: int
     end: int
 
+    @property
+    def lacks_opener(self) -> bool:
+        return self.opener == self.closer
+
+
+class _Parts:
+    """What has been read of a reply. A call parts the text before it from the text after it."""
+
+    def __init__(self) -> None:
+        self.thoughts: list[str] = []
+        self._calls: list[Message] = []
+        self._answer, self._inline = [""], [""]
+
+    def say(self, text: str) -> None:
+        self._answer[-1] += text
+        self._inline[-1] += text
+
+    def think(self, thought: str, written: str) -> None:
+        self.thoughts.append(thought.strip())
+        self._inline[-1] += written
+
+    def call(self, calls: list[Message]) -> None:
+        self._calls += calls
+        self._answer.append("")
+        self._inline.append("")
+
+    def reply(self) -> Reply:
+        answer, inline = ("\n".join(filter(None, x)) for x in (self._answer, self._inline))
+        if not self.thoughts:
+            return Reply(answer, None, self._calls, inline)
+        return Reply(answer.lstrip(), "\n".join(self.thoughts).strip(), self._calls, inline)
+
 
 @dataclass(frozen=True)
 class ReplyReader:
@@ -66,49 +98,58 @@ class ReplyReader:
         text = text.removeprefix(self.opening)
         return text.removesuffix(self.closing).removesuffix(self.closing.lstrip())
 
+    def of_data(self, text: str) -> Reply:
+        """For a reply that is to be learned. Only what begins it is reasoning, because an answer
+        may speak of the marks."""
+        if span := self._next_reasoning(text, may_lack_opener=True):
+            before, after = text[: span.opener], text[span.end :].lstrip()
+            answer = after.removeprefix(self.reasoning.before_answer)
+            if span.lacks_opener and not before.endswith(tuple(" `'\"(")):
+                return Reply(answer, before.strip())
+            if not before.strip():
+                return Reply(answer, text[span.text : span.closer].strip())
+        return Reply(text)
+
     def _read(self, text: str, end: str, tools: Tools) -> Reply | None:
         """From left to right, so that a mark inside a call or inside reasoning is only text. None
         if a call is malformed."""
-        thoughts, calls = list[str](), list[Message]()
-        answer, inline, rest = "", "", text
+        parts, rest = _Parts(), text
         while True:
-            span = self._next_reasoning(rest, may_lack_opener=not thoughts)
-            lacks_opener = span is not None and span.opener == span.closer
+            span = self._next_reasoning(rest, may_lack_opener=not parts.thoughts)
             if begun := self._next_call(rest + end, span.opener if span else len(rest)):
                 match, parser = begun
                 if made := _calls(parser, match, tools, end):
-                    said = self._without_header(rest[: match.start()]).rstrip()
-                    answer, inline, calls = answer + said, inline + said, calls + made[0]
+                    parts.say(self._without_header(rest[: match.start()]).rstrip())
+                    parts.call(made[0])
                     rest = rest[made[1] :].lstrip()
                     continue
-                if not lacks_opener:
+                if not (span and span.lacks_opener):
                     return None
             if span is None:
                 break
             after = rest[span.end :].lstrip()
-            if lacks_opener:  # so all that came before was reasoning, with any calls in it
-                thoughts, calls, answer = [text[: len(text) - len(rest) + span.closer]], [], ""
-                inline = self.reasoning.marks[0].opener + text[: len(text) - len(after)]
+            if span.lacks_opener:  # so all that came before was reasoning, with any calls in it
+                parts = _Parts()
+                written = self.reasoning.marks[0].opener + text.removesuffix(after)
+                parts.think(text.removesuffix(rest[span.closer :]), written)
             else:
-                thoughts.append(rest[span.text : span.closer])
                 said = rest[: span.opener]
-                answer += "" if self.opening.startswith(said) else said
-                inline += rest[: len(rest) - len(after)]
+                said = "" if self.opening.startswith(said) else said
+                parts.say(said)
+                parts.think(rest[span.text : span.closer], rest[len(said) :].removesuffix(after))
             rest = after.removeprefix(self.reasoning.before_answer)
 
         said = self.unframed(rest)
         if self.opening_is_markup and self.opening in said:  # earlier messages of the same reply
             thought, _, said = said.rpartition(self.opening)
-            thoughts.append(thought)
-        if not thoughts:
-            return Reply(answer + said, None, calls, inline + said)
-        reasoning = "\n".join(thought.strip() for thought in thoughts).strip()
-        return Reply((answer + said).lstrip(), reasoning, calls, inline + said)
+            parts.think(thought, "")
+        parts.say(said)
+        return parts.reply()
 
     def _without_header(self, text: str) -> str:
         """Where a reply is several messages, the one before a call has a header of its own."""
         if self.opening_is_markup and (tags := TAG.findall(self.opening)):
-            header = rf"(?:(?:{TAG.pattern}|\s?to=)[^<]{{0,30}})+?{re.escape(tags[-1])}"
+            header = rf"(?:(?:{TAG.pattern}|\A\s?to=)[^<\[]{{0,80}}+)+?{re.escape(tags[-1])}"
             text = re.sub(rf"\A{header}", "", text)
         return self.unframed(text)
 

@@ -20,6 +20,7 @@ _SPACE = re.compile(r"\s*")
 _BETWEEN_OBJECTS = re.compile(r"\s*[;,]?\s*(?=\{)")
 _GEMMA_STRING = r'<\|"\|>(.*?)<\|"\|>'
 _GEMMA_OBJECT = regex.compile(rf"(?s)(\{{(?:{_GEMMA_STRING}|[^{{}}<]|(?1))*+\}})")
+_GEMMA_TEXT = re.compile(rf"(?s){_GEMMA_STRING}|(?<=[{{,\s])([^\s{{}}\[\],:<]++)(?=\s*:)")
 _BRACKETS = regex.compile(
     r"""(?s)\s*(?:[\w.]+|(?=\[))([(\[](?:'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[^()\[\]'"]|(?1))*+[)\]])"""
 )
@@ -63,7 +64,7 @@ class FormatParser:
             return _JSON.raw_decode(text, position)
         if self._kind == "gemma":
             found = _required(_GEMMA_OBJECT.match(text, position))
-            quoted = re.sub(rf"(?s){_GEMMA_STRING}|([^\s{{}}\[\],:<]+)(?=\s*:)", _quoted, found[0])
+            quoted = _GEMMA_TEXT.sub(_quoted, found[0])
             return _JSON.decode(quoted), found.end()
         arguments = {}
         while found := self._argument.match(text, position):

@@ -102,7 +102,7 @@ class Speaker:
             settings |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
             settings |= {"tools": tools} if tools else {}
             if not settings.get("tools"):
-                settings["max_turns"] = 1
+                settings |= {"max_turns": 1, "response_template": None}
             context = context_beside(tokenizer)
             room = max(context - settings["max_new_tokens"], context // 2)
             settings["max_prompt_tokens"] = min(room, _LONGEST_PROMPT)

@@ -203,3 +203,30 @@ def test_the_thought_before_a_call_is_still_there_after_its_result(name):
     ran, episode = model.play(f"{opener * (not is_open)}THOUGHT{closer}{call}")
     assert ran == [("milk", 25)]
     assert model.tokenizer.decode(episode.tokens).count("THOUGHT") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "closer"), [("qwen3_5_think", "</parameter>"), ("glm4_7", "</arg_value>")]
+)
+def test_a_value_that_is_not_closed_makes_no_call(name, closer):
+    model = player(name)
+    ran, episode = model.play(model.written("milk").replace(closer, "", 1))
+    assert (ran, episode.metrics["tools/errors"]) == ([], 1)
+
+
+def test_the_text_around_a_call_is_not_run_together():
+    model = player("qwen2_5")
+    _, episode = model.play(f"It is 4\n{model.written('milk')}\n2 was wrong")
+    assert episode.turns[0]["content"] == "It is 4\n2 was wrong"
+
+
+def test_a_header_that_is_said_over_and_over_does_not_hang_the_reader():
+    call = '<|channel|>commentary to=functions.note<|message|>{"text": "a"}'
+    assert player("gptoss").play(" to=" * 100 + f" x\n{call}")[0] == [("a", 1)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "gemma4_v10"])
+@pytest.mark.parametrize("answer", ["The tag <think> opens it.", "End with `</think>` there."])
+def test_an_answer_in_data_may_speak_of_the_marks(name, answer):
+    assert answer in player(name).written(content=answer)
+    assert answer in player(name).written(content=f"<think>Hm.</think>{answer}")

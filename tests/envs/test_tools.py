@@ -212,6 +212,53 @@ def test_a_user_s_response_template_reads_a_format_that_is_not_known(how):
     assert results(info) == ["42"]
 
 
+def env_in_stars(template):
+    settings = {"prompts": ["?"], "reward": lambda prompts: [1], "tools": [multiply]} | ROOM
+    tokenizer = tokenizer_that_writes(IN_STARS)
+    return TextVectorEnv(1, tokenizer=tokenizer, response_template=template, **settings), tokenizer
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"open_pattern": r"<plan>\s*", "close": "</plan>"},
+        {"open": ["<idea>", "<plan>"], "close_pattern": r"\s*</plan>\n*"},
+        {"open_pattern": r"\s*(?:<plan>)?\n?(?=[\s\S]*?</plan>)", "close_pattern": r"</plan>\s+"},
+    ],
+)
+def test_marks_of_reasoning_may_be_patterns(marks):
+    envs, tokenizer = env_in_stars({"fields": {"tool_calls": STARS, "thinking": marks}})
+    text = '<plan>**multiply: {"a": 1, "b": 1}**</plan>**multiply: {"a": 6, "b": 7}**<over><over>'
+    [info] = play(envs, [tokenizer.encode(text, add_special_tokens=False)])[1]
+    assert results(info) == ["42"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ({"fields": {"tool_calls": STARS, "thinking": None}}, "'thinking' must be a dict"),
+        ({"fields": {"tool_calls": STARS | {"content": "jsn"}}}, "unknown content parser 'jsn'"),
+        ({"tool_calls": STARS}, "Unknown keys"),
+        ({"fields": {"thinking": PLAN}}, 'no "tool_calls"'),
+        ({"fields": {"tool_calls": STARS | {"close": "##"}}}, "does not read back"),
+        (
+            {"fields": {"tool_calls": STARS, "thinking": PLAN | {"close_pattern": "</p.*>"}}},
+            "plain text",
+        ),
+        (None, "holds no response template"),
+    ],
+)
+def test_a_faulty_response_template_is_refused_with_its_fault(template, message):
+    Path("calls.json").write_text(json.dumps(template), "utf-8")
+    with pytest.raises(InputError, match=message):
+        env_in_stars(Path("calls.json"))
+
+
+def test_a_response_template_needs_tools():
+    with pytest.raises(InputError, match=r"--response-template\) needs tools"):
+        TextVectorEnv(1, tokenizer="m", prompts=["?"], reward=len, response_template="calls.json")
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
