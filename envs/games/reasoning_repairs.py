@@ -38,6 +38,8 @@ def repair(dataset: Any) -> None:
         dataset._get_monomials = lambda rng: sorted(monomials(rng), key=str)
     if "NumberSequenceDataset" in names:
         _limit_sequences()
+    if "MazeDataset" in names:
+        _give_up_on_solid_mazes(dataset)
 
 
 def _has_extra_words(answer: str, right: str) -> bool:
@@ -86,6 +88,18 @@ class _SortedSet(set[str]):
 
     def __sub__(self, other: Any) -> "_SortedSet":
         return _SortedSet(super().__sub__(other))
+
+
+def _give_up_on_solid_mazes(dataset: Any) -> None:
+    """It would look for a free cell for ever."""
+    search = dataset._random_floor_cell
+
+    def floor_cell(rng: object, grid: list[list[str]]) -> tuple[int, int]:
+        if not any(dataset.path_char in row for row in grid):
+            raise ValueError("The maze has no free cell.")
+        return search(rng, grid)
+
+    dataset._random_floor_cell = floor_cell
 
 
 @cache

@@ -105,6 +105,10 @@ def test_no_seed_of_number_sequence_hangs():
     assert all(env.start(None, seed).endswith("?") for seed in range(300))
 
 
+def test_a_seed_whose_maze_is_all_wall_gets_another():
+    assert ReasoningGym("maze").start(None, 5843).startswith("Navigate")
+
+
 @pytest.mark.parametrize(
     ("task", "wrong"),
     [
