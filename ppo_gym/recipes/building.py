@@ -44,21 +44,22 @@ from ppo_gym.training.parent import check_same_policy, open_parent
 if TYPE_CHECKING:
     from ppo_gym.envs.text_vector_env import TextVectorEnv
 
-_Task = tuple[VectorEnv, Callable[[], Agent]]  # the agent comes last, because it is slow to load
+# The agent is made last, because it is slow to load. It may then add to the config.
+_Task = tuple[VectorEnv, PPOConfig, Callable[[], Agent]]
 _NOT_INHERITED = ("seed", "fast_paths", "precision", "gradient_checkpointing")
 
 
 def build(given: Values) -> PPO:
     """`given` is what `gather_settings` gives, with a single `seed`."""
     gc.collect()  # an earlier run may still hold its model, or its envs' processes
-    given, preset, (envs, make_agent) = _task(given)
+    given, preset, (envs, config, make_agent) = _task(given)
     with ExitStack() as on_failure:
         on_failure.callback(close_envs, envs)
-        agent = make_agent()
-        config = _config(given, preset, dict(AgentHooks.of(agent).defaults))
         eval_envs = held_out_envs(envs, config.eval_episodes)
         if eval_envs is not None:
             on_failure.callback(close_envs, eval_envs)
+        agent = make_agent()
+        config = _config(given, preset, dict(AgentHooks.of(agent).defaults))
         ppo = PPO(envs, agent, config, eval_envs=eval_envs)
         on_failure.pop_all()
     return ppo
@@ -74,7 +75,7 @@ def text_envs(given: Values) -> VectorEnv:
     """Those of a text task, without loading its model."""
     if not is_text_env(find_spec(given["env_id"])) and "model" not in given:
         raise InputError(f"A preview is of a text task, and {given['env_id']} has no --model.")
-    *_, (envs, _) = _task(given)
+    *_, (envs, *_) = _task(given)
     return envs
 
 
@@ -209,7 +210,7 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
     if given.get("preset") in presets.CLEANRL and presets.suits_cleanrl(envs.single_action_space):
         settings.setdefault("scale_actions", False)
-    return envs, partial(
+    make_agent = partial(
         agents.MLPAgent,
         envs.single_observation_space,
         envs.single_action_space,
@@ -217,6 +218,7 @@ def _control_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task
         critic="separate" if config.uses_critic else "none",
         **settings,
     )
+    return envs, config, make_agent
 
 
 def _check_nothing_is_left_unsaid(given: Values, settings: Values, kwargs: Values) -> None:
@@ -270,4 +272,5 @@ def _text_task(given: Values, preset: presets.Preset, spec: EnvSpec) -> _Task:
     check_causal(model, settings.get("train_blocks", "all"))
     kwargs["tokenizer"] = tokenizer_beside(model)
     envs = make_envs(given["env_id"], given["num_envs"], kwargs)
-    return envs, partial(agents.LanguageAgent, sources["model"], seed=config.seed, **settings)
+    make_agent = partial(agents.LanguageAgent, sources["model"], seed=config.seed, **settings)
+    return envs, config, make_agent
