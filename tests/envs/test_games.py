@@ -89,7 +89,8 @@ def by_hand(env, actions, seed):
     ],
 )
 def test_a_gymnasium_env_pays_what_it_pays_an_mlp(task, names, actions):
-    scores, _ = through_us("Gymnasium", task, [f" {name}" for name in names], end="")
+    unmasked = {"env_kwargs": {"action_mask": False}}  # Taxi is told to pick up nobody
+    scores, _ = through_us("Gymnasium", task, [f" {name}" for name in names], end="", **unmasked)
     assert scores == [by_hand(gym.make(task), actions, seed) for seed in range(6)]
 
 
