@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, TypeVar, Union, cast, get_args, get_origi
 
 from ppo_gym import limits
 from ppo_gym.errors import InputError, excerpt
-from ppo_gym.secrets import redacted
+from ppo_gym.secrets import HOLD_SECRETS, redacted
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ def checked_setting(declared: Field, value: object) -> Any:
     if declared.name in KEYS_AND_VALUES and isinstance(value, str | list | tuple):
         words = [value] if isinstance(value, str) else value
         value = dict(_key_and_value(declared.name, str(word)) for word in words)
-    if declared.name in ("env_kwargs", "wrap", "task"):
+    if declared.name in HOLD_SECRETS:
         redacted(value)  # so that no message shows the secrets in it
     if any(get_origin(kind) is tuple for kind in alternatives(declared.type)):
         if isinstance(value, range):

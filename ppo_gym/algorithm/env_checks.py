@@ -7,6 +7,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from ppo_gym.algorithm.env import EnvHooks, Info
 from ppo_gym.compute.actions import MASK, TO_IGNORE_MASK
 from ppo_gym.errors import InputError, excerpt
+from ppo_gym.settings import name_and_flag
 
 # By the attribute that holds their statistics, which is found through any other wrapper.
 _NORMALIZERS = {
@@ -41,8 +42,8 @@ def check_no_normalizer(envs: VectorEnv) -> None:
         is_inside = _each_has(envs, attribute) and _each_has(envs, "update_running_mean")
         if any(around) or (is_inside and any(layers[-1].get_attr("update_running_mean"))):  # type: ignore[attr-defined]
             raise InputError(
-                f"{name} keeps statistics that no checkpoint holds, so {harm}. Use {setting} "
-                f"(--{setting.replace('_', '-')}) in its place."
+                f"{name} keeps statistics that no checkpoint holds, so {harm}. Use "
+                f"{name_and_flag(setting)} in its place."
             )
 
 

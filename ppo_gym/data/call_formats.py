@@ -14,8 +14,8 @@ class CallFormat:
     begins: str
     """Wherever this stands outside the reasoning, the model has begun a call."""
     head: str = ""
-    """What comes before the arguments. Here or in `begins`, the group `name` is the tool's. Without
-    that group, the arguments are whole calls with their names."""
+    """What comes before the arguments. Its group `name` is the tool's. Without that group, the
+    arguments are whole calls with their names."""
     arguments: str = "json"
     """"json", "python", "gemma", or one argument with the groups `key` and `value`."""
     ends: str = ""
@@ -36,6 +36,7 @@ _DEEPSEEK = f"<{_BAR}tool\u2581{{}}{_BAR}>".format
 _DSML = f"{_BAR}DSML{_BAR} ?"
 _HARMONY = r"(?:<\|end\|>)?(?:<\|start\|>assistant)?"
 _CHANNEL = r"<\|channel\|>(?:commentary|analysis)"
+_FUNCTION_TAG = CallFormat(begins="<function=", head=f"{_NAME}>", ends="</function>")
 
 # A family is several formats that one model may write.
 FAMILIES: dict[str, tuple[CallFormat, ...]] = {
@@ -130,11 +131,11 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             r'(?:"type":\s*"function",\s*)?(?:"function":\s*\{\s*)?'
             r'(?:"name":\s*"[^"]*",\s*"(?:parameters|arguments)"|"(?:parameters|arguments)".*"name"))'
         ),
-        CallFormat(begins="<function=", head=f"{_NAME}>", ends="</function>"),
+        _FUNCTION_TAG,
         CallFormat(begins=r"<\|python_tag\|>(?=\[?[\w.]+\()", arguments="python"),
         CallFormat(begins=r"\A\s*(?=\[\w+\((?:\w+=.*)?\)\]\s*(?:<\S+>)?\Z)", arguments="python"),
     ),
-    "Functionary 3.1": (CallFormat(begins="<function=", head=f"{_NAME}>", ends="</function>"),),
+    "Functionary 3.1": (_FUNCTION_TAG,),
     "Command R": (CallFormat(begins=r"Action:\s*```json", ends="```"),),
     "LFM2": (
         CallFormat(

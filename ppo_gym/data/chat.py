@@ -11,7 +11,14 @@ from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym.data.messages import REASONING_KEYS, Conversation, Message, Messages, to_json
+from ppo_gym.data.messages import (
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    Messages,
+    reasoning_of,
+    to_json,
+)
 from ppo_gym.data.reasoning import ReasoningFormat
 from ppo_gym.data.replies import ReplyReader
 from ppo_gym.data.template import (
@@ -186,14 +193,13 @@ class Chat:
     def _with_reasoning_apart(self, message: Message) -> tuple[Message, str]:
         """With its reasoning where the template looks for it, if anywhere; and that reasoning."""
         key, content = self._reasoning.key, message["content"]
-        thoughts = [str(message[x]).strip() for x in REASONING_KEYS if message.get(x)]
-        if self._reasoning.is_native and not thoughts:
+        given = reasoning_of(message)
+        thought = str(given or "").strip()
+        if self._reasoning.is_native and not given:
             reply = ReplyReader(self._reasoning).of_data(content)
-            thoughts, content = [reply.reasoning or ""], reply.answer
-        thought = thoughts[0] if thoughts else ""
-        apart = {name: x for name, x in message.items() if name not in REASONING_KEYS} | {
-            "content": content
-        }
+            thought, content = reply.reasoning or "", reply.answer
+        apart = {name: x for name, x in message.items() if name not in REASONING_KEYS}
+        apart["content"] = content
         # Without the key, a template would look for the reasoning in the content.
         is_given = thought or self._reasoning.marks[0].closer in content
         return apart | ({key: thought} if key and is_given else {}), thought
@@ -244,12 +250,8 @@ class Chat:
 
     def _disarmed(self, message: Message) -> Message:
         if message["role"] == "assistant":
-            key, thoughts = (
-                self._reasoning.key,
-                [message[x] for x in REASONING_KEYS if message.get(x)],
-            )
-            if key and thoughts:
-                message = {key: thoughts[0]} | message
+            if (key := self._reasoning.key) and (thought := reasoning_of(message)):
+                message = {key: thought} | message
             for end in self._ends:  # data may have an end token written out
                 if message["content"].rstrip().endswith(end):
                     message = message | {"content": message["content"].rpartition(end)[0]}

@@ -64,12 +64,17 @@ def with_reply(messages: Messages, reply: Message) -> Messages:
     return [*messages, reply]
 
 
+def reasoning_of(message: Message) -> object:
+    """Under whichever key it stands, or None."""
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+
+
 def as_text(message: Message) -> str:
     """All of it, for a person or for a model without a template."""
-    thoughts = [f"<think>{message[key]}</think>" for key in REASONING_KEYS if message.get(key)]
+    thought = f"<think>{reasoning}</think>" if (reasoning := reasoning_of(message)) else ""
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     lines = [f"{call['name']}({to_json(call['arguments'])})" for call in calls]
-    return "\n".join(filter(None, [*thoughts[:1], message["content"], *lines]))
+    return "\n".join(filter(None, [thought, message["content"], *lines]))
 
 
 def to_json(value: object) -> str:

@@ -26,11 +26,12 @@ from ppo_gym.recipes.environments import (
 )
 from ppo_gym.recipes.loading import load
 from ppo_gym.recipes.policy import Policy
-from ppo_gym.recipes.rebuilding import HOLD_SECRETS, check_is_ppo, rebuild_envs, with_secrets
+from ppo_gym.recipes.rebuilding import check_is_ppo, rebuild_envs, with_secrets
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS, Checkpoint
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import LANGUAGE_AGENT
 from ppo_gym.runs.paths import user_path
+from ppo_gym.secrets import HOLD_SECRETS
 from ppo_gym.settings import Values, name_and_flag
 
 _IN_A_SCRIPT = "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."

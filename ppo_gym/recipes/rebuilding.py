@@ -22,7 +22,6 @@ from ppo_gym.runs.spaces import space_from_json
 from ppo_gym.secrets import MARKER, redacted
 from ppo_gym.settings import Values, name_and_flag
 
-HOLD_SECRETS = ("env_kwargs", "wrap", "task")
 _FINGERPRINTS = {
     "held_out_fingerprint": "other ones would be held out. Put the original file back.",
     "reward_fingerprints": (

@@ -22,14 +22,14 @@ from ppo_gym.ppo import PPO
 from ppo_gym.recipes.config_files import check_settings_exist
 from ppo_gym.recipes.environments import close_envs, held_out_envs
 from ppo_gym.recipes.jobs import run_jobs
-from ppo_gym.recipes.rebuilding import HOLD_SECRETS, rebuild_agent, rebuild_envs, with_secrets
+from ppo_gym.recipes.rebuilding import rebuild_agent, rebuild_envs, with_secrets
 from ppo_gym.recipes.settings import DECLARED
 from ppo_gym.recipes.trust import check_files_are_its_own
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.names import recorded_name
 from ppo_gym.runs.paths import STAGE_RUN, user_path
 from ppo_gym.runs.recorded import OF_CALLS, check_may_change
-from ppo_gym.secrets import hidden_in_errors
+from ppo_gym.secrets import HOLD_SECRETS, hidden_in_errors
 from ppo_gym.settings import Values, checked, checked_setting, name_and_flag
 from ppo_gym.supervised.settings import SETTINGS, StageSettings
 from ppo_gym.training.callbacks import Callback

@@ -101,13 +101,12 @@ def run_stage(
         print(read_examples(model, data, eval_data, settings).preview())
         return Result(out, {})
     ranks.join(device := choose_device(settings.device))
-    recorded, is_released = ranks.on_rank_zero(partial(_check_out, out, resume))
+    recorded, is_released, targets = ranks.on_rank_zero(partial(_check_out, out, resume))
     examples = read_examples(model, data, eval_data, settings, recorded, is_released)
     training, held_out = examples.training, examples.held_out
 
     learning_rate = settings.learning_rate or _usual_rate(model, settings)
     with explaining_memory(_MEMORY_ADVICE):
-        targets = ranks.on_rank_zero(partial(_lora_targets, out, resume))
         new_objective = partial(_objective, model, examples.tokenizer, settings, targets)
         objective = new_objective()
         objective.place(device, settings.shard)
@@ -149,22 +148,17 @@ def run_stage(
     return Result(out, metrics, stopped_early=loop.progress < 1)
 
 
-def _check_out(out: Path, resume: bool) -> tuple[int | None, bool]:
-    """Of a run to resume: the fingerprint of its data, and whether a release read those files."""
+def _check_out(out: Path, resume: bool) -> tuple[int | None, bool, LoraTargets]:
+    """Of a run to resume: the fingerprint of its data, whether a release read those files, and
+    the layers that it adapts. One that recorded none had peft's own choice."""
     if resume and (out / STAGE_RUN / "config.json").exists():
         check_own_folder(run := RunFolder.open(out), out)
         is_released = is_released_stage_on_its_files(run.config)
-        return run.config.get("data", {}).get("fingerprint"), is_released
+        targets = run.config.get("stage", {}).get("lora_targets", "all-linear")
+        return run.config.get("data", {}).get("fingerprint"), is_released, targets
     if not (resume and out.is_dir() and os.listdir(out) == [STAGE_RUN]):
         check_empty(out)
-    return None, False
-
-
-def _lora_targets(out: Path, resume: bool) -> LoraTargets:
-    """A run keeps its layers. One that recorded none had peft's own choice."""
-    if resume and (out / STAGE_RUN / "config.json").exists():
-        return RunFolder.open(out).config.get("stage", {}).get("lora_targets", "all-linear")
-    return "all"
+    return None, False, "all"
 
 
 def _objective(
