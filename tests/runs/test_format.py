@@ -97,3 +97,24 @@ def test_a_released_stage_resumes_though_its_rows_give_other_tokens_today(cli):
     path.write_text(json.dumps(config), "utf-8")
     assert "for 4 steps" in cli("resume project/tuned --epochs 2")
     assert "for 6 steps" in cli("resume project/tuned --epochs 3")
+
+
+RUNS_2 = FIXTURES.with_name("format-2") / "runs"
+EXPECTED_2 = json.loads((RUNS_2 / "expected.json").read_text("utf-8"))  # by the release itself
+
+
+@pytest.mark.parametrize("name", EXPECTED_2)
+def test_a_run_of_format_2_acts_as_it_did_and_resumes_twice(name, capsys):
+    shutil.copytree(RUNS_2, "runs")
+    run, expected = f"runs/{name}", EXPECTED_2[name]
+    if "logits" in expected:
+        main(["export", run, "model"])
+        logits = AutoModelForCausalLM.from_pretrained("model")(torch.tensor(expected["ids"])).logits
+        assert logits[0, -1, :4].tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    else:
+        evaluation = ppo_gym.evaluate(run, deterministic=True)
+        assert evaluation.mean_return == pytest.approx(expected["mean_return"], rel=1e-3)
+    for iterations in (3, 4):
+        main(["resume", run, "--num-iterations", str(iterations), "--trust-code"])
+        assert Path(run, f"checkpoints/0000000{iterations}").is_dir()
+    assert "fresh episodes" not in capsys.readouterr().err
