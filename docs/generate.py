@@ -10,9 +10,10 @@ import docstring_parser
 
 from ppo_gym.cli.flags import ConfigFile
 from ppo_gym.cli.stages import Sources
-from ppo_gym.recipes.settings import FOR_CONTROL, FOR_TEXT, SHARED
-from ppo_gym.settings import alternatives, flag
-from ppo_gym.supervised.settings import SETTINGS
+from ppo_gym.config.fields import alternatives
+from ppo_gym.config.spec import FOR_CONTROL, FOR_TEXT, SHARED
+from ppo_gym.config.stages import SETTINGS
+from ppo_gym.errors import flag
 
 DOCS = Path(__file__).parent
 SECTIONS = {

@@ -1,7 +1,7 @@
-from .classifier import ClassifierReward as ClassifierReward
-from .dialogue import Dialogue as Dialogue
-from .text_env import TextEnv as TextEnv
-from .text_vector_env import TextVectorEnv as TextVectorEnv
-from .wrappers import ActionMask as ActionMask
-from .wrappers import KeepEntries as KeepEntries
-from .wrappers import MiniGridFeatures as MiniGridFeatures
+from .control.wrappers import ActionMask as ActionMask
+from .control.wrappers import KeepEntries as KeepEntries
+from .control.wrappers import MiniGridFeatures as MiniGridFeatures
+from .text.classifier import ClassifierReward as ClassifierReward
+from .text.dialogue import Dialogue as Dialogue
+from .text.env import TextEnv as TextEnv
+from .text.vector_env import TextVectorEnv as TextVectorEnv

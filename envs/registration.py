@@ -4,9 +4,9 @@ from pathlib import Path
 
 import gymnasium as gym
 
-TEXT_VECTOR_ENV = "ppo_gym.envs.text_vector_env:TextVectorEnv"
+TEXT_VECTOR_ENV = "ppo_gym.envs.text.vector_env:TextVectorEnv"
 GYMNASIUM = "ppo_gym/Gymnasium-v0"  # what `ppo-gym train ENV_ID --model M` trains on
-GAMES = "ppo_gym.envs.games"
+GAMES = "ppo_gym.envs.suites"
 
 
 def _game(adapter: str) -> dict[str, str | int]:
@@ -25,7 +25,7 @@ TEXT_ENVS: dict[str, dict[str, str | int]] = {
     },
     "ppo_gym/Fields-v0": {
         "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "dialogue": "ppo_gym.envs.puzzles:Fields",
+        "dialogue": "ppo_gym.envs.text.puzzles:Fields",
         "system_prompt": "Be brief.",
         "max_prompt_tokens": 96,
         "max_new_tokens": 8,
@@ -33,7 +33,7 @@ TEXT_ENVS: dict[str, dict[str, str | int]] = {
     },
     "ppo_gym/Lookup-v0": {
         "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "dialogue": "ppo_gym.envs.puzzles:Lookup",
+        "dialogue": "ppo_gym.envs.text.puzzles:Lookup",
         "system_prompt": "Be brief.",
         "max_prompt_tokens": 96,
         "max_new_tokens": 6,
@@ -46,7 +46,7 @@ TEXT_ENVS: dict[str, dict[str, str | int]] = {
 }
 
 # By name, so that a run's config.json holds no path into the installed package.
-BUILT_IN_PROMPTS = {"ppo_gym:review_openings": Path(__file__).parent / "data/review_openings.txt"}
+BUILT_IN_PROMPTS = {"ppo_gym:review_openings": Path(__file__).parent / "text/review_openings.txt"}
 
 
 def register_envs() -> None:
@@ -54,7 +54,7 @@ def register_envs() -> None:
         if env_id not in gym.registry:
             gym.register(
                 env_id,
-                entry_point="ppo_gym.envs.text_env:TextEnv",
+                entry_point="ppo_gym.envs.text.env:TextEnv",
                 vector_entry_point=TEXT_VECTOR_ENV,
                 kwargs=kwargs,
             )

@@ -9,8 +9,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from ppo_gym.errors import InputError, brief
-from ppo_gym.settings import nearest_name
+from ppo_gym.errors import InputError, brief, nearest_name
 
 
 def names_code(source: object) -> bool:

@@ -6,7 +6,7 @@ python experiments/clipping_by_hand.py
 import matplotlib.pyplot as plt
 import torch
 
-from ppo_gym.algorithm import clipped_objective
+from ppo_gym.algorithm.losses import clipped_objective
 
 OLD = torch.tensor([0.5, 0.3, 0.2])
 ADVANTAGE = torch.tensor([-1.0, 0.5, 2.0])

@@ -2,8 +2,8 @@
 
 python experiments/lookup.py
 
-The env is the `Lookup` class in envs/puzzles.py. A policy that ignores the tool's answer gets at
-most 0.265, so a return above that shows that the model reads it.
+The env is the `Lookup` class in envs/text/puzzles.py. A policy that ignores the tool's answer gets
+at most 0.265, so a return above that shows that the model reads it.
 """
 
 import gymnasium as gym

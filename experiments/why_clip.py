@@ -13,7 +13,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import MLPAgent
-from ppo_gym.algorithm import clipped_loss, gae, normalize
+from ppo_gym.algorithm.advantages import gae, normalize
+from ppo_gym.algorithm.losses import clipped_loss
 
 SEEDS, ITERATIONS = (1, 2, 3, 4, 5), 40
 config = PPOConfig(

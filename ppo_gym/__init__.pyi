@@ -1,13 +1,13 @@
-from .algorithm.config import PPOConfig as PPOConfig
+from .api.compare import compare as compare
+from .api.evaluate import evaluate as evaluate
+from .api.load import load as load
+from .api.make import make as make
+from .api.resume import resume as resume
+from .config.ppo import PPOConfig as PPOConfig
+from .config.presets import preset as preset
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning
 from .errors import TrainingWarning as TrainingWarning
 from .ppo import PPO as PPO
-from .recipes.comparing import compare as compare
-from .recipes.evaluating import evaluate as evaluate
-from .recipes.loading import load as load
-from .recipes.making import make as make
-from .recipes.presets import preset as preset
-from .recipes.resuming import resume as resume
 
 __version__: str

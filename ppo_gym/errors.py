@@ -1,10 +1,12 @@
 """What we say when the user has something to fix."""
 
+import difflib
 import re
 import sys
 import sysconfig
 import traceback
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from ppo_gym.secrets import hidden
 STEP_RULE = (
     "A step must give an observation of its space, one number as in float(reward), and two bools."
 )
+_OTHER_NAMES = {"lr": "learning_rate", "n_epochs": "update_epochs", "beta": "kl_coef"}
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -90,3 +93,18 @@ def show_warnings_plainly() -> None:
 
     warnings.showwarning = show
     warnings.simplefilter("always", TrainingWarning)  # once a run, and there may be several
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def name_and_flag(name: str) -> str:
+    """A setting's name in both spellings, for a message that scripts and commands share."""
+    return f"{name} ({flag(name)})"
+
+
+def nearest_name(typed: str, known: Collection[str]) -> str | None:
+    typed = typed.lower()
+    nearest = difflib.get_close_matches(_OTHER_NAMES.get(typed, typed), known, n=1)
+    return nearest[0] if nearest else None

@@ -11,23 +11,22 @@ from torch import Tensor
 from ppo_gym.algorithm import passes
 from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout, length_lambda
 from ppo_gym.algorithm.agent import Agent, AgentHooks, check_agent, place
-from ppo_gym.algorithm.buffer import RolloutBuffer
-from ppo_gym.algorithm.collect import Collector
-from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.declarations import needs_of
-from ppo_gym.algorithm.kl_control import KLController
 from ppo_gym.algorithm.losses import SURROGATES, PolicyBatch, PolicyLoss
-from ppo_gym.algorithm.reference import Reference, shape_rewards
+from ppo_gym.algorithm.normalizers import RewardScaler
+from ppo_gym.algorithm.optimizer import rate_factor
+from ppo_gym.algorithm.reference import KLController, Reference, shape_rewards
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation, play_held_out
-from ppo_gym.compute import ranks
-from ppo_gym.compute.devices import choose_device, explaining_memory
-from ppo_gym.compute.normalizers import RewardScaler
-from ppo_gym.compute.optimizer import rate_factor
-from ppo_gym.compute.seeding import derive_seed, seeded
+from ppo_gym.config.needs import needs_of
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.devices import choose_device, explaining_memory
+from ppo_gym.distributed.seeding import derive_seed, seeded
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.buffer import RolloutBuffer
+from ppo_gym.rollout.collector import Collector
+from ppo_gym.runs.parent import start_from
 from ppo_gym.training.callbacks import Callback
-from ppo_gym.training.parent import start_from
 from ppo_gym.training.ppo_run import Result, train
 from ppo_gym.training.report import Report, Stopwatch, report_on
 

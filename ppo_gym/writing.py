@@ -118,3 +118,7 @@ def naming_disk_errors(path: Path) -> Iterator[None]:
         if code := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
         raise
+
+
+def user_path(path: str | os.PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # unlike Path.expanduser, never raises

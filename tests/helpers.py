@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import LanguageAgent, MLPAgent
-from ppo_gym.algorithm.collect import Collector
 from ppo_gym.envs import TextVectorEnv
+from ppo_gym.rollout.collector import Collector
 
 END, A, B, C = 0, 1, 2, 3
 LETTERS = "abcdefg"

@@ -13,7 +13,7 @@ import torch
 import ppo_gym
 from helpers import Countdown, KnownValues, make_ppo, mlp_for, text_envs, tiny_agent, vector
 from ppo_gym import InputError
-from ppo_gym.compute.devices import choose_device
+from ppo_gym.distributed.devices import choose_device
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -31,7 +31,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_auto_takes_cuda_then_mps_then_the_cpu(cuda, mps, local_rank, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    monkeypatch.setattr("ppo_gym.compute.devices.check_device", lambda name: None)
+    monkeypatch.setattr("ppo_gym.distributed.devices.check_device", lambda name: None)
     if local_rank:
         monkeypatch.setenv("LOCAL_RANK", local_rank)
     assert choose_device("auto") == torch.device(expected)
@@ -145,7 +145,7 @@ def test_one_more_step_waits_for_the_device_once_more(task):
 def test_a_freed_chunk_of_logits_goes_back_to_the_system():
     script = """
 import torch
-from ppo_gym.compute.devices import keep_freed_memory
+from ppo_gym.distributed.devices import keep_freed_memory
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1])

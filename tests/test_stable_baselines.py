@@ -11,7 +11,7 @@ from stable_baselines3.common.logger import Logger
 from torch import nn
 
 from helpers import make_ppo, mlp_for, text_settings
-from ppo_gym.algorithm import gae
+from ppo_gym.algorithm.advantages import gae
 from ppo_gym.envs import TextEnv
 
 ENVS, STEPS = 3, 40

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ppo_gym.agents.control.mlp import MLPAgent
 from ppo_gym.agents.control.networks import Trunk
-from ppo_gym.compute.actions import MASK, parts_of, split_rows
-from ppo_gym.compute.trees import Tree, leaves, map_leaves
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.actions import MASK, parts_of, split_rows
+from ppo_gym.rollout.trees import Tree, leaves, map_leaves
 
 SUFFIXES = (".onnx", ".pt2")
 

@@ -9,9 +9,9 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from ppo_gym.compute.normalizers import RunningMoments
-from ppo_gym.compute.trees import Tree
+from ppo_gym.algorithm.normalizers import RunningMoments
 from ppo_gym.errors import InputError, excerpt
+from ppo_gym.rollout.trees import Tree
 
 KeyPath = tuple[str | int, ...]  # the keys that lead to a leaf of a nested observation
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary

@@ -5,8 +5,8 @@ import math
 from gymnasium import Space
 from torch import Tensor
 
-from ppo_gym.compute.actions import MASK, TO_IGNORE_MASK, checked_mask_size, parts_of
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.actions import MASK, TO_IGNORE_MASK, checked_mask_size, parts_of
 
 
 def check_can_mask(observation_space: Space, action_space: Space) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ppo_gym.compute.recurrence import Sequences
+from ppo_gym.rollout.recurrent import Sequences
 
 
 class Memory(nn.Module):

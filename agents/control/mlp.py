@@ -24,15 +24,15 @@ from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.masks import check_can_mask, check_mask_values
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
-from ppo_gym.agents.control.settings import MLPSettings
 from ppo_gym.agents.control.statistics import Statistics
-from ppo_gym.compute.actions import MASK, has_choices, holds_mask, parts_of
-from ppo_gym.compute.devices import explaining_memory, keep_freed_memory
-from ppo_gym.compute.seeding import seeded
-from ppo_gym.compute.tensors import is_hooked
-from ppo_gym.compute.trees import Tree, key_paths, leaves
+from ppo_gym.config.agents import MLPSettings
+from ppo_gym.config.fields import checked
+from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory
+from ppo_gym.distributed.seeding import seeded
 from ppo_gym.errors import InputError
-from ppo_gym.settings import checked
+from ppo_gym.rollout.actions import MASK, has_choices, holds_mask, parts_of
+from ppo_gym.rollout.trees import Tree, key_paths, leaves
+from ppo_gym.tensors import is_hooked
 
 _SMALL = 10**6  # weights in the actor
 

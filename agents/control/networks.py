@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ppo_gym.agents.control.features import Features, Inputs
 from ppo_gym.agents.control.memory import Memory
-from ppo_gym.agents.control.settings import MLPSettings
-from ppo_gym.compute.devices import has_fast_bf16
-from ppo_gym.compute.recurrence import Sequences
+from ppo_gym.config.agents import MLPSettings
+from ppo_gym.distributed.devices import has_fast_bf16
+from ppo_gym.rollout.recurrent import Sequences
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 IMAGE_FEATURES = 256

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ppo_gym.agents.control.distributions import Categorical, Gaussian
 from ppo_gym.agents.control.features import Features
 from ppo_gym.agents.control.networks import Network
-from ppo_gym.compute.normalizers import EPSILON, LARGEST
+from ppo_gym.algorithm.normalizers import EPSILON, LARGEST
 
 
 class NumpyActor:

@@ -20,12 +20,14 @@ from ppo_gym.agents.language.fast_passes import FastPasses
 from ppo_gym.agents.language.long_rope import SplitDecoder, split_hidden
 from ppo_gym.agents.language.passes import Decoder, Passes, PlainPasses
 from ppo_gym.agents.language.precision import PrecisionChoice
-from ppo_gym.agents.language.settings import LanguageSettings, LoraTargets
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
-from ppo_gym.compute.devices import FreedMemory, explaining_memory, keep_fewer_kernels
+from ppo_gym.config.agents import LanguageSettings, LoraTargets
+from ppo_gym.config.fields import checked
+from ppo_gym.distributed.devices import FreedMemory, explaining_memory, keep_fewer_kernels
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora, rope
+from ppo_gym.models.hub import commit_of, repository
 from ppo_gym.models.pretrained import (
     in_dtype,
     portable_name,
@@ -33,8 +35,6 @@ from ppo_gym.models.pretrained import (
     text_config_value,
     usual_end_tokens,
 )
-from ppo_gym.models.revisions import commit_of, repository
-from ppo_gym.settings import checked
 
 if TYPE_CHECKING:
     from peft import PeftModel

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from ppo_gym.agents.language.packing import Packing, Run, padded
-from ppo_gym.compute.tensors import to_device
+from ppo_gym.tensors import to_device
 
 _NAME = "ppo_gym_packed"
 

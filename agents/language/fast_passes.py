@@ -15,22 +15,22 @@ from transformers import PreTrainedModel
 from ppo_gym.agents.language import self_check
 from ppo_gym.agents.language.activation_cache import ActivationCache
 from ppo_gym.agents.language.attention import WithinPass, packed_pass
-from ppo_gym.agents.language.decoding import CachedDecoder
-from ppo_gym.agents.language.engine import Engine, Forward
-from ppo_gym.agents.language.forwards import LeanForward, OwnForward
+from ppo_gym.agents.language.cpu.bf16 import with_bf16_backward
+from ppo_gym.agents.language.cpu.sliced_scores import in_slices
 from ppo_gym.agents.language.packing import Packing, padded
 from ppo_gym.agents.language.passes import Decoder, PlainPasses
+from ppo_gym.agents.language.sampling.engine import Engine, Forward
+from ppo_gym.agents.language.sampling.forwards import LeanForward, OwnForward
+from ppo_gym.agents.language.sampling.fused_linear import copied_layers
+from ppo_gym.agents.language.sampling.transformers_cache import CachedDecoder
 from ppo_gym.agents.language.scoring import Score
-from ppo_gym.agents.language.settings import LanguageSettings
-from ppo_gym.agents.language.sliced_scores import in_slices
 from ppo_gym.agents.language.tokens import TokenBatch
-from ppo_gym.compute.devices import keep_freed_memory
-from ppo_gym.compute.tensors import to_device
+from ppo_gym.config.agents import LanguageSettings
+from ppo_gym.distributed.devices import keep_freed_memory
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import fast_layers, lora
-from ppo_gym.models.bf16 import with_bf16_backward
 from ppo_gym.models.pretrained import quiet_transformers
-from ppo_gym.models.products import copied_layers
+from ppo_gym.tensors import to_device
 
 _MOST_WEIGHTS_COPIED = 2**29  # in fp32, which is 2 GB
 

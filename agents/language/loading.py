@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.agents.language.value_head import check_critic_model
+from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, frozen, lora, quantization
+from ppo_gym.models.hub import pinned, repository
 from ppo_gym.models.pretrained import checksum, load_tokenizer, portable_name
-from ppo_gym.models.revisions import pinned, repository
 
 if TYPE_CHECKING:
     from peft import PeftModel

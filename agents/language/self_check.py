@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 from ppo_gym.agents.language.activation_cache import ActivationCache
 from ppo_gym.agents.language.attention import WithinPass, packed_pass
 from ppo_gym.agents.language.checks import PROBE_TOKENS, agree
-from ppo_gym.agents.language.engine import Engine
-from ppo_gym.agents.language.forwards import OwnForward
 from ppo_gym.agents.language.packing import Packing
 from ppo_gym.agents.language.passes import Decoder, PlainDecoder, plain_pass
+from ppo_gym.agents.language.sampling.engine import Engine
+from ppo_gym.agents.language.sampling.forwards import OwnForward
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.models.causal_lm import head_of
 from ppo_gym.models.pretrained import text_config_value

@@ -9,8 +9,8 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from ppo_gym.agents.language.packing import padded
-from ppo_gym.compute.tensors import to_device
 from ppo_gym.errors import InputError
+from ppo_gym.tensors import to_device
 
 KEPT_IDS = "kept_ids"  # which the agent adds to an observation: those that it sampled among
 
@@ -66,7 +66,7 @@ class TokenStore:
             allowed=_padded([self._allowed[row] for row in rows if self._allowed], self._device),
         )
 
-    def units(self) -> np.ndarray:
+    def sequence_ids(self) -> np.ndarray:
         return np.array(self._sequence, int)
 
 

@@ -8,7 +8,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ppo_gym.agents.language.settings import LanguageSettings
+from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, frozen, lora, quantization
 from ppo_gym.models.pretrained import load_config, load_model, load_tokenizer

@@ -17,10 +17,10 @@ from growth import NOISE, peak_mb
 from transformers import AutoTokenizer
 
 import ppo_gym
+from ppo_gym.config.stages import SFTSettings
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.envs import TextEnv
 from ppo_gym.supervised.examples import read_examples
-from ppo_gym.supervised.settings import SFTSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is loaded
 

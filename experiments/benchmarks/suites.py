@@ -28,9 +28,9 @@ from decimal import Decimal
 from itertools import takewhile
 from pathlib import Path
 
-from ppo_gym.envs.games.gem import GEM
-from ppo_gym.envs.games.reasoning import ReasoningGym
-from ppo_gym.envs.games.text_arena import TextArena
+from ppo_gym.envs.suites.gem import GEM
+from ppo_gym.envs.suites.reasoning import ReasoningGym
+from ppo_gym.envs.suites.text_arena import TextArena
 from ppo_gym.errors import InputError
 
 SUITES = {"reasoning-gym": ReasoningGym, "GEM": GEM, "TextArena": TextArena}

@@ -15,9 +15,10 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ppo_gym.algorithm import Rollout, grpo, rloo
+from ppo_gym.algorithm.advantages import Rollout, grpo, rloo
+from ppo_gym.config.stages import DPOSettings, RewardModelSettings, SFTSettings
 from ppo_gym.data import rows as data
-from ppo_gym.supervised import encoding, objectives, settings
+from ppo_gym.supervised import encoding, objectives
 
 POLICY, ENCODER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 CPU, TOLERANCE, GROUP = torch.device("cpu"), 1e-5, 4
@@ -47,7 +48,7 @@ def for_policy(row):
 
 
 def sft():
-    ours = objectives.SFT(POLICY, settings.SFTSettings(precision="fp32"))
+    ours = objectives.SFT(POLICY, SFTSettings(precision="fp32"))
     theirs = trl.SFTTrainer(
         AutoModelForCausalLM.from_pretrained(POLICY),
         trl.SFTConfig(**COMMON),
@@ -57,7 +58,7 @@ def sft():
 
 
 def dpo():
-    ours = objectives.DPO(POLICY, settings.DPOSettings(precision="fp32"))
+    ours = objectives.DPO(POLICY, DPOSettings(precision="fp32"))
     ours.place(CPU, shard=False)  # which takes the reference
     for weight in ours.model.parameters():  # at the reference, any loss would be log 2
         weight += 2e-3 * torch.randn_like(weight)
@@ -71,7 +72,7 @@ def dpo():
 
 def reward_model():
     tokenizer = AutoTokenizer.from_pretrained(ENCODER)
-    ours = objectives.RewardModel(ENCODER, tokenizer, settings.RewardModelSettings())
+    ours = objectives.RewardModel(ENCODER, tokenizer, RewardModelSettings())
     ours.model.classifier.weight *= 20  # scores that are far enough apart to tell
     # TRL appends an end token unless the text has one. An encoder's tokenizer adds its own.
     rows = [{key: x["prompt"] + x[key] for key in ("chosen", "rejected")} for x in PAIRS]
@@ -82,7 +83,7 @@ def reward_model():
         train_dataset=Dataset.from_list(encoded),
         processing_class=tokenizer,
     )
-    loss = our_loss(ours, PAIRS, "pairs", encoding.JudgeEncoder(tokenizer, None, 512))
+    loss = our_loss(ours, PAIRS, "pairs", encoding.RewardModelEncoder(tokenizer, None, 512))
     return loss, their_loss(theirs)
 
 

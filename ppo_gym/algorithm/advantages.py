@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.declarations import needs
+from ppo_gym.config.needs import ESTIMATOR_NEEDS
 from ppo_gym.errors import InputError
 
 
@@ -38,7 +38,7 @@ AdvantageEstimator = Callable[[Rollout], Tensor | tuple[Tensor, Tensor]]
 """Gives advantages, or advantages and the critic's targets, each `[steps, envs]`."""
 
 
-@needs(critic=True)
+@ESTIMATOR_NEEDS["gae"]
 def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation (Schulman et al., 2016): advantages and returns.
 
@@ -54,7 +54,7 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     return advantages, (for_critic + values).where(rollout.valid, 0.0)
 
 
-@needs(whole_episodes=True)
+@ESTIMATOR_NEEDS["reinforce"]
 def reinforce(rollout: Rollout) -> Tensor:
     """The discounted return from each step on. `norm_adv` whitens it, as in REINFORCE++."""
     return _discounted_sums(rollout.rewards, 1.0, rollout)
@@ -76,8 +76,7 @@ def length_lambda(episode: Tensor, valid: Tensor, alpha: float, floor: float) ->
     return (1 - 1 / (alpha * lengths)).clamp(min=floor).float()
 
 
-# In a group of like scores, dividing by the std would scale a KL in the reward up to full size.
-@needs(groups=True, defaults={"kl_in": "loss"})
+@ESTIMATOR_NEEDS["grpo"]
 def grpo(rollout: Rollout) -> Tensor:
     """(R - mean R) / (std R + 1e-4) over the episode's group (Shao et al., 2024), at every step.
 
@@ -88,13 +87,13 @@ def grpo(rollout: Rollout) -> Tensor:
     return (centred / (std + 1e-4)).float() * rollout.valid
 
 
-@needs(groups=True)
+@ESTIMATOR_NEEDS["dr_grpo"]
 def dr_grpo(rollout: Rollout) -> Tensor:
     """R - mean R over the episode's group, and not divided (Liu et al., 2025), at every step."""
     return _within_groups(rollout)[0].float() * rollout.valid
 
 
-@needs(groups=True)
+@ESTIMATOR_NEEDS["rloo"]
 def rloo(rollout: Rollout) -> Tensor:
     """R - the mean R of the rest of the episode's group (Ahmadian et al., 2024), at every step."""
     centred, others = _within_groups(rollout)

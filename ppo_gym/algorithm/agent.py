@@ -9,16 +9,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.algorithm.losses import PolicyBatch
-from ppo_gym.compute import sharding
-from ppo_gym.compute.observations import Batch, StackedStore, Store
-from ppo_gym.compute.recurrence import Sequences as Sequences
-from ppo_gym.compute.recurrence import SequenceStore
-from ppo_gym.compute.trees import Tree
+from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.distributed import sharding
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import Hooks
-from ppo_gym.settings import Values
+from ppo_gym.rollout.recurrent import SequenceStore
+from ppo_gym.rollout.stores import Batch, StackedStore, Store
+from ppo_gym.rollout.trees import Tree
 
 _REQUIRED = ("act", "evaluate", "value", "critic")
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ppo_gym.algorithm.declarations import needs
+from ppo_gym.config.needs import SURROGATE_NEEDS
 from ppo_gym.errors import InputError
 
 
@@ -64,7 +64,7 @@ def clipped_objective(
     return _clipped(log_ratio.exp(), advantage, epsilon, epsilon)
 
 
-@needs()
+@SURROGATE_NEEDS["clip"]
 def clipped_loss(batch: PolicyBatch) -> Tensor:
     """The default `policy_loss`: minus the clipped objective.
 
@@ -73,20 +73,20 @@ def clipped_loss(batch: PolicyBatch) -> Tensor:
     return _clipped_loss(batch.log_prob - batch.old_log_prob, batch)
 
 
-@needs(whole_episodes=True)
+@SURROGATE_NEEDS["gspo"]
 def gspo_loss(batch: PolicyBatch) -> Tensor:
     """The clipped loss with one ratio an episode: exp(mean log-ratio) (Zheng et al., 2025)."""
     sums, lengths = _episode_log_ratios(batch)
     return _clipped_loss(sums / lengths, batch)
 
 
-@needs(whole_episodes=True)
+@SURROGATE_NEEDS["sequence"]
 def sequence_loss(batch: PolicyBatch) -> Tensor:
     """The clipped loss with a whole episode as one action, as in RLOO."""
     return _clipped_loss(_episode_log_ratios(batch)[0], batch)
 
 
-@needs()
+@SURROGATE_NEEDS["cispo"]
 def cispo_loss(batch: PolicyBatch) -> Tensor:
     """-stopgrad(min(r, 1 + epsilon_high)) A log pi (MiniMax, 2025): no step loses its gradient."""
     ratio = (batch.log_prob.detach() - batch.old_log_prob).exp()

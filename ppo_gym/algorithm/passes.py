@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ppo_gym.algorithm.agent import Agent, AgentHooks
-from ppo_gym.algorithm.buffer import RolloutBuffer
-from ppo_gym.compute.batching import micro_batches
-from ppo_gym.compute.observations import Batch
-from ppo_gym.compute.sharding import lockstep
-from ppo_gym.compute.tensors import take
+from ppo_gym.algorithm.minibatches import micro_batches
+from ppo_gym.distributed.sharding import lockstep
+from ppo_gym.rollout.buffer import RolloutBuffer
+from ppo_gym.rollout.stores import Batch
+from ppo_gym.tensors import take
 
 _MOST_STEPS_AT_ONCE = 4096  # where no micro-batch size is set
 _FIRST_ROW = np.zeros(1, int)  # for a dummy pass: a rank may have no valid step at all
@@ -26,7 +26,7 @@ def log_probs(agent: Agent, buffer: RolloutBuffer, micro_batch_size: int | None)
 
     flat = _in_micro_batches(
         agent,
-        buffer.units,
+        buffer.sequence_ids,
         micro_batch_size,
         lambda steps: log_prob(buffer.batch(steps), take(buffer.actions, steps)),
         dummy_pass=lambda: log_prob(buffer.store.batch(_FIRST_ROW), buffer.all_actions[:1]),
@@ -39,10 +39,10 @@ def values(
 ) -> tuple[Tensor, Tensor]:
     """V(s_t) and V(s_t+1), each `[steps, envs]`. `anew` ignores those from acting."""
 
-    def value_of(observations: Callable[[np.ndarray], Batch], units: np.ndarray) -> Tensor:
+    def value_of(observations: Callable[[np.ndarray], Batch], sequence_ids: np.ndarray) -> Tensor:
         return _in_micro_batches(
             agent,
-            units,
+            sequence_ids,
             micro_batch_size,
             lambda steps: agent.value(observations(steps)),
             dummy_pass=lambda: agent.value(buffer.store.batch(_FIRST_ROW)),
@@ -50,7 +50,7 @@ def values(
 
     current = buffer.values
     if current is None or anew:
-        current = _laid_out(value_of(buffer.batch, buffer.units), buffer.valid)
+        current = _laid_out(value_of(buffer.batch, buffer.sequence_ids), buffer.valid)
     rows = np.arange(int(buffer.needs_bootstrap.sum()))
     bootstrap = _laid_out(value_of(buffer.bootstrap_store.batch, rows), buffer.needs_bootstrap)
     goes_on = ~(buffer.ends | buffer.needs_bootstrap)
@@ -60,15 +60,17 @@ def values(
 @torch.no_grad()
 def _in_micro_batches(
     agent: Agent,
-    units: np.ndarray,
+    sequence_ids: np.ndarray,
     size: int | None,
     one_pass: Callable[[np.ndarray], Tensor],
     dummy_pass: Callable[[], Tensor],
 ) -> Tensor:
-    results = torch.zeros(len(units))
+    results = torch.zeros(len(sequence_ids))
     with lockstep(AgentHooks.of(agent).is_sharded, dummy_pass) as announce_pass:
-        if len(units):
-            for steps in micro_batches(np.arange(len(units)), units, size or _MOST_STEPS_AT_ONCE):
+        if len(sequence_ids):
+            for steps in micro_batches(
+                np.arange(len(sequence_ids)), sequence_ids, size or _MOST_STEPS_AT_ONCE
+            ):
                 announce_pass()
                 results[steps] = one_pass(steps).float().cpu()
     return results

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ppo_gym.algorithm import passes
 from ppo_gym.algorithm.agent import Agent, critic_weights, module_of
-from ppo_gym.algorithm.buffer import RolloutBuffer
-from ppo_gym.compute.sharding import is_dtensor, local_shard
-from ppo_gym.compute.tensors import trained_tensors
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.sharding import is_dtensor, local_shard
+from ppo_gym.rollout.buffer import EpisodeTotals, RolloutBuffer
+from ppo_gym.tensors import trained_tensors
 
 
 class Reference:
@@ -61,3 +64,34 @@ def shape_rewards(
 ) -> Tensor:
     """r_t - beta (log pi_old(a_t|s_t) - log pi_ref(a_t|s_t))."""
     return rewards - kl_coef * (log_probs - reference_log_probs)
+
+
+class KLController:
+    def __init__(self, config: PPOConfig, num_envs: int) -> None:
+        self.coef = config.kl_coef
+        self.totals = EpisodeTotals(num_envs)
+        self._target = config.adaptive_kl
+
+    def track(self, buffer: RolloutBuffer, reference: Tensor, adapt: bool) -> dict[str, float]:
+        """Metrics of the episodes that ended, given the reference's log-probs."""
+        metrics = {"objective/kl_coef": self.coef}
+        ends = buffer.ends.numpy()
+        kls = self.totals.add((buffer.log_probs - reference).numpy(), ends)
+        if scores := ranks.all_gather_list([episode.score for episode in buffer.episodes]):
+            kl = float(np.mean(ranks.all_gather_list(kls[buffer.valid.numpy()[ends]].tolist())))
+            score = float(np.mean(scores))
+            metrics["objective/kl"] = kl
+            metrics["objective/scores"] = score
+            metrics["objective/non_score_reward"] = -self.coef * kl
+            metrics["objective/rlhf_reward"] = score - self.coef * kl
+            if adapt and self._target is not None:
+                self.coef = adapt_kl_coef(self.coef, kl, self._target)
+        return metrics
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
+    """beta (1 + clip(KL / target - 1, -0.2, 0.2) / 2): at most 10% an iteration.
+
+    The controller of Ziegler et al. (2019), with a gain that suits runs of tens of iterations.
+    """
+    return kl_coef * (1 + min(max(kl / target - 1, -0.2), 0.2) / 2)

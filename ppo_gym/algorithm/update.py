@@ -1,7 +1,7 @@
 """The update: epochs of minibatch gradient steps on one rollout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -18,8 +18,7 @@ from ppo_gym.algorithm.agent import (
     device_of,
     module_of,
 )
-from ppo_gym.algorithm.buffer import RolloutBuffer
-from ppo_gym.algorithm.config import PPOConfig
+from ppo_gym.algorithm.diagnostics import Diagnostics
 from ppo_gym.algorithm.losses import (
     PolicyBatch,
     PolicyLoss,
@@ -28,13 +27,14 @@ from ppo_gym.algorithm.losses import (
     step_weights,
     value_loss,
 )
-from ppo_gym.compute import ranks
-from ppo_gym.compute.batching import micro_batches, minibatches
-from ppo_gym.compute.optimizer import Optimizer
-from ppo_gym.compute.sharding import lockstep
-from ppo_gym.compute.tensors import check_shapes, take, to_device
-from ppo_gym.compute.update_log import UpdateLog
+from ppo_gym.algorithm.minibatches import micro_batches, minibatches
+from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.sharding import lockstep
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.buffer import RolloutBuffer
+from ppo_gym.tensors import take, to_device
 
 
 class Learner:
@@ -62,7 +62,7 @@ class Learner:
         """All valid steps of a rollout, with what an advantage estimator made of it."""
         advantages, returns = estimate if isinstance(estimate, tuple) else (estimate, None)
         estimated = [advantages] if returns is None else [advantages, returns]
-        check_shapes(
+        _check_shapes(
             estimated, buffer.valid.shape, "The advantage estimator must give [steps, envs] tensors"
         )
         if returns is not None and values is None:
@@ -101,7 +101,7 @@ class Learner:
         estimate_again: Callable[[], PolicyBatch],
     ) -> dict[str, float]:
         """Train on one rollout, and give the mean of each loss and diagnostic."""
-        config, units = self._config, buffer.units
+        config, sequence_ids = self._config, buffer.sequence_ids
         self._kl_coef = kl_coef if config.kl_in == "loss" else 0.0
         trained = critic_weights(self._agent) if critic_only else None
         if critic_only and batch.returns is None:
@@ -109,23 +109,27 @@ class Learner:
                 "critic_warmup trains the critic, and this advantage estimator gives no returns. "
                 "Give them too, or set critic_warmup to 0."
             )
-        steps_by_rank, units_by_rank = np.array(ranks.all_gather((len(units), units.max() + 1))).T
-        count = min(config.num_minibatches, units_by_rank.min())
+        steps_by_rank, sequences_by_rank = np.array(
+            ranks.all_gather((len(sequence_ids), sequence_ids.max() + 1))
+        ).T
+        count = min(config.num_minibatches, sequences_by_rank.min())
 
         # A minibatch of whole episodes may hold just one, and normalising within an episode
         # would erase how good it was. So those are normalised over the rollout.
-        single_steps = config.num_steps is not None and units_by_rank.sum() == steps_by_rank.sum()
+        single_steps = (
+            config.num_steps is not None and sequences_by_rank.sum() == steps_by_rank.sum()
+        )
 
-        log = UpdateLog(config.clip_coef, config.clip_coef_high or config.clip_coef)
+        log = Diagnostics(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.zero_grad()  # a script may have left gradients
         closed_form = None if critic_only else self._closed_form(batch)
         for epoch in range(config.update_epochs):
             is_new = epoch == 0 or config.recompute_advantages
             if is_new and epoch > 0:
                 batch = estimate_again()
-            if is_new and config.norm_adv and not single_steps and units_by_rank.sum() > 1:
+            if is_new and config.norm_adv and not single_steps and sequences_by_rank.sum() > 1:
                 batch = _normalized(batch)
-            for steps in minibatches(units, count, rng):
+            for steps in minibatches(sequence_ids, count, rng):
                 minibatch = _select(batch, steps)
                 if config.norm_adv and single_steps:
                     minibatch = _normalized(minibatch)
@@ -168,7 +172,7 @@ class Learner:
             ranks.broadcast(module_of(self._agent).buffers())  # a user's may differ by rank
 
     def _backward(
-        self, buffer: RolloutBuffer, steps: np.ndarray, minibatch: PolicyBatch, log: UpdateLog
+        self, buffer: RolloutBuffer, steps: np.ndarray, minibatch: PolicyBatch, log: Diagnostics
     ) -> None:
         """This rank's share of the gradient of the minibatch's mean loss, over micro-batches."""
         episode = minibatch.episode
@@ -176,10 +180,10 @@ class Learner:
             episode = episode.masked_fill(minibatch.is_masked, -1)
         weights = ranks.apply_globally(self._weights, episode)
         size, has_groups = self._config.micro_batch_size, self._config.group_size > 1
-        parts = micro_batches(steps, buffer.units, size, in_order=has_groups)
+        parts = micro_batches(steps, buffer.sequence_ids, size, in_order=has_groups)
 
         def dummy_pass() -> None:
-            first, unlogged = np.zeros(1, int), UpdateLog(0, 0)
+            first, unlogged = np.zeros(1, int), Diagnostics(0, 0)
             losses = self._losses(buffer, steps[first], _select(minibatch, first), unlogged)
             (0 * losses).backward()
 
@@ -202,17 +206,17 @@ class Learner:
         return weights.masked_scatter(counts, weigh(episode[counts])) if counts.any() else weights
 
     def _losses(
-        self, buffer: RolloutBuffer, steps: np.ndarray, batch: PolicyBatch, log: UpdateLog
+        self, buffer: RolloutBuffer, steps: np.ndarray, batch: PolicyBatch, log: Diagnostics
     ) -> Tensor:
         """policy loss + vf_coef x value loss - ent_coef x entropy, at each of `steps`."""
         config, shape = self._config, (len(steps),)
         scores = self._agent.evaluate(buffer.batch(steps), take(buffer.actions, steps))
-        check_shapes(scores, shape, "agent.evaluate must give one number per step")
+        _check_shapes(scores, shape, "agent.evaluate must give one number per step")
         log_prob, entropy, value = scores
 
         result = self._policy_loss(replace(batch, log_prob=log_prob))
         losses, metrics = result if isinstance(result, tuple) else (result, {})
-        check_shapes([losses], shape, "policy_loss must give one number per step")
+        _check_shapes([losses], shape, "policy_loss must give one number per step")
         log.add(**{name: torch.as_tensor(x).flatten() for name, x in metrics.items()})
         log.add(log_ratio=log_prob.detach() - batch.old_log_prob)
         log.add(policy_loss=losses, entropy=entropy)
@@ -240,3 +244,12 @@ def _select(batch: PolicyBatch, steps: np.ndarray) -> PolicyBatch:
 
 def _normalized(batch: PolicyBatch) -> PolicyBatch:
     return replace(batch, advantage=ranks.apply_globally(normalize, batch.advantage))
+
+
+def _check_shapes(results: Iterable[object], shape: tuple[int, ...], rule: str) -> None:
+    """A `[steps, 1]` result would broadcast against `[steps]` and train on nonsense in silence."""
+    for result in results:
+        if not isinstance(result, Tensor):
+            raise InputError(f"{rule}, of shape {list(shape)}, not a {type(result).__name__}.")
+        if result.shape != shape:
+            raise InputError(f"{rule}, of shape {list(shape)}, not {list(result.shape)}.")

@@ -11,9 +11,9 @@ from tabulate import tabulate
 
 from ppo_gym.analysis.grouping import Group, group_runs
 from ppo_gym.analysis.statistics import mean_and_margin
+from ppo_gym.config.fields import Values
 from ppo_gym.escapes import for_one_line, for_spreadsheet
 from ppo_gym.runs.history import CLOCK, RETURN, Curve, History
-from ppo_gym.settings import Values
 from ppo_gym.writing import new_file
 
 _HELD_OUT = "eval/episodic_return"

@@ -9,15 +9,15 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import Agent, device_of
-from ppo_gym.algorithm.buffer import Episode
-from ppo_gym.algorithm.collect import Collector
-from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.env import EnvHooks
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.analysis.statistics import Estimate, estimate, expected_best
-from ppo_gym.compute import ranks
-from ppo_gym.compute.seeding import derive_seed, seeded
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.seeding import derive_seed, seeded
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.buffer import Episode
+from ppo_gym.rollout.collector import Collector
+from ppo_gym.rollout.env import EnvHooks
 
 _FIRST_SEED = 2**31  # above the seeds of training episodes
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppo_gym.config.fields import Values
 from ppo_gym.runs.history import CLOCK, History
-from ppo_gym.settings import Values
 
 # Any run may have these, or lack them.
 _OPTIONAL = ("changes", "init_from", "stop_at_return", "unfinished")

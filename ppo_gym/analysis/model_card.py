@@ -8,9 +8,9 @@ import json
 import os
 from statistics import fmean
 
+from ppo_gym.config.fields import Values
 from ppo_gym.escapes import for_markdown
 from ppo_gym.runs.recorded import short_settings, without_secrets
-from ppo_gym.settings import Values
 
 _FOR_USE = ("system_prompt", "chat_template_kwargs", "stop_strings", "choices", "tools")
 _OF_ENV = (

@@ -7,9 +7,9 @@ from typing import Any
 from tabulate import tabulate
 
 from ppo_gym.algorithm.agent import Agent, AgentHooks
-from ppo_gym.algorithm.buffer import RolloutBuffer
 from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.escapes import for_html
+from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.runs.paths import check_new_file
 from ppo_gym.writing import new_file
 

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppo_gym.compute.trees import Tree
 from ppo_gym.errors import InputError, brief
+from ppo_gym.rollout.trees import Tree
 from ppo_gym.runs.paths import check_new_file
 from ppo_gym.writing import new_file
 

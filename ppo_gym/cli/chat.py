@@ -32,7 +32,7 @@ class _Flags:
 def run(args: list[str]) -> None:
     typed = parse("chat", args, _DESCRIPTION, [Group("chat", _Flags)], ["source"])
 
-    from ppo_gym.recipes.chatting import ChatSession
+    from ppo_gym.api.chat import ChatSession
 
     session = ChatSession(**typed)
     while True:

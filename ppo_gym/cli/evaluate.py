@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ppo_gym
-from ppo_gym.agents.language.settings import LanguageSettings
 from ppo_gym.cli.flags import Group, parse
 from ppo_gym.cli.train import unescape_stop_strings
-from ppo_gym.envs.settings import TextSettings
+from ppo_gym.config.agents import LanguageSettings
+from ppo_gym.config.envs import TextSettings
+from ppo_gym.config.fields import checked
+from ppo_gym.config.spec import EnvSettings, RunSettings, TextSources
 from ppo_gym.escapes import for_json_line
-from ppo_gym.recipes.settings import EnvSettings, RunSettings, TextSources
-from ppo_gym.settings import checked
 
 _DESCRIPTION = """\
 Play held-out episodes with a run's checkpoint, or with any model. The run is not changed.

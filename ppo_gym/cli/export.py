@@ -28,6 +28,6 @@ class _Flags:
 def run(args: list[str]) -> None:
     typed = parse("export", args, _DESCRIPTION, [Group("export", _Flags)], ["run_dir", "out_dir"])
 
-    from ppo_gym.recipes.exporting import export
+    from ppo_gym.api.export import export
 
     print(export(**typed))

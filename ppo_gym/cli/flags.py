@@ -11,9 +11,9 @@ import docstring_parser
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from ppo_gym.algorithm.config import LoggerName
-from ppo_gym.errors import InputError, excerpt
-from ppo_gym.settings import KEYS_AND_VALUES, Values, alternatives, flag, nearest_name
+from ppo_gym.config.fields import KEYS_AND_VALUES, Values, alternatives
+from ppo_gym.config.ppo import LoggerName
+from ppo_gym.errors import InputError, excerpt, flag, nearest_name
 
 _METAVARS = {int: "INT", float: "NUMBER", str: "TEXT", Path: "PATH"}
 _MAY_BE_OBJECTS = ("wording", "response_template")  # in a script

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ppo_gym.cli import chat, compare, evaluate, export, resume, stages, train
-from ppo_gym.compute.launch import check_single_process, has_other_hosts, leave_hung_threads
+from ppo_gym.distributed.launch import check_single_process, has_other_hosts, leave_hung_threads
 from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_warnings_plainly
 from ppo_gym.escapes import for_terminal
 from ppo_gym.secrets import hidden_in_errors, redacted
@@ -96,7 +96,7 @@ def _run(command: str, *args: str) -> None:
 def _exit(message: str, error: BaseException, code: int) -> None:
     print(for_terminal(" ".join(["ppo-gym:", message, *_notes(error)])), file=sys.stderr)
     if has_other_hosts() and not isinstance(error, KeyboardInterrupt):
-        from ppo_gym.compute import ranks  # which imports torch
+        from ppo_gym.distributed import ranks  # which imports torch
 
         ranks.join_to_leave()
     sys.exit(code)

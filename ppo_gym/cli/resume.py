@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ppo_gym
-from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.cli.flags import Group, parse
-from ppo_gym.envs.settings import TextSettings
-from ppo_gym.recipes.settings import DECLARED, EnvSettings, RunSettings
+from ppo_gym.config.envs import TextSettings
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.config.spec import DECLARED, EnvSettings, RunSettings
 from ppo_gym.runs.recorded import CHANGEABLE, ENDS, INCIDENTAL, OF_CALLS, check_may_change
 
 _DESCRIPTION = """\

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields
 
 from ppo_gym.cli.flags import ConfigFile, Group, parse
-from ppo_gym.errors import InputError
-from ppo_gym.recipes.config_files import with_config_file
-from ppo_gym.runs.paths import check_empty, user_path
-from ppo_gym.settings import flag
-from ppo_gym.supervised.settings import SETTINGS
+from ppo_gym.config.layers import with_config_file
+from ppo_gym.config.stages import SETTINGS
+from ppo_gym.errors import InputError, flag
+from ppo_gym.runs.paths import check_empty
+from ppo_gym.writing import user_path
 
 _PAIRS = 'the columns "chosen" and "rejected", with or without "prompt"'
 _DESCRIPTIONS = {
@@ -52,6 +52,6 @@ def run(args: list[str], stage: str) -> None:
     if not given.get("preview"):
         check_empty(user_path(given["out"]))
 
-    from ppo_gym.supervised.commands import run_stage
+    from ppo_gym.supervised.stages import run_stage
 
     run_stage(stage, **given)

@@ -4,17 +4,17 @@ from contextlib import suppress
 
 from gymnasium.envs.registration import EnvSpec
 
-from ppo_gym.agents.control.settings import MLPSettings
-from ppo_gym.agents.language.settings import LanguageSettings
-from ppo_gym.algorithm.config import PPOConfig, merge_layers
 from ppo_gym.cli.flags import ConfigFile, Group, parse
-from ppo_gym.envs.settings import TextSettings
+from ppo_gym.config import presets
+from ppo_gym.config.agents import LanguageSettings, MLPSettings
+from ppo_gym.config.envs import TextSettings
+from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import PPOConfig, merge_layers
+from ppo_gym.config.recipes import RECIPES
+from ppo_gym.config.spec import EnvSettings, RunSettings, TextSources, gather_settings
+from ppo_gym.envs.control.families import preset_for
+from ppo_gym.envs.factory import find_spec, is_text_env
 from ppo_gym.errors import InputError
-from ppo_gym.recipes import presets
-from ppo_gym.recipes.algorithms import RECIPES
-from ppo_gym.recipes.environments import find_spec, is_text_env
-from ppo_gym.recipes.settings import EnvSettings, RunSettings, TextSources, gather_settings
-from ppo_gym.settings import Values
 
 _DESCRIPTION = """\
 Train an agent on {env}. {defaults}
@@ -42,7 +42,7 @@ def run(args: list[str]) -> None:
         _show_help(typed)
     given = gather_settings(typed)
 
-    from ppo_gym.recipes.making import SeedRuns
+    from ppo_gym.api.make import SeedRuns
 
     SeedRuns(given).train()
 
@@ -87,7 +87,7 @@ def _show_help(typed: Values) -> None:
         groups = [*_shared({}), *_for_control({}), *_for_text({})]
     else:
         env, is_text = typed["env_id"], is_text_env(spec) or "model" in typed
-        usual = presets.name_for(spec.id) or ("none" if is_text else "discrete")
+        usual = preset_for(spec.id) or ("none" if is_text else "discrete")
         if is_text and not is_text_env(spec):
             usual = "few-replies"
         name = typed.get("preset") or usual

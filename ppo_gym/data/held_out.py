@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppo_gym.data.messages import Prompt, as_text
-from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.settings import name_and_flag
+from ppo_gym.data.chat.messages import Prompt, as_text
+from ppo_gym.errors import InputError, InputWarning, name_and_flag
 
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 

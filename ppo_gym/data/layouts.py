@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ppo_gym.data.columns import no_such_column, normalized_name, same_name, shown_names
-from ppo_gym.errors import InputError
-from ppo_gym.settings import flag
+from ppo_gym.errors import InputError, flag
 
 Kind = Literal["prompts", "demonstrations", "pairs"]
 _Find = Callable[[str, Iterable[str]], str | None]  # a part and its usual names, to its column

@@ -3,8 +3,7 @@
 import io
 from dataclasses import dataclass
 
-from ppo_gym.errors import InputError, excerpt
-from ppo_gym.settings import name_and_flag
+from ppo_gym.errors import InputError, excerpt, name_and_flag
 
 # Of the rules that turn a source into rows and split them. A stored run keeps its own.
 DATA_VERSION = 2

@@ -9,14 +9,7 @@ from typing import Any, cast
 
 from ppo_gym import limits
 from ppo_gym.data import held_out, version_1
-from ppo_gym.data.columns import (
-    Columns,
-    MissingColumnError,
-    cells_of,
-    check_equal_lengths,
-)
-from ppo_gym.data.layouts import Kind, Layout, find_layout, key_columns
-from ppo_gym.data.messages import (
+from ppo_gym.data.chat.messages import (
     Conversation,
     Messages,
     Prompt,
@@ -29,6 +22,13 @@ from ppo_gym.data.messages import (
     checked_tools,
     with_system,
 )
+from ppo_gym.data.columns import (
+    Columns,
+    MissingColumnError,
+    cells_of,
+    check_equal_lengths,
+)
+from ppo_gym.data.layouts import Kind, Layout, find_layout, key_columns
 from ppo_gym.data.options import DEFAULTS, ReadOptions
 from ppo_gym.data.sources import DataSource, columns_from, source_name
 from ppo_gym.data.unused import check_text_only, check_unused_columns

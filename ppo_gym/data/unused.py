@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from numbers import Real
 
+from ppo_gym.data.chat.messages import Prompt
 from ppo_gym.data.columns import Columns, cells_of, normalized_name, shown_names
 from ppo_gym.data.layouts import Layout, is_media
-from ppo_gym.data.messages import Prompt
 from ppo_gym.errors import InputError, InputWarning, excerpt
 
 _ROWS_SAMPLED = 1000

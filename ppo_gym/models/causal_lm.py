@@ -21,9 +21,10 @@ from transformers import (
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from ppo_gym.compute.seeding import seeded
+from ppo_gym.distributed.seeding import seeded
 from ppo_gym.errors import InputError
 from ppo_gym.models import lora, quantization
+from ppo_gym.models.hub import repository, revision_of
 from ppo_gym.models.pretrained import (
     load_config,
     load_generation_config,
@@ -32,7 +33,6 @@ from ppo_gym.models.pretrained import (
     quiet_transformers,
     text_config_value,
 )
-from ppo_gym.models.revisions import repository, revision_of
 
 if TYPE_CHECKING:
     from peft import PeftModel

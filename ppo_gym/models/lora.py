@@ -15,11 +15,11 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ppo_gym.compute.seeding import seeded
+from ppo_gym.distributed.seeding import seeded
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.fast_layers import is_linear
 from ppo_gym.models.frozen import is_quantized
-from ppo_gym.models.revisions import commit_of, pinned, repository, revision_of
+from ppo_gym.models.hub import commit_of, pinned, repository, revision_of
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel

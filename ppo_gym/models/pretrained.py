@@ -25,13 +25,13 @@ from transformers import (
 from transformers.utils import logging
 
 from ppo_gym import writing
-from ppo_gym.data.chat import Chat
-from ppo_gym.data.template import TemplateError
+from ppo_gym.config.fields import checked
+from ppo_gym.data.chat.encoder import Chat
+from ppo_gym.data.chat.template import TemplateError
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models import lora, quantization
 from ppo_gym.models.frozen import DTYPES
-from ppo_gym.models.revisions import repository, revision_of
-from ppo_gym.settings import checked
+from ppo_gym.models.hub import repository, revision_of
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -212,7 +212,7 @@ def usual_end_tokens(tokenizer: PreTrainedTokenizerBase, chat_template: bool = T
     return {*generation_end_tokens(tokenizer), *_as_list(tokenizer.eos_token_id)}
 
 
-def judged_context(config: PreTrainedConfig) -> int:
+def reward_model_context(config: PreTrainedConfig) -> int:
     """The most tokens that a classifier takes. RoBERTa's positions begin above its padding id."""
     context = text_config_value(config, "max_position_embeddings") or _LONGEST_CONTEXT
     with suppress(ValueError), torch.device("meta"), quiet_transformers():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ppo_gym.compute.sharding import is_dtensor
+from ppo_gym.distributed.sharding import is_dtensor
 from ppo_gym.errors import InputError
 
 

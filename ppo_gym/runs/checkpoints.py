@@ -12,10 +12,10 @@ from typing import TypeVar
 from torch import Tensor
 
 from ppo_gym import writing
+from ppo_gym.config.fields import Values
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
 from ppo_gym.runs.paths import JOURNAL_FILES, UNSAVED, matching
-from ppo_gym.settings import Values
 
 WEIGHTS, OPTIMIZER, STATE = "agent.safetensors", "optimizer.safetensors", "state.json"
 _CHECKSUMS = "checksums.json"

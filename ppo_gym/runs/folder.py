@@ -13,12 +13,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ppo_gym import writing
-from ppo_gym.compute import ranks
+from ppo_gym.config.fields import Values
+from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning, brief, excerpt
 from ppo_gym.runs import inputs, storage
 from ppo_gym.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from ppo_gym.runs.format import FORMAT_VERSION, read_config
-from ppo_gym.runs.parts import after_resume
 from ppo_gym.runs.paths import (
     LOCK,
     REFERENCE,
@@ -29,7 +29,6 @@ from ppo_gym.runs.paths import (
     WRITTEN_IN_PLACE,
     check_free,
     matching,
-    user_path,
 )
 from ppo_gym.runs.recorded import (
     CHANGEABLE,
@@ -40,7 +39,8 @@ from ppo_gym.runs.recorded import (
     what_changed,
     without_secrets,
 )
-from ppo_gym.settings import Values
+from ppo_gym.runs.script_parts import after_resume
+from ppo_gym.writing import user_path
 
 
 class RunFolder:

@@ -6,9 +6,9 @@ from pathlib import Path
 from types import UnionType
 
 from ppo_gym import limits
+from ppo_gym.config.fields import Values
 from ppo_gym.errors import InputError, brief
 from ppo_gym.runs.inputs import guess_location
-from ppo_gym.settings import Values
 
 FORMAT_VERSION = 2
 
@@ -78,6 +78,7 @@ def read_config(run_dir: Path) -> Values:
         config = _from_version_1(config, run_dir)
     if "ppo" in config:
         config["ppo"] = _without_aliases(_ADDED_TO_PPO | config["ppo"], path)
+        config["env"]["kwargs"] = _with_moved_modules(config["env"]["kwargs"])
         _add_suite_arguments(config["env"], path)
         settings = config["agent"].get("settings")
         if isinstance(settings, dict) and "log_std_init" in settings:  # MLPAgent, or a subclass
@@ -126,3 +127,10 @@ def _check_shape(value: object, shape: Shape, path: Path, name: str = "") -> Non
         if isinstance(shape, dict) and isinstance(value, dict):
             name = min(shape.keys() - value.keys())
         raise InputError(f'{path} is damaged at "{name}". Restore it, or train again.')
+
+
+def _with_moved_modules(kwargs: Values) -> Values:
+    text = json.dumps(kwargs)
+    for old, new in {"wrappers:": ":", "games.": ".suites.", "puzzles:": ".text.puzzles:"}.items():
+        text = text.replace(f'"ppo_gym.envs.{old}', f'"ppo_gym.envs{new}')
+    return json.loads(text)

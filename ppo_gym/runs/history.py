@@ -10,16 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ppo_gym.algorithm.config import BUDGETS
+from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import BUDGETS
 from ppo_gym.errors import InputError
 from ppo_gym.runs.checkpoints import Checkpoints
-from ppo_gym.runs.curves import read_events
 from ppo_gym.runs.format import read_config
 from ppo_gym.runs.inputs import relocated
-from ppo_gym.runs.paths import EVENTS, LOCK, matching, user_path
+from ppo_gym.runs.paths import EVENTS, LOCK, matching
 from ppo_gym.runs.recorded import settings_of, short_settings
+from ppo_gym.runs.tensorboard import read_events
 from ppo_gym.secrets import redacted
-from ppo_gym.settings import Values
+from ppo_gym.writing import user_path
 
 RETURN, CLOCK = "charts/episodic_return", "time/total"
 # CleanRL's settings that say nothing about the result, or that follow from others.

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
+from ppo_gym.config.fields import Values
 from ppo_gym.data.locations import is_collection, is_pattern
-from ppo_gym.runs.paths import user_path
-from ppo_gym.settings import Values
+from ppo_gym.writing import user_path
 
 _NAME_OR_LABEL = re.compile(r"(?<=\.py):[^\\]+$|#[^/\\]*$")  # of `file.py:name` and `model#label`
 _ROWS = ("prompts", "eval_prompts")  # a list there is the data itself, and names nothing

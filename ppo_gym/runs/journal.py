@@ -9,7 +9,7 @@ from typing import BinaryIO
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from ppo_gym import writing
-from ppo_gym.compute import ranks
+from ppo_gym.distributed import ranks
 from ppo_gym.runs.paths import ACTIONS, JOURNAL_FILES, SUPERSEDED, matching
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ppo_gym.errors import InputError
+from ppo_gym.writing import user_path
 
 ACTIONS = "actions.{rank}.bin"
 ADVANTAGES, EPISODES, LOCK = "advantages.html", "episodes.jsonl", ".lock"
@@ -22,10 +23,6 @@ RUN_FILES = (
     *(HPARAMS, TRACKER_ID.format(tracker="*"), TRACKER_SENT.format(tracker="*"), *JOURNAL_FILES),
 )
 WRITTEN_IN_PLACE = ("checkpoints", "wandb", LOCK, METRICS, *JOURNAL_FILES)
-
-
-def user_path(path: str | os.PathLike) -> Path:
-    return Path(os.path.expanduser(path))  # unlike Path.expanduser, never raises
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -5,9 +5,9 @@ import os
 import re
 import zlib
 
-from ppo_gym.errors import InputError
+from ppo_gym.config.fields import Values
+from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.secrets import redacted
-from ppo_gym.settings import Values, name_and_flag
 
 # Of a text env: how its rewards and dialogues are called.
 OF_CALLS = ("call_timeout", "call_retries", "on_call_failure")

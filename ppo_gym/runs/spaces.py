@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_gym.settings import Values
+from ppo_gym.config.fields import Values
 
 
 def space_to_json(space: Space) -> Values:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ppo_gym import writing
-from ppo_gym.compute.sharding import local_shard, shard_of
+from ppo_gym.distributed.sharding import local_shard, shard_of
 from ppo_gym.errors import InputError, brief
 
 

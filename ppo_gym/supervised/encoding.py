@@ -7,10 +7,9 @@ from typing import cast
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym.data import demonstrations
-from ppo_gym.data.chat import BEGUN, Chat
-from ppo_gym.data.fitting import fit_chat
-from ppo_gym.data.messages import (
+from ppo_gym.data.chat import demonstrations
+from ppo_gym.data.chat.encoder import BEGUN, Chat
+from ppo_gym.data.chat.messages import (
     Conversation,
     Messages,
     Prompt,
@@ -18,10 +17,11 @@ from ppo_gym.data.messages import (
     with_reply,
     with_system,
 )
+from ppo_gym.data.chat.reward_input import RewardModelInput
+from ppo_gym.data.chat.template import TemplateError
+from ppo_gym.data.chat.tokens import TokenCoder, Tokens, common_length
+from ppo_gym.data.chat.truncation import fit_chat
 from ppo_gym.data.rows import Row
-from ppo_gym.data.template import TemplateError
-from ppo_gym.data.tokens import TokenCoder, Tokens, common_length
-from ppo_gym.envs.judged import JudgeInput
 from ppo_gym.errors import InputError
 
 _Count = Callable[[Messages], int]  # of tokens
@@ -127,13 +127,13 @@ class PolicyEncoder:
         return replace(example, completions=shorter, was_cut=True)
 
 
-class JudgeEncoder:
+class RewardModelEncoder:
     """Exactly as `ClassifierReward` will show a row to the finished model."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, options: dict | None, limit: int
     ) -> None:
-        self._input = JudgeInput(tokenizer, limit, options)
+        self._input = RewardModelInput(tokenizer, limit, options)
         self.chat, self._limit = self._input.chat, limit
 
     def __call__(self, row: Row) -> Example:

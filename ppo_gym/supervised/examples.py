@@ -10,25 +10,24 @@ from numbers import Real
 
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.config.stages import PairSettings, PolicySettings, StageSettings
 from ppo_gym.data import preview
 from ppo_gym.data.layouts import Kind
 from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.rows import Row, read_rows, split, without_copies
 from ppo_gym.data.sources import DataSource, source_name
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError, InputWarning, name_and_flag
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import (
     chat_for,
     context_beside,
-    judged_context,
     load_config,
     load_tokenizer,
+    reward_model_context,
     text_config_value,
 )
-from ppo_gym.settings import name_and_flag
 from ppo_gym.supervised import version_1
-from ppo_gym.supervised.encoding import Example, JudgeEncoder, PolicyEncoder
-from ppo_gym.supervised.settings import PairSettings, PolicySettings, StageSettings
+from ppo_gym.supervised.encoding import Example, PolicyEncoder, RewardModelEncoder
 
 _PARTS = ("prompt", "completion", "chosen", "rejected")
 
@@ -128,7 +127,7 @@ def _read(
 
 def _encoder(
     model: str, settings: StageSettings
-) -> tuple[PreTrainedTokenizerBase, PolicyEncoder | JudgeEncoder, int, bool]:
+) -> tuple[PreTrainedTokenizerBase, PolicyEncoder | RewardModelEncoder, int, bool]:
     """With the most tokens that it gives, and whether it uses a chat template."""
     if isinstance(settings, PolicySettings):
         causal_lm.check_causal(model, settings.train_blocks)
@@ -147,8 +146,8 @@ def _encoder(
     if isinstance(settings, PolicySettings):
         chat = chat_for(tokenizer, options) if as_chat else None
         return tokenizer, PolicyEncoder(tokenizer, chat, limit), limit, as_chat
-    limit = min(limit, judged_context(config))
-    return tokenizer, JudgeEncoder(tokenizer, options, limit), limit, as_chat
+    limit = min(limit, reward_model_context(config))
+    return tokenizer, RewardModelEncoder(tokenizer, options, limit), limit, as_chat
 
 
 def _check_ids(examples: list[Example], rows: list[Row], known: int | None) -> None:

@@ -8,23 +8,23 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from ppo_gym.agents import LanguageAgent
-from ppo_gym.agents.language.settings import LoraTargets
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.agent import place
 from ppo_gym.algorithm.reference import Reference
-from ppo_gym.compute import sharding
-from ppo_gym.compute.seeding import seeded
-from ppo_gym.data.tokens import Tokens
+from ppo_gym.config.agents import LoraTargets
+from ppo_gym.config.stages import DPOSettings, PolicySettings, RewardModelSettings
+from ppo_gym.data.chat.tokens import Tokens
+from ppo_gym.distributed import sharding
+from ppo_gym.distributed.seeding import seeded
 from ppo_gym.models import causal_lm, lora, rope
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import in_dtype, load_model, save_model, usual_end_tokens
 from ppo_gym.supervised.encoding import Example
-from ppo_gym.supervised.losses import bradley_terry_loss, dpo_loss
-from ppo_gym.supervised.settings import DPOSettings, PolicySettings, RewardModelSettings
 
 _CENTRING_PAIRS = 256
 
@@ -213,3 +213,14 @@ def _pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
 
 def _padded(rows: list[np.ndarray], value: int) -> Tensor:
     return pad_sequence([torch.from_numpy(row) for row in rows], True, value)
+
+
+def bradley_terry_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """-log sigmoid(r_chosen - r_rejected)."""
+    return -logsigmoid(chosen - rejected)
+
+
+def dpo_loss(chosen_log_ratio: Tensor, rejected_log_ratio: Tensor, beta: float = 0.1) -> Tensor:
+    """The Bradley-Terry loss of the reward beta log (pi(y|x) / pi_ref(y|x)), as in Rafailov et al.
+    (2023). Each log-ratio is summed over its completion."""
+    return bradley_terry_loss(beta * chosen_log_ratio, beta * rejected_log_ratio)

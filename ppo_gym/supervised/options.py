@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from ppo_gym.algorithm.config import LoggerName
+from ppo_gym.config.ppo import LoggerName
 from ppo_gym.data.sources import DataSource
-from ppo_gym.supervised.loop import Report
+from ppo_gym.supervised.trainer import Report
 from ppo_gym.training.callbacks import Callback
 
 

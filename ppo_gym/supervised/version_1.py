@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym.data.messages import Messages, Prompt, as_messages
+from ppo_gym.config.stages import PolicySettings, StageSettings
+from ppo_gym.data.chat.messages import Messages, Prompt, as_messages
+from ppo_gym.data.chat.tokens import common_length
 from ppo_gym.data.rows import Row
-from ppo_gym.data.tokens import common_length
 from ppo_gym.escapes import for_utf8
 from ppo_gym.models.pretrained import context_beside
-from ppo_gym.supervised.settings import PolicySettings, StageSettings
 
 _Sequence = tuple[np.ndarray, np.ndarray]  # ids, and which are learned
 

@@ -7,9 +7,9 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 import torch
 
-from ppo_gym.compute import ranks
+from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, RankError, excerpt
-from ppo_gym.training.session import Session
+from ppo_gym.training.runner import Session
 
 _LONGEST_UNSAVED = 600  # seconds
 

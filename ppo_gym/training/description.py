@@ -11,14 +11,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.agent import AgentHooks
-from ppo_gym.algorithm.config import ALIASES
-from ppo_gym.algorithm.env import EnvHooks
-from ppo_gym.compute import ranks
+from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import ALIASES
+from ppo_gym.distributed import ranks
+from ppo_gym.rollout.env import EnvHooks
 from ppo_gym.runs.names import recorded_name
-from ppo_gym.runs.parts import describe_parts
 from ppo_gym.runs.recorded import without_secrets
+from ppo_gym.runs.script_parts import describe_parts
 from ppo_gym.runs.spaces import space_to_json
-from ppo_gym.settings import Values
 from ppo_gym.training.trainer import Trainer
 from ppo_gym.version import __version__
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from ppo_gym.compute import ranks
+from ppo_gym.distributed import ranks
 
 Handler = Callable[[int, FrameType | None], object] | int | None
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from ppo_gym.algorithm.config import LoggerName
+from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import LoggerName
 from ppo_gym.errors import InputWarning, brief
 from ppo_gym.runs.metrics_csv import MetricsCSV
 from ppo_gym.runs.paths import METRICS
 from ppo_gym.secrets import hidden
-from ppo_gym.settings import Values
 from ppo_gym.training.trackers import Tracker
 
 

@@ -9,12 +9,11 @@ from statistics import fmean
 
 from gymnasium import Space, spaces
 
-from ppo_gym.algorithm.buffer import Episode
-from ppo_gym.algorithm.config import PPOConfig
 from ppo_gym.analysis.evaluation import Evaluation
-from ppo_gym.compute import ranks
-from ppo_gym.errors import TrainingWarning
-from ppo_gym.settings import name_and_flag
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.distributed import ranks
+from ppo_gym.errors import TrainingWarning, name_and_flag
+from ppo_gym.rollout.buffer import Episode
 
 _WINDOW = 3  # iterations that a rule averages over
 _RETURN, _ENTROPY, _STEP = "charts/episodic_return", "losses/entropy", "losses/approx_kl"

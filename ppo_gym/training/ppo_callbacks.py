@@ -7,18 +7,18 @@ from statistics import fmean
 from gymnasium import spaces
 
 from ppo_gym import writing
-from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.analysis import trace
 from ppo_gym.analysis.evaluation import Evaluation, NothingScoredError
-from ppo_gym.compute import ranks
+from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputWarning
 from ppo_gym.escapes import for_markdown
+from ppo_gym.rollout.buffer import Episode
 from ppo_gym.runs.paths import ADVANTAGES, EPISODES
 from ppo_gym.training import replies
 from ppo_gym.training.callbacks import Schedule
 from ppo_gym.training.monitor import Monitor
 from ppo_gym.training.report import Report, success_rate
-from ppo_gym.training.session import Session
+from ppo_gym.training.runner import Session
 from ppo_gym.training.trainer import Trainer
 
 _EVALUATIONS, _TRACES = 4, 8

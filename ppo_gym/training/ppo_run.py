@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppo_gym.algorithm.agent import module_of
-from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.analysis.evaluation import Evaluation, with_deterministic
-from ppo_gym.compute import ranks
-from ppo_gym.compute.sharding import full_tensors
-from ppo_gym.compute.tensors import trained_tensors
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.config.fields import Values
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.sharding import full_tensors
+from ppo_gym.errors import InputError, InputWarning, name_and_flag
+from ppo_gym.rollout.buffer import Episode
 from ppo_gym.runs import storage
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.secrets import hidden, hidden_in_errors
-from ppo_gym.settings import Values, name_and_flag
+from ppo_gym.tensors import trained_tensors
 from ppo_gym.training import console
 from ppo_gym.training.callbacks import (
     Callback,
@@ -31,7 +31,7 @@ from ppo_gym.training.monitor import Memory
 from ppo_gym.training.ppo_callbacks import Evaluate, LogReplies, RecentReturn, Watch
 from ppo_gym.training.ppo_state import PPOState
 from ppo_gym.training.report import Report
-from ppo_gym.training.session import Session, open_session
+from ppo_gym.training.runner import Session, open_session
 from ppo_gym.training.trainer import Trainer
 
 _CHECKPOINTS = 10

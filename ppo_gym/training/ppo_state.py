@@ -5,12 +5,12 @@ import warnings
 import numpy as np
 import torch
 
-from ppo_gym.compute import ranks
+from ppo_gym.config.fields import Values
+from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputWarning
 from ppo_gym.runs.journal import Journal
 from ppo_gym.runs.paths import ACTIONS
-from ppo_gym.runs.replay import ActionLog
-from ppo_gym.settings import Values
+from ppo_gym.training.action_log import ActionLog
 from ppo_gym.training.trainer import Trainer
 
 

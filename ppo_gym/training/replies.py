@@ -3,8 +3,8 @@
 from itertools import pairwise
 from statistics import fmean
 
-from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.escapes import for_json_line, for_markdown
+from ppo_gym.rollout.buffer import Episode
 
 _SAMPLES = 4
 

@@ -12,12 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from ppo_gym.algorithm.advantages import Rollout
-from ppo_gym.algorithm.buffer import Episode, RolloutBuffer
-from ppo_gym.algorithm.env import FinalInfo
 from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.analysis.trace import Trace, Tracer
-from ppo_gym.compute import ranks
+from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.rollout.buffer import Episode, RolloutBuffer
+from ppo_gym.rollout.env import FinalInfo
 from ppo_gym.training.trainer import Trainer
 
 

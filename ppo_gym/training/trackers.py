@@ -20,11 +20,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ppo_gym import writing
+from ppo_gym.config.fields import Values
 from ppo_gym.escapes import for_utf8
 from ppo_gym.runs import storage
-from ppo_gym.runs.curves import Point, read_points
 from ppo_gym.runs.paths import TRACKER_ID, TRACKER_SENT, matching
-from ppo_gym.settings import Values
+from ppo_gym.runs.tensorboard import Point, read_points
 
 _PROJECT = "ppo-gym"
 _LONGEST_WAIT = 30  # seconds for one call, once training is over

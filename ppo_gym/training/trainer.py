@@ -6,15 +6,14 @@ from gymnasium.vector import VectorEnv
 
 from ppo_gym.algorithm.advantages import AdvantageEstimator
 from ppo_gym.algorithm.agent import Agent
-from ppo_gym.algorithm.collect import Collector
-from ppo_gym.algorithm.config import PPOConfig
-from ppo_gym.algorithm.kl_control import KLController
 from ppo_gym.algorithm.losses import PolicyLoss
-from ppo_gym.algorithm.reference import Reference
+from ppo_gym.algorithm.normalizers import RewardScaler
+from ppo_gym.algorithm.reference import KLController, Reference
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation
-from ppo_gym.compute.normalizers import RewardScaler
-from ppo_gym.settings import Values
+from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.rollout.collector import Collector
 
 
 class Trainer(Protocol):

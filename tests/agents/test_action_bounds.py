@@ -10,7 +10,7 @@ import ppo_gym
 from helpers import Countdown, make_ppo, mlp_for, vector, weights_of
 from ppo_gym import InputError
 from ppo_gym.agents import MLPAgent
-from ppo_gym.recipes.policy import Policy
+from ppo_gym.api.policy import Policy
 
 SEEN, HUGE = spaces.Box(-1, 1, (1,)), float(np.finfo(np.float32).max)
 

@@ -6,8 +6,8 @@ from transformers.pytorch_utils import Conv1D
 
 from helpers import A, B, C, collect, make_ppo, observe, text_envs, tiny_agent
 from ppo_gym.agents.language import scoring
-from ppo_gym.models import bf16
-from ppo_gym.models.products import copied_layers
+from ppo_gym.agents.language.cpu import bf16
+from ppo_gym.agents.language.sampling.fused_linear import copied_layers
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import torch
 
 from helpers import make_ppo, mlp_for, weights_of
 from ppo_gym.agents import MLPAgent
-from ppo_gym.algorithm import clipped_loss
+from ppo_gym.algorithm.losses import clipped_loss
 
 
 def trained(env_id, agent=None, change=lambda agent: agent, **settings):

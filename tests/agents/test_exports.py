@@ -15,7 +15,7 @@ import ppo_gym
 from helpers import PROMPTS, A, files_in, share_of_a
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent
-from ppo_gym.recipes.exporting import export
+from ppo_gym.api.export import export
 from ppo_gym.supervised import reward_model, sft
 
 QUICK = {"precision": "fp32", "quiet": True}

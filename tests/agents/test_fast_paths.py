@@ -30,11 +30,11 @@ from helpers import (
 )
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language import fast_passes, precision, scoring
-from ppo_gym.compute import devices
-from ppo_gym.compute.optimizer import Optimizer
+from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.config.stages import DPOSettings, RewardModelSettings, SFTSettings
+from ppo_gym.distributed import devices
 from ppo_gym.models import causal_lm, fast_layers
 from ppo_gym.supervised.objectives import DPO, SFT, RewardModel
-from ppo_gym.supervised.settings import DPOSettings, RewardModelSettings, SFTSettings
 
 CPU = torch.device("cpu")
 IDS = torch.tensor([[A, B, C, A], [C, C, B, A]])

@@ -17,9 +17,9 @@ import ppo_gym
 from control_envs import Doors
 from helpers import Countdown, make_ppo, mlp_for, vector, weights_of
 from ppo_gym import InputError
-from ppo_gym.compute.trees import leaves
 from ppo_gym.envs import ActionMask
-from ppo_gym.envs.games.gymnasium_game import GymnasiumGame
+from ppo_gym.envs.suites.gymnasium_game import GymnasiumGame
+from ppo_gym.rollout.trees import leaves
 
 DOORS, WORKSHOP = (f"{control_envs.__file__}:{name}" for name in ("Doors", "Workshop"))
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -46,7 +46,7 @@ def test_before_an_update_every_ratio_is_1(mode, num_steps, agent):
     nn.init.normal_(ppo.agent.actor.mlp[-1].weight)
     for _ in range(3):  # the later ones start in mid-episode
         buffer = ppo.collector.next_rollout(0, 0.0)
-        for steps in (np.arange(len(buffer.rows)), np.flatnonzero(buffer.units % 2)):
+        for steps in (np.arange(len(buffer.rows)), np.flatnonzero(buffer.sequence_ids % 2)):
             log_prob, _, value = ppo.agent.evaluate(buffer.batch(steps), buffer.actions[steps])
             torch.testing.assert_close(log_prob, buffer.log_probs[buffer.valid][steps])
             torch.testing.assert_close(value, buffer.values[buffer.valid][steps])

@@ -10,8 +10,7 @@ from gymnasium import spaces
 from helpers import tiny_agent
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent, MLPAgent
-from ppo_gym.agents.control.settings import MLPSettings
-from ppo_gym.agents.language.settings import LanguageSettings
+from ppo_gym.config.agents import LanguageSettings, MLPSettings
 
 mlp_agent = partial(MLPAgent, spaces.Box(-1, 1, (3,)), spaces.Discrete(2))
 

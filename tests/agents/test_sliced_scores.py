@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from helpers import make_ppo, text_envs, tiny_agent, weights_of
-from ppo_gym.agents.language import scoring, sliced_scores
-from ppo_gym.agents.language.sliced_scores import in_slices
+from ppo_gym.agents.language import scoring
+from ppo_gym.agents.language.cpu import sliced_scores
+from ppo_gym.agents.language.cpu.sliced_scores import in_slices
 
 ROWS, WIDTH = 4 * torch.get_num_threads() + 1, 12  # the last slice is short
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from ppo_gym.algorithm import Rollout, gae, normalize, shape_rewards
+from ppo_gym.algorithm.advantages import Rollout, gae, normalize
+from ppo_gym.algorithm.reference import shape_rewards
 
 
 def one_episode(rewards, values, gamma, gae_lambda, padding=0):

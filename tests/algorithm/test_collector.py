@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from helpers import Countdown, KnownValues, collect, make_ppo, mlp_for, vector
 from ppo_gym import InputError
-from ppo_gym.algorithm import gae
+from ppo_gym.algorithm.advantages import gae
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 

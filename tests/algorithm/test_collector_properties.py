@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from helpers import Countdown, KnownValues, vector
 from ppo_gym import PPOConfig
-from ppo_gym.algorithm import Rollout, gae, passes
-from ppo_gym.algorithm.collect import Collector
+from ppo_gym.algorithm import passes
+from ppo_gym.algorithm.advantages import Rollout, gae
+from ppo_gym.rollout.collector import Collector
 
 GAMMA, LAMBDA = 0.9, 0.5
 # For each episode, in a cycle: its length, and whether it terminates, is truncated, or both.

@@ -7,7 +7,9 @@ import torch
 
 from helpers import make_ppo, mlp_for, text_envs, tiny_agent, weights_of
 from ppo_gym import InputError
-from ppo_gym.algorithm import PolicyBatch, Rollout, clipped_loss, gae, grpo, kl_loss, needs, rloo
+from ppo_gym.algorithm.advantages import Rollout, gae, grpo, rloo
+from ppo_gym.algorithm.losses import PolicyBatch, clipped_loss, kl_loss
+from ppo_gym.config.needs import needs
 
 
 def rollout(returns, lengths, group_size):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import tensor
 
-from ppo_gym.algorithm import clipped_objective, step_weights, value_loss
+from ppo_gym.algorithm.losses import clipped_objective, step_weights, value_loss
 
 
 @pytest.mark.parametrize(

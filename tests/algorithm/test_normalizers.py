@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import ppo_gym
 from helpers import Countdown, make_ppo, mlp_for, vector
 from ppo_gym.agents import MLPAgent
-from ppo_gym.compute.normalizers import RewardScaler, RunningMoments
+from ppo_gym.algorithm.normalizers import RewardScaler, RunningMoments
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=6))

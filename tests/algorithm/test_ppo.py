@@ -16,8 +16,10 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import InputError
-from ppo_gym.algorithm import clipped_loss, gae, reference
-from ppo_gym.compute.optimizer import Optimizer
+from ppo_gym.algorithm import reference
+from ppo_gym.algorithm.advantages import gae
+from ppo_gym.algorithm.losses import clipped_loss
+from ppo_gym.algorithm.optimizer import Optimizer
 
 
 def cartpole(num_envs=8):

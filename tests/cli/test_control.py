@@ -9,7 +9,7 @@ import imageio_ffmpeg
 import pytest
 from PIL import Image
 
-from ppo_gym.recipes.presets import PRESETS
+from ppo_gym.config.presets import PRESETS
 
 QUICK = "--num-iterations 1 --num-envs 2 --num-steps 16 --eval-episodes 2 --run-dir run"
 

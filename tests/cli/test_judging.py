@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppo_gym
 from helpers import chat_tokenizer, tiny_model
-from ppo_gym.algorithm.buffer import Episode
 from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.analysis.statistics import estimate, expected_best
+from ppo_gym.rollout.buffer import Episode
 
 REWARD = "def score(completions): return [float('a' in x) for x in completions]"
 

@@ -4,7 +4,7 @@ from ppo_gym import InputError, InputWarning
 from ppo_gym.data.options import DEFAULTS
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import read_rows, split, without_copies
-from ppo_gym.envs.arguments import load_prompts
+from ppo_gym.envs.text.arguments import load_prompts
 
 
 def test_a_repeated_prompt_is_never_on_both_sides_of_the_split():

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from ppo_gym import InputError
+from ppo_gym.config.stages import SFTSettings
 from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.supervised.examples import read_examples
-from ppo_gym.supervised.settings import SFTSettings
 
 # The fingerprints below were made of these rows by a release of data version 1.
 ROWS = [

@@ -5,12 +5,12 @@ import re
 import pytest
 
 from ppo_gym import InputError
-from ppo_gym.data.chat import Chat
-from ppo_gym.data.messages import Conversation
+from ppo_gym.data.chat.encoder import Chat
+from ppo_gym.data.chat.messages import Conversation
+from ppo_gym.data.chat.reward_input import RewardModelInput
 from ppo_gym.data.rows import read_rows
 from ppo_gym.envs import TextEnv
-from ppo_gym.envs.judged import JudgeInput
-from ppo_gym.supervised.encoding import JudgeEncoder, PolicyEncoder
+from ppo_gym.supervised.encoding import PolicyEncoder, RewardModelEncoder
 from templates import CALL, NAMES, RESULT, TOOLS, chat_of, expected, tokenizer_for
 
 LIMIT = 20_000
@@ -121,9 +121,9 @@ def test_sft_the_env_and_a_reward_model_read_what_the_template_gives(name, turns
     ]
 
     whole = tokenizer.encode(expected(tokenizer, messages, cue=False))
-    assert JudgeInput(tokenizer, LIMIT)("", "", Conversation(messages)) == (whole, False)
+    assert RewardModelInput(tokenizer, LIMIT)("", "", Conversation(messages)) == (whole, False)
     [pair] = read_rows([{"chosen": messages, "rejected": [*messages[:-1], CALL]}], "pairs")
-    assert JudgeEncoder(tokenizer, None, LIMIT)(pair).sequences[0].ids.tolist() == whole
+    assert RewardModelEncoder(tokenizer, None, LIMIT)(pair).sequences[0].ids.tolist() == whole
 
 
 @pytest.mark.parametrize(("name", "turns", "system"), list(cases()))
@@ -140,7 +140,7 @@ def test_tools_calls_and_results_all_reach_the_model(name, turns, system):
         tokenizer=tokenizer, prompts=rows, reward=lambda prompts: [0], max_prompt_tokens=LIMIT
     )
     assert ids_of(env.reset(seed=0)[0]) == context
-    ids, _ = JudgeInput(tokenizer, LIMIT)("", "", Conversation(messages, TOOLS))
+    ids, _ = RewardModelInput(tokenizer, LIMIT)("", "", Conversation(messages, TOOLS))
     if has_tools(tokenizer):
         assert ids == tokenizer.encode(expected(tokenizer, messages, cue=False, tools=TOOLS))
 

@@ -9,8 +9,8 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import add_response_schema
 
 from helpers import play, tiny_model
-from ppo_gym.data.chat import Chat
-from ppo_gym.data.messages import Conversation
+from ppo_gym.data.chat.encoder import Chat
+from ppo_gym.data.chat.messages import Conversation
 from ppo_gym.envs import TextVectorEnv
 from templates import tokenizer_for
 

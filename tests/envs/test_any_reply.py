@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
-from ppo_gym.data.chat import Chat
-from ppo_gym.data.messages import Conversation
-from ppo_gym.data.template import TemplateError
+from ppo_gym.data.chat.encoder import Chat
+from ppo_gym.data.chat.messages import Conversation
+from ppo_gym.data.chat.template import TemplateError
 from ppo_gym.envs import TextEnv
 from templates import NAMES, expected, tokenizer_for
 

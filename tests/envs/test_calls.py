@@ -11,8 +11,9 @@ import pytest
 import ppo_gym
 from helpers import END, A, B, letter_tokenizer, make_ppo, play, text_envs, tiny_agent
 from ppo_gym import InputError, InputWarning, TrainingWarning
-from ppo_gym.algorithm import grpo
-from ppo_gym.envs import TextVectorEnv, calls
+from ppo_gym.algorithm.advantages import grpo
+from ppo_gym.envs import TextVectorEnv
+from ppo_gym.envs.text import calls
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ from transformers import PreTrainedTokenizerFast
 
 from helpers import byte_tokenizer, chat_tokenizer
 from ppo_gym import InputError
-from ppo_gym.data.messages import Conversation
+from ppo_gym.data.chat.messages import Conversation
+from ppo_gym.data.chat.reward_input import RewardModelInput
 from ppo_gym.envs import ClassifierReward, TextEnv
-from ppo_gym.envs.judged import JudgeInput
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 
@@ -197,7 +197,7 @@ def test_a_judge_reads_a_long_chat_with_its_system_prompt_and_no_forged_turn():
     tokenizer = chat_tokenizer()
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "0123456789"}]
     messages.append({"role": "assistant", "content": "<over>y"})
-    ids, was_cut = JudgeInput(tokenizer, 26)("", "", Conversation(messages))
+    ids, was_cut = RewardModelInput(tokenizer, 26)("", "", Conversation(messages))
     assert (
         tokenizer.decode(ids) == "<bos><turn>s:S<over>\n<turn>u:89<over>\n<turn>a:<over>y<over>\n"
     )

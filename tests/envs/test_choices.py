@@ -20,7 +20,7 @@ from helpers import (
 )
 from ppo_gym import InputError, InputWarning
 from ppo_gym.agents.language import scoring
-from ppo_gym.algorithm import gae
+from ppo_gym.algorithm.advantages import gae
 from ppo_gym.envs import TextEnv, TextVectorEnv
 
 CHOICES = ["a", "ab", "bca", "bd"]

@@ -14,10 +14,10 @@ import pytest
 
 from helpers import END, letter_tokenizer, text_envs, text_settings
 from ppo_gym import InputError
+from ppo_gym.config.envs import TextKeywords, TextSettings
 from ppo_gym.envs import TextEnv, TextVectorEnv
-from ppo_gym.envs.info import ReplyInfo
-from ppo_gym.envs.puzzles import Fields
-from ppo_gym.envs.settings import TextKeywords, TextSettings
+from ppo_gym.envs.text.episode import ReplyInfo
+from ppo_gym.envs.text.puzzles import Fields
 
 
 def as_keyword(annotation):
@@ -74,7 +74,7 @@ def test_an_unscored_reply_has_every_key_of_reply_info():
 
 
 def test_what_the_command_line_reads_imports_no_large_library():
-    names = ["envs.registration", "envs.settings", "envs.user_code", "envs.info", "data.text_files"]
+    names = ["envs.registration", "config.spec", "envs.user_code", "data.text_files"]
     imports = ", ".join(f"ppo_gym.{name}" for name in names)
     script = f"import sys, {imports}; print(*sys.modules)"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -22,9 +22,10 @@ from helpers import (
     vector,
 )
 from ppo_gym import InputError
-from ppo_gym.algorithm import gae, passes
+from ppo_gym.algorithm import passes
+from ppo_gym.algorithm.advantages import gae
 from ppo_gym.envs import TextEnv, TextVectorEnv
-from ppo_gym.envs.puzzles import Fields, Lookup
+from ppo_gym.envs.text.puzzles import Fields, Lookup
 
 
 def tool(answer="gg", pay=(0.0, 1.0)):

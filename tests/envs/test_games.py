@@ -16,7 +16,7 @@ from gymnasium import spaces
 import ppo_gym
 from helpers import byte_tokenizer, files_in, play, tiny_model
 from ppo_gym import InputError
-from ppo_gym.envs.games.reasoning import ReasoningGym
+from ppo_gym.envs.suites.reasoning import ReasoningGym
 
 needs_gem = pytest.mark.skipif(not importlib.util.find_spec("gem"), reason="needs Python 3.11")
 

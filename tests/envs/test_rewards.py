@@ -9,7 +9,7 @@ import torch
 
 from helpers import chat_tokenizer, make_ppo, text_envs, tiny_agent, weights_of
 from ppo_gym import InputError
-from ppo_gym.envs.judged import JudgeInput
+from ppo_gym.data.chat.reward_input import RewardModelInput
 
 
 def train_once(reward, num_envs=8, config=None, **settings):
@@ -178,5 +178,5 @@ def test_a_reward_model_scores_a_reply_that_its_template_refuses():
         "{% for m in messages if not m.content %}{{ raise_exception('Empty.') }}{% endfor %}"
         + tokenizer.chat_template
     )
-    ids, _ = JudgeInput(tokenizer, 100)("Go.", "", None)
+    ids, _ = RewardModelInput(tokenizer, 100)("Go.", "", None)
     assert tokenizer.decode(ids) == "<bos><turn>u:Go.<over>\n<turn>a:<over>\n"

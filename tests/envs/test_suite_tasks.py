@@ -16,9 +16,9 @@ from reasoning_gym.games.countdown import CountdownConfig, CountdownDataset
 from textarena.envs.GuessTheNumber.env import GuessTheNumberEnv
 
 from ppo_gym import InputError
-from ppo_gym.envs.games.gem import GEM
-from ppo_gym.envs.games.reasoning import ReasoningGym
-from ppo_gym.envs.games.text_arena import TextArena
+from ppo_gym.envs.suites.gem import GEM
+from ppo_gym.envs.suites.reasoning import ReasoningGym
+from ppo_gym.envs.suites.text_arena import TextArena
 
 SWEEP = runpy.run_path(str(Path(__file__).parents[2] / "experiments/benchmarks/suites.py"))
 needs_gem = pytest.mark.skipif(not importlib.util.find_spec("gem"), reason="needs Python 3.11")
@@ -89,7 +89,7 @@ def test_a_sample_of_the_sweep(suite, task):
 
 def test_a_seed_decides_a_question_in_any_process(capsys):
     script = (
-        "from ppo_gym.envs.games.reasoning import ReasoningGym\n"
+        "from ppo_gym.envs.suites.reasoning import ReasoningGym\n"
         "for task in 'isomorphic_strings', 'ransom_note', 'polynomial_multiplication':\n"
         "    env = ReasoningGym(task, True)\n"
         "    print(ascii([env.start(None, seed) for seed in range(3)]))"

@@ -23,7 +23,7 @@ from helpers import (
     vector,
 )
 from ppo_gym import InputError
-from ppo_gym.algorithm import gae
+from ppo_gym.algorithm.advantages import gae
 from ppo_gym.envs import TextEnv, TextVectorEnv
 
 

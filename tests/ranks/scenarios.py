@@ -12,8 +12,8 @@ import gymnasium as gym
 import torch
 
 from helpers import B, make_ppo, mlp_for, share_of_a, text_envs, tiny_agent, weights_of
-from ppo_gym.algorithm import clipped_loss
-from ppo_gym.compute import ranks, sharding
+from ppo_gym.algorithm.losses import clipped_loss
+from ppo_gym.distributed import ranks, sharding
 from ppo_gym.supervised import dpo, reward_model, sft
 
 SIZE = int(os.environ.get("WORLD_SIZE", 1))

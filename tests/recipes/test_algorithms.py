@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import ppo_gym
 from helpers import PROMPTS, letter_tokenizer, share_of_a, weights_of
-from ppo_gym.algorithm import PolicyBatch
-from ppo_gym.recipes.algorithms import RECIPES
+from ppo_gym.algorithm.losses import PolicyBatch
+from ppo_gym.config.recipes import RECIPES
 
 TASK = {"prompts": PROMPTS, "eval_prompts": 0, "max_new_tokens": 6, "max_prompt_tokens": 12}
 TASK |= {"precision": "fp32", "quiet": True}

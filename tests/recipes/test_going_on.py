@@ -10,7 +10,7 @@ import torch
 import ppo_gym
 from helpers import PROMPTS, make_ppo, text_envs, tiny_agent, tiny_model, weights_of
 from ppo_gym import InputError
-from ppo_gym.compute.tensors import trained_tensors
+from ppo_gym.tensors import trained_tensors
 
 QUICK = {"num_envs": 2, "num_steps": 16, "num_iterations": 2, "eval_episodes": 0, "quiet": True}
 

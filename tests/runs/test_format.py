@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import ppo_gym
 from ppo_gym.agents import LanguageAgent, MLPAgent
-from ppo_gym.algorithm import clipped_loss
 from ppo_gym.algorithm.advantages import ESTIMATORS
+from ppo_gym.algorithm.losses import clipped_loss
 from ppo_gym.cli.main import main
 from ppo_gym.runs.names import recorded_name
 

@@ -18,8 +18,9 @@ import ppo_gym
 from helpers import make_ppo, text_envs, tiny_agent
 from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import MLPAgent
-from ppo_gym.algorithm import clipped_loss, gae
-from ppo_gym.runs.parts import describe_parts
+from ppo_gym.algorithm.advantages import gae
+from ppo_gym.algorithm.losses import clipped_loss
+from ppo_gym.runs.script_parts import describe_parts
 
 OPTIONS = Namespace(weight=0.0, seed=0, run_name="")
 

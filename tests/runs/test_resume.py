@@ -15,10 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ppo_gym
 from helpers import Countdown, make_ppo, mlp_for, text_envs, tiny_agent, vector, weights_of
 from ppo_gym import InputError
-from ppo_gym.algorithm import clipped_loss
-from ppo_gym.compute.tensors import trained_tensors
+from ppo_gym.algorithm.losses import clipped_loss
 from ppo_gym.errors import InputWarning
 from ppo_gym.runs import storage
+from ppo_gym.tensors import trained_tensors
 
 SETTINGS = {"num_iterations": 4, "kl_coef": 0.1, "adaptive_kl": 0.01, "learning_rate": 1e-2}
 

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from helpers import CHAT_TEMPLATE, chat_tokenizer, tiny_model
 from ppo_gym import InputError
+from ppo_gym.config.stages import SETTINGS
 from ppo_gym.supervised import dpo, sft
 from ppo_gym.supervised.examples import read_examples
-from ppo_gym.supervised.settings import SETTINGS
 
 QUICK = {"eval_data": 0, "precision": "fp32", "quiet": True}
 CHAT = [

@@ -5,9 +5,9 @@ from datasets import Dataset
 
 from helpers import byte_tokenizer, chat_tokenizer
 from ppo_gym import InputError
-from ppo_gym.data.chat import Chat
+from ppo_gym.data.chat.encoder import Chat
 from ppo_gym.data.rows import read_rows
-from ppo_gym.supervised.encoding import JudgeEncoder, PolicyEncoder
+from ppo_gym.supervised.encoding import PolicyEncoder, RewardModelEncoder
 
 
 def turns(*texts, first="user"):
@@ -235,6 +235,6 @@ def test_a_long_result_of_a_tool_is_cut_before_the_question():
 def test_a_reward_model_reads_both_replies_after_the_same_prompt():
     tokenizer = chat_tokenizer()
     [row] = read_rows([{"prompt": "123456789", "chosen": "yyyy", "rejected": "n"}], "pairs")
-    example = JudgeEncoder(tokenizer, None, 18)(row)
+    example = RewardModelEncoder(tokenizer, None, 18)(row)
     texts = [tokenizer.decode(tokens.ids) for tokens in example.sequences]
     assert texts == [f"<bos><turn>u:789<over>\n<turn>a:{x}<over>\n" for x in ("yyyy", "n")]

@@ -15,10 +15,10 @@ from helpers import END, A, B, C, letter_tokenizer, observe, tiny_config, weight
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.cli.main import main
+from ppo_gym.config.stages import SETTINGS
 from ppo_gym.envs import ClassifierReward
 from ppo_gym.supervised import bradley_terry_loss, dpo, dpo_loss, reward_model, sft
-from ppo_gym.supervised.loop import Loop
-from ppo_gym.supervised.settings import SETTINGS
+from ppo_gym.supervised.trainer import Loop
 
 QUICK = {"learning_rate": 1e-2, "batch_size": 8, "quiet": True}
 EXACT = QUICK | {"precision": "fp32"}  # auto is bf16 on some CPUs

@@ -19,7 +19,7 @@ from helpers import (
     vector,
 )
 from ppo_gym import InputError
-from ppo_gym.algorithm.buffer import Episode
+from ppo_gym.rollout.buffer import Episode
 from ppo_gym.training.replies import reply_metrics
 
 

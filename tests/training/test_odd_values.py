@@ -10,10 +10,11 @@ import torch
 
 from helpers import Countdown, make_ppo, vector
 from ppo_gym import InputError
-from ppo_gym.algorithm import grpo, kl_loss
-from ppo_gym.algorithm.buffer import Episode
+from ppo_gym.algorithm.advantages import grpo
+from ppo_gym.algorithm.losses import kl_loss
 from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.cli.main import main
+from ppo_gym.rollout.buffer import Episode
 
 
 class Telling(Countdown):

@@ -21,7 +21,7 @@ from statistics import median
 
 import torch
 
-from ppo_gym.compute.devices import has_fast_bf16
+from ppo_gym.distributed.devices import has_fast_bf16
 
 HERE = Path(__file__).parent
 CORES = torch.get_num_threads()

@@ -18,7 +18,7 @@ POLICY = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPENINGS = (
-    (Path(__file__).parents[3] / "envs/data/review_openings.txt").read_text("utf-8").splitlines()
+    (Path(__file__).parents[3] / "envs/text/review_openings.txt").read_text("utf-8").splitlines()
 )
 QUESTIONS = [
     [{"role": "user", "content": question}]

@@ -1,0 +1,90 @@
+"""The decoder for sampling: a row that finishes, starts or gets an answer costs the others nothing.
+
+The observation is the truth. A row is fed whatever its slot in the cache does not hold already.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_gym.agents.language.activation_cache import ActivationCache
+from ppo_gym.agents.language.attention import Attend
+from ppo_gym.agents.language.packing import Packing, common_length
+from ppo_gym.agents.language.sampling.kv_cache import Decoding, Prefilling, Slots
+from ppo_gym.tensors import take, to_device
+
+Forward = Callable[[Tensor, Tensor, Attend], tuple[Tensor, Tensor | None]]
+"""From packed ids and positions to the trunk's output and, if it is wanted, the frozen blocks'."""
+
+_PREFILL_TOKENS = 4096  # in a pass, over all rows
+
+
+class Engine:
+    def __init__(
+        self, forward: Forward, device: torch.device, activations: ActivationCache | None = None
+    ) -> None:
+        self._forward, self._device, self._activations = forward, device, activations
+        self._cache = Slots(device)
+        self._slot: dict[int, int] = {}  # by env
+        self._held: dict[int, np.ndarray] = {}  # by env: the tokens in its slot
+
+    def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
+        wanted, known = dict(zip(env_ids, sequences, strict=True)), {}
+        for env, tokens in wanted.items():
+            self._slot.setdefault(env, len(self._slot))
+            known[env] = common_length(self._held.pop(env, tokens[:0]), tokens[:-1])
+        self._cache.reserve(len(self._slot), max(map(len, sequences)))
+
+        outputs: dict[int, Tensor] = {}
+        one_short = {env: x for env, x in wanted.items() if known[env] == len(x) - 1}
+        behind = {env: x for env, x in wanted.items() if env not in one_short}
+        while behind:
+            width = max(1, _PREFILL_TOKENS // len(behind))
+            chunks = {env: tokens[: known[env] + width] for env, tokens in behind.items()}
+            outputs |= self._prefill(chunks, [known[env] for env in chunks])
+            known |= {env: len(tokens) for env, tokens in chunks.items()}
+            behind = {env: x for env, x in behind.items() if known[env] < len(x)}
+        if one_short:
+            outputs |= self._decode(one_short)
+        return torch.stack([outputs[env] for env in env_ids])
+
+    def _prefill(self, wanted: dict[int, np.ndarray], known: list[int]) -> dict[int, Tensor]:
+        packing = Packing(list(wanted.values()), known)
+        attend = Prefilling(self._cache, packing, np.array([self._slot[env] for env in wanted]))
+        return self._feed(wanted, packing.ids, packing.positions, attend, packing.index)
+
+    def _decode(self, wanted: dict[int, np.ndarray]) -> dict[int, Tensor]:
+        self._bring_to_front(wanted)
+        wanted = {env: wanted[env] for env in sorted(wanted, key=self._slot.__getitem__)}
+        ids, positions = np.array([(x[-1], len(x) - 1) for x in wanted.values()]).T.copy()
+        index = list(np.arange(len(ids))[:, None])
+        return self._feed(wanted, ids, positions, Decoding(self._cache, positions), index)
+
+    def _bring_to_front(self, wanted: dict[int, np.ndarray]) -> None:
+        """An env that is left out keeps its keys, because it may only be waiting for an answer."""
+        slot, count = self._slot, len(wanted)
+        idle = [env for env in slot if slot[env] < count and env not in wanted]
+        for ours, theirs in zip([env for env in wanted if slot[env] >= count], idle, strict=True):
+            length = max(len(wanted[ours]), len(self._held.get(theirs, ())))
+            self._cache.swap(slot[ours], slot[theirs], length)
+            slot[ours], slot[theirs] = slot[theirs], slot[ours]
+
+    def _feed(
+        self,
+        wanted: dict[int, np.ndarray],
+        ids: np.ndarray,
+        positions: np.ndarray,
+        attend: Attend,
+        index: list[np.ndarray],
+    ) -> dict[int, Tensor]:
+        """Gives the output at each env's last token."""
+        inputs = (to_device(self._device, x).long() for x in (ids, positions))
+        hidden, frozen = self._forward(next(inputs), next(inputs), attend)
+        self._held |= wanted
+        if self._activations is not None and frozen is not None:
+            parts = take(frozen, np.concatenate(index)).split(list(map(len, index)))
+            for (env, tokens), part in zip(wanted.items(), parts, strict=True):
+                self._activations.record(env, tokens, part)
+        return dict(zip(wanted, take(hidden, np.array([x[-1] for x in index])), strict=True))

@@ -1,0 +1,1 @@
+"""Wrappers for control envs, and the families of them that work from an id alone."""

@@ -1,0 +1,114 @@
+"""A one-player game of TextArena, as a dialogue."""
+
+from typing import Any
+
+import numpy as np
+
+from ppo_gym.envs.randomness import OwnRandomness
+from ppo_gym.envs.suites import (
+    BAD_REPLY,
+    check_is_known,
+    class_names,
+    explaining_failure,
+    isolated,
+    suite,
+)
+from ppo_gym.envs.suites.split import Split, usual_share
+from ppo_gym.envs.suites.trust import check_runs_no_text
+from ppo_gym.errors import InputError, brief, in_users_code
+
+_USUAL_TURNS = 50
+_INVALID_MOVE = -1.0  # what TextArena pays for one, unless a game says otherwise
+# Not Sudoku, whose boards never come twice, and take seconds to draw.
+_PUZZLES = {
+    *("CountdownEnv", "CrosswordsEnv", "CryptarithmEnv", "FifteenPuzzleEnv", "FrozenLakeEnv"),
+    *("LightsOutEnv", "LogicPuzzleEnv", "PegJumpEnv", "RushHourEnv", "SlitherlinkEnv"),
+    *("SokobanEnv", "ThreeCardMonteEnv", "TowerOfHanoiEnv", "WordLadderEnv", "WordSearchEnv"),
+}
+
+
+class TextArena:
+    """The reward comes when the game is over. Each answer is what the game has said since."""
+
+    is_reusable = True
+
+    def __init__(
+        self,
+        task: str,
+        trust_code: bool = False,
+        held_out_share: float | None = None,
+        **env_kwargs: Any,
+    ) -> None:
+        self._library = suite("textarena", "textarena")
+        registry = self._library.envs.registration.ENV_REGISTRY
+        check_is_known(task, registry, "TextArena", "Its README")
+        self._task, self._env_kwargs = task, env_kwargs
+        self._ask(seed=0)
+        if not trust_code:
+            check_runs_no_text(task, self._env, "step")
+        turns = self._game.state.max_turns or _USUAL_TURNS
+        self.env_defaults = {"max_turns": 2 * turns + 2}  # an invalid move may be made again
+        if held_out_share is None:
+            held_out_share = usual_share(self._game, _PUZZLES)
+        self.split = Split(task, self._ask, held_out_share)
+        self.check_held_out = self.split.check
+
+    def start(self, rng: np.random.Generator, seed: int) -> str:
+        return self.split.draw(seed)
+
+    def respond(self, reply: str) -> tuple[str | None, float]:
+        with isolated(self._randomness):
+            try:
+                done, _ = self._env.step(reply)
+            except BAD_REPLY as error:
+                if in_users_code(error):
+                    raise
+                return None, _INVALID_MOVE
+            if not done:
+                return self._news(), 0.0
+            rewards, _ = self._env.close()
+        return None, rewards[0]
+
+    def _ask(self, seed: int) -> str:
+        """With a new env, because some draw their puzzle when they are made, or keep state."""
+        with explaining_failure(self._task), isolated(OwnRandomness(seed)):
+            self._env = self._game = self._library.make(self._task, **self._env_kwargs)
+        # Its wrappers repeat the whole history, which the conversation holds already.
+        while isinstance(self._game, self._library.Wrapper):
+            self._game = self._game.env
+        self._randomness = OwnRandomness(seed)
+        with explaining_failure(self._task), isolated(self._randomness):
+            self._reset(seed)
+            return self._news()
+
+    def _reset(self, seed: int) -> None:
+        try:
+            self._env.reset(num_players=1, seed=seed)
+        except (AssertionError, ValueError) as error:
+            if "player" not in str(error).lower():
+                raise
+            raise self._not_alone(brief(error)) from error
+        state = self._game.state
+        if any("Player" in x and x != "SinglePlayerState" for x in class_names(state)):
+            raise self._not_alone(f"it has a {type(state).__name__}")
+        if not isinstance(state, self._library.SinglePlayerState):
+            return
+        own = state.set_invalid_move
+
+        def set_invalid_move(reason: object = None, *rest: object, **named: object) -> None:
+            """Some games give the reward first, and would end by paying their reason."""
+            is_swapped = rest and isinstance(rest[0], str)
+            own(*(rest[0], reason) if is_swapped else (reason, *rest), **named)
+
+        state.set_invalid_move = set_invalid_move
+
+    def _not_alone(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._task} cannot be played alone ({cause}). Name a game for one player."
+        )
+
+    def _news(self) -> str:
+        own_move = self._library.ObservationType.PLAYER_ACTION
+        _, messages = self._game.get_observation()
+        # Some games log the move with their arguments out of order.
+        return "\n".join(text for sender, text, kind in messages if own_move not in (sender, kind))

@@ -1,0 +1,205 @@
+"""An environment written in text alone: it sets a task, and may answer between turns."""
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from ppo_gym.config.envs import TextSettings
+from ppo_gym.data.chat.messages import Prompt, as_messages, checked_prompt
+from ppo_gym.envs import user_code
+from ppo_gym.envs.randomness import HELD_OUT_SEEDS
+from ppo_gym.envs.text.calls import Call, Caller, Failure, then
+from ppo_gym.envs.text.episode import Response, TextEpisode
+from ppo_gym.envs.text.reward_functions import accepted_keywords, as_number
+from ppo_gym.errors import InputError, brief, excerpt, in_users_code, name_and_flag
+from ppo_gym.hooks import Hooks
+
+Answer = tuple[str | None, float]  # the text, and the reward for the reply
+
+
+class Dialogue(Protocol):
+    """One episode. The env makes a new one for each, so it may keep what it likes on `self`.
+
+    `DialogueHooks` has the optional members.
+    """
+
+    def start(self, rng: np.random.Generator) -> Prompt | Awaitable[Prompt | None] | None:
+        """The prompt. Draw from `rng` alone, so that a seed decides the episode.
+
+        It also gets those that it names of `seed` and, if there are prompts, of `prompt` and the
+        row's other columns. It may then give None, to keep the row's prompt.
+        """
+
+    def respond(self, reply: str) -> Answer | Awaitable[Answer]:
+        """An answer, or None to end the episode, and the reward for this reply. May be async."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DialogueHooks(Hooks):
+    legal_replies: Callable[[], Sequence[str] | None] | None = None
+    """Asked before each reply, which must then be one of them. None allows any."""
+    is_success: object = None
+    """True or False at the end of an episode, for the curve of the success rate."""
+    env_defaults: Mapping[str, object] = field(default_factory=dict)
+    """The `TextSettings` that suit it."""
+    is_reusable: bool = False
+    """`start` may be called again for another episode, which saves making a new one."""
+    check_held_out: Callable[[], None] | None = None
+    """For one that keeps questions for `HELD_OUT_SEEDS`: raises `InputError` if it has none."""
+
+
+DialogueSource = Callable[..., Dialogue] | str  # a class, or `file.py:Class`
+
+_ARGUMENTS = ("task", "wording", "choices", "trust_code")  # settings that a class may ask for
+
+
+class Dialogues:
+    """The `Responder` that makes a user's dialogues, calls them, and checks what they give."""
+
+    def __init__(self, source: DialogueSource, settings: TextSettings, caller: Caller) -> None:
+        make: object = source
+        if isinstance(source, str) and user_code.names_code(source):
+            make = user_code.import_named(source)
+        if not callable(make):
+            raise InputError(
+                f"dialogue must be a class with start and respond, or file.py:Class, not "
+                f"{excerpt(source)}. Each episode gets an instance of its own."
+            )
+        self.name = user_code.name_of(make, otherwise="dialogue")
+        self._make = partial(make, **self._arguments(make, settings))
+        self._caller, self._spare = caller, list[Dialogue]()
+        # A class shows its hooks. What takes arguments is made once, to refuse bad ones now.
+        is_plain = isinstance(make, type) and not self._make.keywords
+        self.hooks = DialogueHooks.of(make if is_plain else self._trial())
+        self.workers = settings.dialogue_workers
+        self._seeds: range | None = None
+
+    def held_out(self) -> "Dialogues":
+        """They ask held-out questions, if they keep any, whatever the episode's seed."""
+        if self.hooks.check_held_out is None:
+            return self
+        cast(Any, self._new()).check_held_out()
+        dialogues = copy.copy(self)
+        dialogues._seeds = HELD_OUT_SEEDS
+        return dialogues
+
+    def start(self, episode: TextEpisode) -> None:
+        seed = self._seeds[episode.seed % len(self._seeds)] if self._seeds else episode.seed
+        offered = {**episode.columns, "seed": seed}
+        if episode.columns or episode.prompt:
+            offered["prompt"] = episode.prompt
+
+        def attempt() -> object:
+            dialogue = self._spare.pop() if self._spare else self._new()
+            start = partial(dialogue.start, np.random.default_rng(episode.own_seed))
+            prompt = start(**accepted_keywords(f"{self.name}.start", start, offered))
+            return then(prompt, lambda prompt: (dialogue, prompt, _legal_replies(dialogue)))
+
+        [started] = self._caller.run([Call(self.name, attempt, "in start")], workers=1)
+        if not isinstance(started, tuple):
+            episode.has_failed = True
+            return
+        episode.responders["dialogue"], prompt, legal = started
+        if prompt is not None or not episode.prompt:
+            prompt = checked_prompt(prompt, f"What {self.name}.start gave")
+            episode.row = replace(episode.row, prompt=prompt)
+        self._restrict(episode, legal)
+
+    def answer(self, episodes: list[TextEpisode]) -> list[Response | None]:
+        def respond(dialogue: Any, reply: str) -> object:
+            return then(dialogue.respond(reply), lambda x: (x, _legal_replies(dialogue, x)))
+
+        calls = [
+            Call(
+                self.name,
+                partial(respond, episode.responders["dialogue"], episode.last_reply),
+                f"for {excerpt(episode.last_reply)}",
+                has_state=True,
+            )
+            for episode in episodes
+        ]
+        return list(map(self._checked, self._caller.run(calls, self.workers), episodes))
+
+    def finish(self, episode: TextEpisode) -> None:
+        if episode.has_failed:
+            return
+        dialogue = cast(Dialogue, episode.responders["dialogue"])
+        hooks = DialogueHooks.of(dialogue)
+        if isinstance(hooks.is_success, bool | np.bool_):
+            episode.is_success = bool(hooks.is_success)
+        if hooks.is_reusable:
+            self._spare.append(dialogue)
+
+    def _arguments(self, make: Callable[..., object], settings: TextSettings) -> dict[str, object]:
+        arguments = dict(settings.env_kwargs or {})
+        if not (arguments or settings.task or settings.wording):
+            return {}
+        names = inspect.signature(make).parameters
+        for name in _ARGUMENTS:
+            if name in arguments:
+                raise InputError(f"Give {name_and_flag(name)} by itself, and not in env_kwargs.")
+            if name in names and vars(settings)[name]:
+                arguments[name] = vars(settings)[name]
+            elif name in ("task", "wording") and vars(settings)[name]:
+                raise InputError(f"{self.name} takes no {name_and_flag(name)}. Leave it out.")
+        return arguments
+
+    def _trial(self) -> Dialogue:
+        try:
+            return self._new()
+        except InputError:
+            raise
+        except Exception as error:
+            cause = in_users_code(error) or brief(error)
+            raise InputError(
+                f"Cannot make {self.name} ({cause}). Check --task and --env-kwargs."
+            ) from error
+
+    def _new(self) -> Dialogue:
+        made = self._make()
+        # From Python 3.12, `isinstance` with the protocol would refuse a wrapper that delegates.
+        if not all(hasattr(made, method) for method in ("start", "respond")):
+            raise InputError(f"{self.name} needs the methods start(rng) and respond(reply).")
+        return cast(Dialogue, made)
+
+    def _checked(self, outcome: Any, episode: TextEpisode) -> Response:
+        if isinstance(outcome, Failure):
+            episode.has_failed = True
+            return Response([])
+        result, legal = outcome
+        match result:
+            case (None, value) if (reward := as_number(value)) is not None:
+                return Response([], reward)
+            case (str(answer), value) if (reward := as_number(value)) is not None:
+                self._restrict(episode, legal)
+                return Response(as_messages(answer, "user"), reward)
+        raise InputError(
+            f"{self.name}.respond gave {excerpt(result)} for the reply "
+            f"{excerpt(episode.last_reply)}. Return an answer (text, or None to end the episode) "
+            "and a finite number."
+        )
+
+    def _restrict(self, episode: TextEpisode, legal: Any) -> None:
+        if self.hooks.legal_replies is None:
+            return
+        is_list = isinstance(legal, list | tuple | np.ndarray)
+        if legal is not None and not (
+            is_list and len(legal) and all(isinstance(x, str) for x in legal)
+        ):
+            raise InputError(
+                f"{self.name}.legal_replies gave {excerpt(legal)}. Give a list of at least one "
+                "text, or None to allow any reply."
+            )
+        episode.legal_replies = None if legal is None else list(map(str, legal))
+
+
+def _legal_replies(dialogue: Dialogue, result: object = None) -> object:
+    """A dialogue that has ended is not asked."""
+    has_ended = isinstance(result, tuple | list) and result[:1] in ((None,), [None])
+    ask = DialogueHooks.of(dialogue).legal_replies
+    return ask() if ask and not has_ended else None

@@ -1,0 +1,112 @@
+"""One text episode at a time, as a plain `gymnasium.Env`."""
+
+import copy
+from typing import Any, SupportsInt, Unpack
+
+import gymnasium as gym
+
+from ppo_gym.config.envs import TextKeywords
+from ppo_gym.data.options import DATA_VERSION
+from ppo_gym.data.sources import DataSource
+from ppo_gym.envs.text.arguments import HeldOutSource, Sources, TokenizerSource
+from ppo_gym.envs.text.dialogue import DialogueSource
+from ppo_gym.envs.text.episode import TextEpisode
+from ppo_gym.envs.text.observations import Observation
+from ppo_gym.envs.text.rewards import RewardSources
+from ppo_gym.envs.text.task import TextTask
+from ppo_gym.envs.text.tools import FactorySource, ToolSources
+
+
+class TextEnv(gym.Env):
+    """The observation is the tokens so far, an action is one token, and the score comes last.
+
+    A reply ends on an end token, a stop string or at `max_new_tokens`. Each terminates the
+    episode (the reply was scored, so no future is left to estimate) or, in a dialogue, the turn.
+
+    Arguments, all by keyword:
+
+    - `tokenizer`: a name, a folder or a tokenizer.
+    - `prompts`: a list, a `datasets.Dataset` or a file.
+    - `reward`: a function, `file.py:function`, or a classifier as `NAME` or `NAME#LABEL`; or a
+      list or dict of those.
+    - `eval_prompts`: for `held_out()`; a share or count of `prompts`, or prompts of their own.
+    - `dialogue`: a `Dialogue` class or `file.py:Class`. With `prompts`, each one gets a row.
+    - `tools`: functions that the model may call, or their names as `file.py:function`.
+    - `environment_factory`: a class whose methods are tools, as in TRL.
+    - `render_mode`: with "ansi", `render()` gives the episode so far as text.
+    - `data_version`: to resume a stored run with the prompts that it had. Its `config.json` has
+      the number, or else it is 1.
+    - any of `TextSettings`.
+
+    The `info` of an episode's last step is a `ReplyInfo`.
+    """
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        prompts: DataSource | None = None,
+        reward: RewardSources | None = None,
+        eval_prompts: HeldOutSource | None = None,
+        dialogue: DialogueSource | None = None,
+        tools: ToolSources | None = None,
+        environment_factory: FactorySource | None = None,
+        render_mode: str | None = None,
+        data_version: int = DATA_VERSION,
+        **settings: Unpack[TextKeywords],
+    ) -> None:
+        self.render_mode = render_mode
+        sources = Sources(
+            tokenizer=tokenizer,
+            prompts=prompts,
+            reward=reward,
+            eval_prompts=eval_prompts,
+            dialogue=dialogue,
+            tools=tools,
+            environment_factory=environment_factory,
+            data_version=data_version,
+        )
+        self._task = TextTask(sources, **settings)
+        self._episode: TextEpisode | None = None
+        self.tokenizer = self._task.tokenizer
+        self.observation_space = self._task.observe.space
+        self.action_space = copy.deepcopy(self._task.action_space)
+
+    def held_out(self) -> "TextEnv":
+        """The same env on the held-out prompts."""
+        env = copy.copy(self)
+        env._task = self._task.held_out()
+        env._episode = None
+        env._np_random = None
+        env.spec = None  # it would make the training env
+        return env
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._episode = self._task.start(seed, self.np_random)
+        return self._observe(self._episode), {}
+
+    def step(self, action: SupportsInt) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        episode = self._episode
+        if episode is None or episode.done:
+            raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
+        self._task.add_token(episode, int(action))
+        if not episode.waiting:
+            return self._observe(episode), 0.0, False, False, {}
+        self._task.answer([episode])
+        if not episode.is_complete:
+            return self._observe(episode), episode.earned, False, False, self._task.turn_info()
+        [outcome] = self._task.finish([episode])
+        return self._observe(episode), outcome.reward, True, False, dict(outcome.info)
+
+    def render(self) -> str | None:
+        if not self.render_mode or self._episode is None:
+            return None
+        return self._task.render(self._episode)
+
+    def _observe(self, episode: TextEpisode) -> Observation:
+        return {key: rows[0] for key, rows in self._task.observe([episode]).items()}

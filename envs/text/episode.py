@@ -1,0 +1,144 @@
+"""One text episode: its state, and the protocol of whatever answers its replies."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypedDict
+
+from ppo_gym.data.chat.messages import Conversation, Messages, Prompt, as_messages, as_text
+from ppo_gym.data.chat.replies import Reply
+from ppo_gym.data.rows import Row
+from ppo_gym.envs.text.choices import Choices
+
+
+class ReplyInfo(TypedDict, total=False):
+    """The `info` of a text episode's last step."""
+
+    prompt: str
+    """The whole prompt, even if the model saw less. Several messages read `[role] content`."""
+    completion: str
+    """The reply, without its end token or stop string. In a dialogue of several turns, all replies
+    and answers as `[role] content`."""
+    messages: list[dict[str, Any]]
+    """With a dialogue or tools: the whole conversation, with its tool calls."""
+    answers: list[tuple[int, str]]
+    """With a dialogue or tools: what was answered, each with the number of steps before it."""
+    is_success: bool
+    """If the dialogue has one."""
+    task_score: float
+    """The return without the penalties for length."""
+    ended: bool
+    """The last reply stopped on an end token or a stop string, and not for lack of tokens."""
+    ran_out: bool
+    """The opposite, under the name that PPO knows."""
+    extra: dict[str, str]
+    """Text that rewards passed to `log_extra`, by column. Only in an env with a reward."""
+    metrics: dict[str, float]
+    """Each reward's unweighted score as `rewards/<name>`, and what rewards passed to `log_metric`
+    as `logged/<name>`. With tools, `tools/calls` and `tools/errors` too."""
+    exclude_episode: bool
+    """There, and True, if every reward gave None, or if a call failed and was skipped. The episode
+    then stays out of the update."""
+    start_id: str
+    """The same for episodes on one prompt or, in a dialogue, from one seed."""
+
+
+@dataclass(eq=False)
+class TextEpisode:
+    row: Row  # the prompt, with its system prompt and tools
+    columns: dict[str, object]  # the rest of the prompt's record
+    seed: int  # episodes of one group have the same
+    own_seed: int  # of its dialogue's generator
+    start_id: str
+    legal_replies: Sequence[str] | None = None  # for the next reply; None allows any
+
+    tokens: list[int] = field(default_factory=list)  # what the model reads, with the newest reply
+    shown: Conversation | None = None  # what the tokens before that reply render, in a template
+    limit: int = 0  # of len(tokens)
+    reply: list[int] = field(default_factory=list)  # the newest, which may be under way
+    choices: Choices | None = None  # `legal_replies`, as tokens
+    said: Reply = field(default_factory=lambda: Reply(""))  # the newest whole reply, in its parts
+    turns: Messages = field(default_factory=list)  # replies and answers
+    texts: list[str] = field(default_factory=list)  # each reply, with its reasoning left in it
+    earlier_ids: list[int] = field(default_factory=list)  # from the prompt to the newest reply
+    steps: int = 0
+    answers: list[tuple[int, str]] = field(
+        default_factory=list
+    )  # each before the step of its number
+    metrics: Counter[str] = field(default_factory=Counter)
+    responders: dict[str, object] = field(default_factory=dict)  # what each keeps for this episode
+
+    waiting: bool = False  # the reply is complete, and has not had its answer or score
+    ended: bool = False  # the newest reply stopped by itself, not for lack of tokens
+    earned: float = 0.0  # by the newest reply, before the rewards have scored the episode
+    score: float = 0.0  # of the task so far, without the penalties for length
+    is_success: bool | None = None
+    is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
+    has_failed: bool = False  # a call of its dialogue failed, so it is left out
+    done: bool = False
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.row.prompt
+
+    @property
+    def context(self) -> list[int]:
+        """What the newest reply follows."""
+        return self.tokens[: len(self.tokens) - len(self.reply)]
+
+    @property
+    def last_reply(self) -> str:
+        return self.turns[-1]["content"]
+
+    def completion(self, in_parts: bool) -> str | Messages:
+        """In the form of the prompt: the last reply as text, or all that followed as messages."""
+        if isinstance(self.prompt, str):
+            return self.last_reply if "tools" in self.responders else self.texts[-1]
+        texts = iter(self.texts)
+        return [
+            {"role": "assistant", "content": next(texts)}
+            if turn["role"] == "assistant" and not in_parts
+            else dict(turn)
+            for turn in self.turns
+        ]
+
+    def info(self) -> ReplyInfo:
+        prompt = as_messages(self.prompt, "user")
+        info = ReplyInfo(
+            prompt=transcript(prompt),
+            completion=transcript(self.turns),
+            ended=self.ended,
+            ran_out=not self.ended,
+            start_id=self.start_id,
+        )
+        if self.responders:
+            info.update({"messages": prompt + self.turns, "answers": self.answers})
+        if self.metrics:
+            info["metrics"] = dict(self.metrics)
+        if self.is_success is not None:
+            info["is_success"] = self.is_success
+        return info
+
+
+@dataclass(frozen=True)
+class Response:
+    messages: Messages  # none end the episode
+    reward: float = 0.0
+
+
+class Responder(Protocol):
+    """The other side of an episode: dialogues, or tools. Games are dialogues."""
+
+    def start(self, episode: TextEpisode) -> None:
+        """It may replace the episode's `row`, and set `legal_replies` or `has_failed`."""
+
+    def answer(self, episodes: list[TextEpisode]) -> list[Response | None]:
+        """For each one's last reply, side by side. None leaves a reply to the next responder."""
+
+    def finish(self, episode: TextEpisode) -> None: ...
+
+
+def transcript(messages: Messages) -> str:
+    if len(messages) == 1:
+        return as_text(messages[0])
+    return "\n".join(f"[{message['role']}] {as_text(message)}" for message in messages)

@@ -1,0 +1,186 @@
+"""One Adam step with a clipped gradient, or none if the gradient is not finite."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+from torch.optim.adam import adam
+
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.sharding import is_dtensor, local_shard
+from ppo_gym.errors import InputError
+
+_ROWS_AT_ONCE = 4096  # of a sparse gradient
+
+
+class _State(NamedTuple):
+    weight: Tensor
+    gradient: Tensor
+    mean: Tensor
+    square: Tensor
+    step: Tensor
+
+
+class Optimizer:
+    """Calls torch's functional Adam. The class `torch.optim.Adam` takes seconds to import its
+    compiler, and on a small network its bookkeeping takes longer than its arithmetic."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        max_grad_norm: float,
+        epsilon: float = 1e-5,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
+        if not self.weights:
+            raise InputError(f"{type(module).__name__} has no weights to train. Unfreeze some.")
+        self.steps = 0
+        self._flat = torch.empty(0)
+        self._flat_groups: dict[tuple[float, float], list[_State]] = {}
+        self._max_grad_norm, self.epsilon = max_grad_norm, epsilon
+        # For each weight: what its learning rate is multiplied by, and its decay.
+        self._options = {
+            name: (1.0, weight_decay * (w.ndim > 1)) for name, w in self.weights.items()
+        }
+        self._moments = {
+            name: (torch.zeros_like(w), torch.zeros_like(w), torch.zeros((), device=w.device))
+            for name, w in self.weights.items()
+        }
+
+    def scale_rate(self, weights: Collection[Tensor], factor: float) -> None:
+        chosen = set(map(id, weights))
+        for name, weight in self.weights.items():
+            if id(weight) in chosen:
+                self._options[name] = factor, self._options[name][1]
+
+    @torch.no_grad()
+    def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
+        """Use up the gradients, summed over the ranks, of all weights or `only` some. Gives their
+        norm before clipping."""
+        chosen = set(map(id, self.weights.values() if only is None else only))
+        own = [name for name, w in self.weights.items() if w.grad is not None and id(w) in chosen]
+        # One rank's steps may not reach every weight that another's do.
+        names = dict.fromkeys(ranks.all_gather_list(own))
+        states = [
+            _State(self.weights[name], _gradient(self.weights[name]), *self._moments[name])
+            for name in names
+        ]
+        self.zero_grad()
+        is_sharded = is_dtensor(states[0].weight)
+        if is_sharded:
+            states = [_State(*map(local_shard, state)) for state in states]
+        norm = _sum_over_ranks([state.gradient for state in states], is_sharded)
+        if math.isfinite(norm):
+            self.steps += 1
+            alike = defaultdict(list)
+            for name, state in zip(names, states, strict=True):
+                alike[self._options[name]].append(state)
+            excess = (norm + 1e-6) / self._max_grad_norm
+            for (factor, decay), some in alike.items():
+                for group in _dense_groups(some):
+                    self._adam(group, factor * learning_rate, decay, excess)
+        return norm
+
+    def flat_gradients(self) -> list[Tensor]:
+        """One for each weight, all in one piece of memory. `step_flat` reads them."""
+        weights = list(self.weights.values())
+        self._flat = weights[0].new_zeros(sum(weight.numel() for weight in weights))
+        parts = self._flat.split([weight.numel() for weight in weights])
+        views = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+        self._flat_groups = defaultdict(list)
+        for (name, weight), view in zip(self.weights.items(), views, strict=True):
+            state = _State(weight.detach(), view, *self._moments[name])
+            self._flat_groups[self._options[name]].append(state)
+        return views
+
+    def step_flat(self, learning_rate: float) -> float:
+        """`step`, for one process whose gradients are in `flat_gradients`."""
+        norm = float(torch.linalg.vector_norm(self._flat))
+        if math.isfinite(norm):
+            self.steps += 1
+            if (excess := (norm + 1e-6) / self._max_grad_norm) > 1:
+                self._flat /= excess
+            for (factor, decay), group in self._flat_groups.items():
+                self._adam(group, factor * learning_rate, decay, 1)
+        return norm
+
+    def zero_grad(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state, by name. Filling these in place restores it."""
+        return {
+            f"{name}.{kind}": tensor
+            for name, moments in self._moments.items()
+            for kind, tensor in zip(("mean", "square", "count"), moments, strict=True)
+        }
+
+    def _adam(self, group: list[_State], learning_rate: float, decay: float, excess: float) -> None:
+        weights, gradients, means, squares, steps = map(list, zip(*group, strict=True))
+        if excess > 1 and gradients[0].is_mps:  # where some versions of torch ignore grad_scale
+            gradients, excess = [gradient / excess for gradient in gradients], 1
+        adam(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,  # which clips
+            lr=learning_rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=self.epsilon,
+            weight_decay=decay,
+            decoupled_weight_decay=decay > 0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def _gradient(weight: Tensor) -> Tensor:
+    gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    if not gradient.is_sparse:
+        return gradient
+    if gradient.is_cpu and ranks.world_size() == 1:
+        return gradient.coalesce()
+    return gradient.to_dense()
+
+
+def _dense_groups(states: list[_State]) -> Iterator[list[_State]]:
+    """All dense gradients at once. A sparse one comes in slices, and never as a table of zeros."""
+    if dense := [state for state in states if not state.gradient.is_sparse]:
+        yield dense
+    for weight, gradient, mean, square, step in states:
+        if not gradient.is_sparse:
+            continue
+        for start in range(0, len(weight), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            part = gradient.narrow_copy(0, start, len(weight[rows])).to_dense()
+            # Adam counts a step at each call, and the slices together are one.
+            yield [_State(weight[rows], part, mean[rows], square[rows], step.clone())]
+        step += 1
+
+
+def _sum_over_ranks(gradients: list[Tensor], is_sharded: bool) -> float:
+    """In place. Gives the norm of the sum, which is the update's one wait for the device."""
+    if is_sharded:
+        for gradient in gradients:
+            gradient *= ranks.world_size()  # FSDP2 has left the mean
+    else:
+        ranks.all_reduce_sum(gradients)
+    norm = float(get_total_norm([x.values() if x.is_sparse else x for x in gradients]))
+    return math.hypot(*ranks.all_gather(norm)) if is_sharded else norm
+
+
+def rate_factor(schedule: str, progress: float, iteration: int, warmup_iterations: int) -> float:
+    """The share of the learning rate for an iteration that starts at `progress` of the budget."""
+    falling = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return falling.get(schedule, 1) * min(1, (iteration + 1) / max(1, warmup_iterations))

@@ -1,0 +1,115 @@
+"""Gets replies from a language agent by playing a text env, so that they come as in training."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ppo_gym import envs
+from ppo_gym.algorithm.agent import Agent, observation_device
+from ppo_gym.config.fields import Values, checked
+from ppo_gym.data.chat.messages import (
+    Messages,
+    Prompt,
+    checked_prompt,
+)
+from ppo_gym.errors import InputError
+from ppo_gym.rollout.stores import as_batch
+from ppo_gym.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ppo_gym.envs.text.env import TextEnv
+
+_KEPT = (
+    *("chat_template", "chat_template_kwargs", "system_prompt", "max_new_tokens"),
+    *("stop_strings", "keep_special_tokens", "response_template", "max_turns", "call_timeout"),
+)
+_LONGEST_PROMPT = 8192
+
+
+class Speaker:
+    """`settings` are a text env's. `missing_tools` says why the run's are not among them."""
+
+    def __init__(self, agent: Any, settings: Values, missing_tools: str | None = None) -> None:
+        self.agent, self._settings, self._missing_tools = agent, settings, missing_tools
+        self._prompt: Prompt = ""
+        self._made: tuple[object, TextEnv] | None = None
+
+    @classmethod
+    def of_run(cls, agent: Agent | None, folder: RunFolder, trust_code: bool) -> "Speaker":
+        env = folder.config["env"]
+        recorded, missing = env["settings"], None
+        settings = {name: recorded[name] for name in _KEPT if name in recorded}
+        settings["end_tokens"] = [x for x in recorded["end_tokens"] if x < env["action_space"]["n"]]
+        settings["choices"] = recorded.get("choices", ())
+        if recorded.get("tools"):
+            if env["kwargs"].get("environment_factory"):
+                missing = (
+                    f"The tools of {folder.path} belong to an environment, which needs a row of "
+                    "the task. Use ppo-gym eval --replies, or pass generate(tools=[...])."
+                )
+            elif not env["rebuildable"]:
+                missing = f"The tools of {folder.path} are from a script. Pass them as tools=[...]."
+            elif not trust_code:
+                missing = f"{folder.path} has tools, which are code. To run them, add --trust-code."
+            else:
+                settings["tools"] = env["kwargs"].get("tools", ())
+        return cls(agent, settings, missing)
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(
+            self.agent.tokenizer.chat_template and self._settings.get("chat_template", True)
+        )
+
+    @torch.no_grad()
+    def turns(
+        self,
+        prompt: Prompt,
+        deterministic: bool,
+        max_new_tokens: int | None,
+        tools: Sequence[Callable[..., object]] | None = None,
+    ) -> Messages:
+        """All that follows the prompt: any calls and their results, and last the reply."""
+        checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
+        self._prompt = checked_prompt(prompt, "The prompt")
+        env, cache = self._env(max_new_tokens, tools), dict[str, Any]()
+        observation, info = env.reset()
+        terminated = False
+        while not terminated:
+            batch = as_batch(observation, observation_device(self.agent))
+            actions, *_ = self.agent.act(batch, np.zeros(1, int), cache, deterministic)
+            observation, _, terminated, _, info = env.step(int(actions[0]))
+        return info["messages"][1 if isinstance(self._prompt, str) else len(self._prompt) :]
+
+    def check_tools(self) -> None:
+        if self._missing_tools:
+            raise InputError(self._missing_tools)
+
+    # It is its env's dialogue: one that asks, and has no answer.
+    def start(self, rng: np.random.Generator) -> Prompt:
+        return self._prompt
+
+    def respond(self, reply: str) -> tuple[None, float]:
+        return None, 0.0
+
+    def _env(
+        self, max_new_tokens: int | None, tools: Sequence[Callable[..., object]] | None
+    ) -> "TextEnv":
+        from ppo_gym.models.pretrained import context_beside  # a control run never imports it
+
+        if tools is None:
+            self.check_tools()
+        if self._made is None or self._made[0] != (max_new_tokens, tools):
+            settings, tokenizer = dict(self._settings), self.agent.tokenizer
+            settings |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
+            settings |= {"tools": tools} if tools else {}
+            if not settings.get("tools"):
+                settings |= {"max_turns": 1, "response_template": None}
+            context = context_beside(tokenizer)
+            room = max(context - settings["max_new_tokens"], context // 2)
+            settings["max_prompt_tokens"] = min(room, _LONGEST_PROMPT)
+            env = envs.TextEnv(tokenizer=tokenizer, dialogue=lambda: self, **settings)
+            self._made = (max_new_tokens, tools), env
+        return self._made[1]

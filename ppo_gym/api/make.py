@@ -1,0 +1,111 @@
+"""`ppo_gym.make`: what `ppo-gym train` sets up, from a script."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import overload
+
+from ppo_gym import limits
+from ppo_gym.api.build import build, preview
+from ppo_gym.api.jobs import run_jobs
+from ppo_gym.config.fields import Values
+from ppo_gym.config.spec import RunSettings, gather_settings
+from ppo_gym.envs.factory import closing_envs, find_spec
+from ppo_gym.errors import InputError
+from ppo_gym.ppo import PPO
+from ppo_gym.runs.paths import check_free
+from ppo_gym.training.callbacks import Callback
+from ppo_gym.training.ppo_run import Result
+from ppo_gym.training.report import Report
+from ppo_gym.training.trackers import create_mlflow_store
+from ppo_gym.writing import user_path
+
+Location = str | os.PathLike
+
+
+class SeedRuns:
+    """A run for each seed. Each is built when its turn comes, so one model is in memory a job."""
+
+    def __init__(self, given: Values) -> None:
+        run = RunSettings(**RunSettings.among(given))
+        if run.env_id is None:
+            raise InputError("Name an env, such as CartPole-v1. See ppo-gym train --help.")
+        if not run.seed:
+            raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
+        limits.SEEDS.check(len(run.seed), "seed (--seed) has at least", "Give fewer.")
+        spec, self._jobs = find_spec(run.env_id), run.jobs
+        self._specs = [] if ":" in run.env_id else [spec]  # each job imports the others itself
+        self._run_dir = given.get("run_dir")
+        self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
+        if len(self.settings) > 1 and self._run_dir is not None:
+            for settings in self.settings:
+                settings["run_dir"] = Path(self._run_dir, f"seed{settings['seed']}")
+
+    def train(
+        self,
+        resume: bool = False,
+        *,
+        callbacks: Sequence[Callback[Report]] = (),
+        allow_changes: bool = False,
+    ) -> list[Result]:
+        """`PPO.train` for each seed. With `jobs`, each process calls its own copy of a callback."""
+        if self.settings[0].get("preview"):
+            print(preview(self.settings[0]))
+            return []
+        if self._run_dir is not None and len(self.settings) > 1:
+            check_free(user_path(self._run_dir))
+        if self._run_dir is not None and not resume:
+            for settings in self.settings:
+                check_free(user_path(settings["run_dir"]))
+        options: Values = {"resume": resume, "callbacks": callbacks, "allow_changes": allow_changes}
+        options = {name: value for name, value in options.items() if value}
+        if self._jobs > 1 and "mlflow" in self.settings[0].get("log_to", ()):
+            create_mlflow_store()
+        jobs = {f"seed {x['seed']}": partial(_train, x, options) for x in self.settings}
+        return run_jobs(jobs, self._jobs, self._specs)
+
+
+@overload
+def make(
+    env_id: str | None = None,
+    *,
+    config: Location | None = None,
+    seed: int | None = None,
+    **settings: object,
+) -> PPO: ...
+@overload
+def make(
+    env_id: str | None = None,
+    *,
+    config: Location | None = None,
+    seed: Sequence[int],
+    **settings: object,
+) -> SeedRuns: ...
+def make(
+    env_id: str | None = None,
+    *,
+    config: Location | None = None,
+    seed: int | Sequence[int] | None = None,
+    **settings: object,
+) -> PPO | SeedRuns:
+    """The `PPO` that `ppo-gym train ENV_ID` would train, with its preset, agent and held-out envs.
+
+    Every flag is a keyword, with underscores: `total_timesteps`, `run_dir`, `num_envs`,
+    `learning_rate`, `init_from`, and for text `model`, `prompts` and `reward`. `config` is a TOML
+    or YAML file of more, which keywords override. Given several seeds, the result has just
+    `train()`, which trains a run for each, `jobs` at a time, and gives their results.
+    """
+    if "callbacks" in settings:
+        raise InputError("Callbacks go to train: make(...).train(callbacks=[...]).")
+    named = {"env_id": env_id, "config": config, "seed": seed}
+    runs = SeedRuns(gather_settings({k: x for k, x in named.items() if x is not None} | settings))
+    if len(runs.settings) > 1 or isinstance(seed, Sequence) or runs.settings[0].get("preview"):
+        return runs
+    return build(runs.settings[0])
+
+
+def _train(given: Values, options: Values) -> Result:
+    ppo = build(given)
+    with closing_envs(ppo.envs, ppo.eval_envs):
+        return ppo.train(**options)

@@ -1,1 +1,0 @@
-"""Where the arithmetic runs: devices, ranks, sharding, batches, statistics and the optimiser."""

@@ -1,0 +1,1 @@
+"""Every setting of a run, declared once. Nothing here imports torch, so `--help` is quick."""

@@ -1,0 +1,117 @@
+"""The stages' settings, free of torch so that the command line can read them quickly."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ppo_gym import limits
+from ppo_gym.config.fields import Settings, setting
+from ppo_gym.config.ppo import LoggerName
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSettings(Settings):
+    """How to train."""
+
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. The run records the commit either way."""
+    prompt_column: str | None = None
+    """The column that holds the prompts, if it has none of the usual names."""
+    encoding: str | None = None
+    """Of the data's text files, such as cp1251 or shift_jis. None detects it."""
+    chat_template_kwargs: dict | None = None
+    """Keywords for the chat template, as in enable_thinking=false."""
+
+    epochs: int = setting(1, at_least=1)
+    """Passes over the data."""
+    batch_size: int = setting(16, at_least=1)
+    """Rows in an optimiser step, over all ranks."""
+    micro_batch_size: int = setting(8, at_least=1)
+    """Most rows in memory at once. Changes no gradient."""
+    learning_rate: float | None = setting(None, above=0)
+    """Adam's largest step size: it rises over a twentieth of the run, then falls to 0. None
+    takes 5e-5, or 1e-5 for DPO, and six times that for LoRA or top blocks."""
+    max_grad_norm: float = setting(1.0, above=0)
+    """A gradient longer than this is scaled down to it."""
+    max_tokens: int = setting(1024, at_least=2)
+    """A longer row, or one longer than the model reads, loses its oldest turns, then the beginning
+    of its prompt, and then its end."""
+    train_blocks: int | Literal["all"] = setting("all", at_least=1)
+    """Train only this many transformer blocks, from the top, or all weights."""
+
+    eval_every: int | None = setting(None, at_least=1)
+    """Steps between evaluations, besides the last."""
+    checkpoint_every: int | None = setting(None, at_least=1)
+    """Steps between checkpoints. None: each quarter of the run, or ten minutes if sooner."""
+    keep_checkpoints: int = setting(3, at_least=1)
+    """How many of the newest to keep, besides the best by evaluation."""
+    seed: int = setting(1, at_least=0, below=2**63)
+    """Fixes the order of the rows, and any new weights."""
+    device: str = "auto"
+    """A torch device. auto takes CUDA, then MPS, then the CPU."""
+    shard: bool = False
+    """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
+    log_to: tuple[LoggerName, ...] = ()
+    """Where the curves go besides TensorBoard: csv, wandb or mlflow."""
+    quiet: bool = False
+    """Print no progress bar and no summary."""
+    fast_paths: bool = True
+    """Use faster layers and passes that compute the same. Off, the model runs as it was loaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings(StageSettings):
+    """How to train."""
+
+    chat_template: bool = True
+    """Put a prompt and its completion in the tokenizer's chat template, if it has one."""
+    lora_rank: int | None = setting(None, at_least=1, at_most=limits.LORA_RANK.most)
+    """Train LoRA adapters of this rank, and merge them in at the end."""
+    frozen_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights that LoRA or train_blocks leaves frozen. bf16 halves their memory."""
+    gradient_checkpointing: bool = False
+    """Compute each block again in the backward pass: less memory, more time."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the trunk's arithmetic."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTSettings(PolicySettings):
+    """How to train."""
+
+    completion_column: str | None = None
+    """The column that holds what is learned, if it has none of the usual names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairSettings(StageSettings):
+    """How to train."""
+
+    chosen_column: str | None = None
+    """The column of the better replies, if it has none of the usual names."""
+    rejected_column: str | None = None
+    """The column of the worse replies, likewise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOSettings(PolicySettings, PairSettings):
+    """How to train."""
+
+    beta: float = setting(0.1, above=0)
+    """The weight of the KL penalty that DPO stands for. Higher stays nearer the starting model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardModelSettings(PairSettings):
+    """How to train."""
+
+    center_coef: float = setting(0.01, at_least=0)
+    """Weight of the penalty on (chosen score + rejected score)^2, which holds scores near 0."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic. auto takes fp32, in which the finished model will score."""
+
+
+SETTINGS: dict[str, type[StageSettings]] = {
+    "sft": SFTSettings,
+    "reward-model": RewardModelSettings,
+    "dpo": DPOSettings,
+}

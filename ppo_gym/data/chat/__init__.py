@@ -1,0 +1,1 @@
+"""Chats as tokens: templates, reasoning and tool calls."""

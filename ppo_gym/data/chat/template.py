@@ -1,0 +1,219 @@
+"""Renders a chat template so that nothing is lost. What a template can do is found by trying it."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+from transformers import PreTrainedTokenizerBase
+
+from ppo_gym.data.chat import plain_tools
+from ppo_gym.data.chat.messages import Conversation, Message, Messages, to_json
+from ppo_gym.data.chat.tokens import SEAM
+from ppo_gym.errors import InputError, brief
+
+# Marks that stand for text, to see where a template puts it.
+ASKED, REPLIED, MARK = "xASKEDx", "xREPLIEDx", "xMARKx"
+_NAME = "xNAMEx"
+QUESTION: Message = {"role": "user", "content": ASKED}
+REPLY: Message = {"role": "assistant", "content": REPLIED}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": _NAME, "arguments": {"x": REPLIED}}}],
+}
+RESULT: Message = {"role": "tool", "name": _NAME, "content": MARK}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "An x."}}}
+TOOL = {
+    "type": "function",
+    "function": {"name": _NAME, "description": "xTOOLx", "parameters": _PARAMETERS},
+}
+# Mistral's templates want nine letters or digits. Kimi's have the tool's name nowhere else.
+_ID_FORMATS = (None, "call{number:05d}", "functions.{name}:{index}")
+
+
+class TemplateError(InputError):
+    """The template cannot show a conversation. Whoever knows its place in the data adds that."""
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    """What a template demands of tool calls, beyond what transformers documents."""
+
+    id_format: str | None
+    arguments_as_text: bool
+
+
+class Template:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object]) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self.name = f'The chat template of "{tokenizer.name_or_path or "the tokenizer"}"'
+        self.source = str(tokenizer.chat_template)
+        self._roles = {"user": True, "assistant": True}  # whether each is shown
+        for self._wants_tools, self._wants_parts in itertools.product((False, True), repeat=2):
+            if self._shows_a_chat():
+                return
+        self._wants_tools = self._wants_parts = False
+        self._apply(Conversation([QUESTION, REPLY, QUESTION]))  # it may say why
+        raise TemplateError(
+            f"{self.name} does not show what a user and an assistant say. Give the tokenizer "
+            "another template, or pass --no-chat-template."
+        )
+
+    def render(self, chat: Conversation, *, cue: bool = False, prefill: bool = False) -> str:
+        """With `cue`, it ends where a reply begins. With `prefill`, the last message goes on."""
+        roles = {message["role"] for message in chat.messages}
+        if chat.tools or "tool" in roles or any("tool_calls" in x for x in chat.messages):
+            chat = self._with_tools(chat)
+        for role in sorted(roles - {"tool"}):
+            chat = self._with_role(chat, role)
+        return self._apply(chat, add_generation_prompt=cue, continue_final_message=prefill)
+
+    def try_render(self, chat: Conversation, *, cue: bool = False) -> str:
+        """Empty if it refuses the chat."""
+        try:
+            return self.render(chat, cue=cue)
+        except TemplateError:
+            return ""
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether it has a format of its own for tool calls."""
+        return self._call_form is not None
+
+    def _with_role(self, chat: Conversation, role: str) -> Conversation:
+        """Many templates skip a role that they do not know, and say nothing."""
+        if role not in self._roles:
+            first = next(i for i, message in enumerate(chat.messages) if message["role"] == role)
+            messages = [QUESTION, {"role": role, "content": MARK}]
+            if first == 0:
+                messages.reverse()
+            self._roles[role] = self._shows(Conversation(messages), MARK)
+        if role == "system":
+            self._check_later_system_messages(chat)
+        if self._roles[role]:
+            return chat
+        if role == "developer":
+            messages = [x | {"role": "system"} if x["role"] == role else x for x in chat.messages]
+            return self._with_role(chat.with_messages(messages), "system")
+        raise TemplateError(
+            f'{self.name} refuses or leaves out messages with the role "{role}". Move their text '
+            "into the user's, or name another model."
+        )
+
+    def _check_later_system_messages(self, chat: Conversation) -> None:
+        if any(x["role"] == "system" for x in chat.messages[1:]) and not self._shows_later_system:
+            raise TemplateError(
+                f"{self.name} shows a system message only at the start. Move the later ones there."
+            )
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        system = {"role": "system", "content": MARK}
+        first = {"role": "system", "content": "xFIRSTx"}
+        chat = Conversation([first, QUESTION, REPLY, system, QUESTION])
+        return self._shows(chat, MARK) and self._shows(chat, "xFIRSTx")
+
+    def _with_tools(self, chat: Conversation) -> Conversation:
+        """Each of tools, calls and results is in the template's own format, or else plain."""
+        if not self.has_calls and "tool_calls" in self.source:
+            self._check_drops_calls()
+        messages = self._with_calls(chat.messages, self._call_form)
+        if not self._shows_results:
+            messages = plain_tools.with_results_as_text(messages)
+        if not chat.tools or self._shows_tools:
+            return chat.with_messages(messages)
+        system = {"role": "system", "content": MARK}
+        role = "system" if self._shows(Conversation([system, QUESTION]), MARK) else "user"
+        messages = plain_tools.with_tools(messages, chat.tools, role, not self.has_calls)
+        return replace(chat, messages=messages, tools=None)
+
+    def _check_drops_calls(self) -> None:
+        """One that fails on a call has a format of its own, and the model would not know ours."""
+        messages = self._with_calls([QUESTION, CALL, RESULT], _CallForm(_ID_FORMATS[1], False))
+        try:
+            self._apply(Conversation(messages, [TOOL]))
+        except TemplateError as error:
+            raise TemplateError(
+                f"{self.name} has a format for tool calls, and fails to render one "
+                f"({brief(error.__cause__ or error)}). Give the tokenizer a mended template."
+            ) from error
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return self._shows(Conversation([QUESTION], [TOOL]), "xTOOLx")
+
+    @cached_property
+    def _call_form(self) -> _CallForm | None:
+        forms = [_CallForm(ids, as_text) for as_text in (False, True) for ids in _ID_FORMATS]
+        shown = [form for form in forms if self._shows_call(form, [])]
+        # Some want more of a call once it is in the past.
+        answered = (form for form in shown if self._shows_call(form, [RESULT, REPLY]))
+        return next(answered, shown[0] if shown else None)
+
+    def _shows_call(self, form: _CallForm, later: Messages) -> bool:
+        messages = self._with_calls([QUESTION, CALL, *later], form)
+        try:
+            text = self._apply(Conversation(messages, [TOOL])).partition(ASKED)[2]
+        except TemplateError:
+            return False
+        return REPLIED in text and _NAME in text
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        messages = self._with_calls([QUESTION, CALL, RESULT], self._call_form)
+        return self._shows(Conversation(messages, [TOOL]), MARK)
+
+    def _with_calls(self, messages: Messages, form: _CallForm | None) -> Messages:
+        if form is None:
+            return [plain_tools.with_calls_as_text(message) for message in messages]
+        numbers, changed = itertools.count(1), []
+        unanswered: list[Message] = []
+        for message in messages:
+            if "tool_calls" in message:
+                unanswered = [_in_form(x, form, next(numbers)) for x in message["tool_calls"]]
+                message = message | {"tool_calls": list(unanswered)}
+            elif message["role"] == "tool" and unanswered:
+                call = unanswered.pop(0)
+                if form.id_format:
+                    message = {"tool_call_id": call["id"]} | message
+                if "tool_call_id" not in message:
+                    message = {"name": call["function"]["name"]} | message
+            changed.append(message)
+        return changed
+
+    def _shows_a_chat(self) -> bool:
+        chat = Conversation([QUESTION, REPLY, {"role": "user", "content": MARK}])
+        return all(self._shows(chat, mark) for mark in (ASKED, REPLIED, MARK))
+
+    def _shows(self, chat: Conversation, mark: str) -> bool:
+        try:
+            return mark in self._apply(chat)
+        except TemplateError:
+            return False
+
+    def _apply(self, chat: Conversation, **flags: bool) -> str:
+        messages = chat.messages
+        if self._wants_parts:
+            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+        tools = chat.tools or ([] if self._wants_tools else None)
+        keywords: dict[str, Any] = {**self._options, **chat.options, **flags, "tools": tools}
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **keywords)
+        except Exception as error:  # a template can raise any kind of error
+            raise TemplateError(
+                f"{self.name} refuses the conversation ({brief(error)}). Change its roles, or "
+                "leave out the system prompt."
+            ) from error
+        return cast(str, text).replace(ascii(SEAM)[1:-1], SEAM)  # as JSON may have written it
+
+
+def _in_form(call: Message, form: _CallForm, number: int) -> Message:
+    if form.id_format:
+        own = form.id_format.format(number=number, index=number - 1, name=call["function"]["name"])
+        call = call | {"id": own if "{name}" in form.id_format else call.get("id", own)}
+    if form.arguments_as_text:
+        function = call["function"]
+        call = call | {"function": function | {"arguments": to_json(function["arguments"])}}
+    return call

@@ -1,0 +1,205 @@
+"""Reads one tool call out of text: by one of our formats, or by a response template."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+import regex
+from transformers.utils.chat_parsing import parse_response
+
+from ppo_gym import limits
+from ppo_gym.data.chat.call_formats import CallFormat
+from ppo_gym.data.chat.messages import Message, Tools
+
+# Models write line feeds into strings as they are, and servers take that.
+_JSON = json.JSONDecoder(strict=False)
+_SPACE = re.compile(r"\s*")
+_BETWEEN_OBJECTS = re.compile(r"\s*[;,]?\s*(?=\{)")
+_GEMMA_STRING = r'<\|"\|>(.*?)<\|"\|>'
+_GEMMA_OBJECT = regex.compile(rf"(?s)(\{{(?:{_GEMMA_STRING}|[^{{}}<]|(?1))*+\}})")
+_GEMMA_TEXT = re.compile(rf"(?s){_GEMMA_STRING}|(?<=[{{,\s])([^\s{{}}\[\],:<]++)(?=\s*:)")
+_BRACKETS = regex.compile(
+    r"""(?s)\s*(?:[\w.]+|(?=\[))([(\[](?:'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[^()\[\]'"]|(?1))*+[)\]])"""
+)
+_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+class CallParser(Protocol):
+    begins: regex.Pattern[str]
+
+    def read(self, begun: regex.Match[str], tools: Tools, end: str) -> tuple[list[Message], int]:
+        """The calls that begin at a match of `begins`, and where they end. It raises if they are
+        malformed or cut off. `end` is the token that ends the text, or "" if it was cut."""
+
+
+class FormatParser:
+    def __init__(self, form: CallFormat) -> None:
+        self.begins, self._head, self._argument = (
+            regex.compile(x, regex.DOTALL) for x in (form.begins, form.head, form.arguments)
+        )
+        self._ends, self._kind = regex.compile(rf"\s*(?:{form.ends})"), form.arguments
+
+    def read(self, begun: regex.Match[str], tools: Tools, end: str) -> tuple[list[Message], int]:
+        text = begun.string
+        head = _required(self._head.match(text, begun.end()))
+        named, position = head.groupdict(), _required(_SPACE.match(text, head.end())).end()
+        if self._kind == "python":
+            calls, position = _python_calls(text, position)
+        elif "name" not in named:
+            calls, position = _json_calls(text, position)
+        else:
+            arguments, position = self._arguments(text, position, _types(tools, named["name"]))
+            calls = [_call(named["name"], arguments, named.get("id"))]
+        if closed := self._ends.match(text, position):
+            return calls, closed.end()
+        # Whole JSON needs no closing tag, if the model itself ended its reply there.
+        _required(self._kind == "json" and end and text[position:].strip() == end)
+        return calls, position
+
+    def _arguments(self, text: str, position: int, types: Mapping[str, str]) -> tuple[object, int]:
+        if self._kind == "json":
+            return _JSON.raw_decode(text, position)
+        if self._kind == "gemma":
+            found = _required(_GEMMA_OBJECT.match(text, position))
+            quoted = _GEMMA_TEXT.sub(_quoted, found[0])
+            return _JSON.decode(quoted), found.end()
+        arguments = {}
+        while found := self._argument.match(text, position):
+            key, value, said = found["key"].strip(), found["value"], found.groupdict()
+            is_text = said.get("text") or "string" in types.get(key, "string")
+            arguments[key] = _literal(value) if said.get("json") or not is_text else value
+            position = _required(_SPACE.match(text, found.end())).end()
+        return arguments, position
+
+
+class ResponseTemplateParser:
+    """transformers reads the call. It would also read half of one, so we find where it ends."""
+
+    def __init__(self, template: Mapping[str, Any]) -> None:
+        field = dict(template["fields"]["tool_calls"])
+        self.begins, self._ends = anchor(field, "open"), anchor(field, "close")
+        field.pop("close", None), field.pop("close_pattern", None)
+        self._template = {"start_anchor": "\0", "fields": {"tool_calls": field}}
+
+    def read(self, begun: regex.Match[str], tools: Tools, end: str) -> tuple[list[Message], int]:
+        text = begun.string
+        for closed in self._ends.finditer(text, begun.end()):
+            if closed.start() == len(text) and not end:
+                break
+            with suppress(ValueError):  # that closing tag may be inside a string
+                region = text[begun.start() : closed.start()].removesuffix(end)
+                found = parse_response(region, self._template, prefix="", tools=list(tools))
+                return list(_calls_in(found["tool_calls"])), closed.end()
+        raise ValueError("The call has no end.")
+
+
+def anchor(field: Mapping[str, Any], side: str) -> regex.Pattern[str]:
+    """The "open" or the "close" of a response template's field."""
+    texts = field.get(side, [])
+    literal = "|".join(map(regex.escape, [texts] if isinstance(texts, str) else texts))
+    return regex.compile(field.get(f"{side}_pattern") or literal or r"\Z", regex.DOTALL)
+
+
+def _json_calls(text: str, position: int) -> tuple[list[Message], int]:
+    """A list of calls, or one after another."""
+    value, position = _JSON.raw_decode(text, position)
+    values = [value]
+    while more := _BETWEEN_OBJECTS.match(text, position):
+        value, position = _JSON.raw_decode(text, more.end())
+        values.append(value)
+    return _required(list(_calls_in(values))), position
+
+
+def _calls_in(value: Any) -> Iterator[Message]:
+    """Under the names that various models give their parts."""
+    match value:
+        case list():
+            for item in value:
+                yield from _calls_in(item)
+        case {"function": dict(function)}:
+            yield from _calls_in({"id": value.get("id")} | function)
+        case {"name": name} | {"tool_name": name}:
+            given = [value[key] for key in ("arguments", "parameters", "args") if key in value]
+            yield _call(name, given[0] if given else {}, value.get("id"))
+        case _:
+            [(name, arguments)] = value.items()
+            yield _call(name, _required(name not in ("arguments", "parameters")) and arguments)
+
+
+def _python_calls(text: str, position: int) -> tuple[list[Message], int]:
+    """As in `[f(x=1), g()]`, or one a line. They are parsed, and never run."""
+    calls = []
+    while found := _BRACKETS.match(text, position):
+        parsed = ast.parse(_with_escaped_line_ends(found[0].strip()), mode="eval").body
+        for node in parsed.elts if isinstance(parsed, ast.List) else [parsed]:
+            if not isinstance(node, ast.Call) or node.args or not all(x.arg for x in node.keywords):
+                raise ValueError("A call names each of its arguments.")
+            arguments = {x.arg: _constant(x.value) for x in node.keywords}
+            calls.append(_call(ast.unparse(node.func).removesuffix(".call"), arguments))
+        position = found.end()
+    return _required(calls), position
+
+
+def _with_escaped_line_ends(source: str) -> str:
+    """Some templates write them into a string as they are, which Python does not take."""
+    strings = r"""(?s)'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+    return re.sub(strings, lambda x: x[0].replace("\n", r"\n").replace("\r", r"\r"), source)
+
+
+def _constant(node: ast.expr) -> object:
+    """A literal of Python, in which JSON's true, false and null may stand."""
+
+    class Names(ast.NodeTransformer):
+        def visit_Name(self, name: ast.Name) -> ast.Constant:
+            return ast.Constant(_CONSTANTS[name.id])
+
+    return ast.literal_eval(Names().visit(node))
+
+
+def _literal(text: str) -> object:
+    """A value that is no text by its schema. One that cannot be read stays text."""
+    with suppress(ValueError):
+        return _JSON.decode(text)
+    with suppress(ValueError, SyntaxError, KeyError, TypeError):
+        return _constant(ast.parse(text.strip(), mode="eval").body)
+    return text
+
+
+def _quoted(found: re.Match[str]) -> str:
+    return json.dumps(found[2] if found[1] is None else found[1])
+
+
+def _types(tools: Tools, name: str) -> dict[str, str]:
+    """Of a tool's arguments. Each is text in which its types can be searched for."""
+    schemas = [
+        x["function"].get("parameters") or {} for x in tools if x["function"]["name"] == name
+    ]
+    return {
+        key: str(schema.get("type") or [x.get("type") for x in schema.get("anyOf", ())] or "string")
+        for parameters in schemas
+        for key, schema in parameters.get("properties", {}).items()
+    }
+
+
+def _call(name: object, arguments: object, call_id: object = None) -> Message:
+    if isinstance(arguments, str):  # as OpenAI's API has them
+        arguments = _JSON.decode(arguments)
+    arguments = {} if arguments is None else arguments
+    _required(name and isinstance(name, str) and isinstance(arguments, dict))
+    _required(_depth(json.loads(json.dumps(arguments))) <= limits.NESTING.most)
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return call | ({"id": call_id} if call_id and isinstance(call_id, str) else {})
+
+
+def _depth(value: object) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
+
+
+def _required(value: Any) -> Any:
+    if not value:
+        raise ValueError("The call is not well formed.")
+    return value

@@ -1,0 +1,49 @@
+"""Cuts a prompt to a number of tokens, and keeps the template and the system prompt whole."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from ppo_gym.data.chat.messages import Messages
+
+_LONGEST_TOKEN = 64  # characters; only bounds the search for where to cut
+
+
+def fit_chat(messages: Messages, limit: int, count: Callable[[Messages], int]) -> Messages | None:
+    """A chat loses its oldest exchanges, then the beginnings of its tools' results, and then
+    that of its last question.
+
+    `count` gives the tokens of a chat. The result is `messages` itself if that fits, and None if
+    no cut is enough.
+    """
+    is_modest = sum(len(x["content"]) + 1 for x in messages) <= limit * _LONGEST_TOKEN
+    if is_modest and count(messages) <= limit:
+        return messages
+    questions = [i for i, x in enumerate(messages) if x["role"] == "user"] or [len(messages) - 1]
+    head, starts = messages[: questions[0]], questions[-limit:]  # an exchange has a token or more
+
+    def fits_from(start: int) -> bool:
+        return count(head + messages[start:]) <= limit
+
+    start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits_from)]
+    kept = head + messages[start:]
+    results = [i for i, message in enumerate(kept) if message["role"] == "tool"]
+    results.sort(key=lambda i: -len(kept[i]["content"]))
+    for i in [*results, len(head)]:
+
+        def saying(text: str, i: int = i, chat: Messages = kept) -> Messages:
+            return [*chat[:i], chat[i] | {"content": text}, *chat[i + 1 :]]
+
+        text = fit_text(kept[i]["content"], limit, lambda text: count(saying(text)))
+        if text is not None:
+            return messages if saying(text) == messages else saying(text)
+        kept = saying(kept[i]["content"][-1:])
+    return None
+
+
+def fit_text(text: str, limit: int, count: Callable[[str], int]) -> str | None:
+    """The longest end of `text` that fits, or None if not even one character does."""
+    tail = text[-limit * _LONGEST_TOKEN :]
+    if count(tail) <= limit:
+        return tail
+    start = bisect_left(range(len(tail)), True, key=lambda start: count(tail[start:]) <= limit)
+    return tail[start:] or None

@@ -1,0 +1,1 @@
+"""Where the arithmetic runs: devices, ranks and shards."""

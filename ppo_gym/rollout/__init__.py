@@ -1,0 +1,1 @@
+"""Collects rollouts from any vector env, and stores them."""
