@@ -2,17 +2,14 @@
 
 import json
 import re
-from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-import docstring_parser
-
-from ppo_gym.cli.flags import ConfigFile
-from ppo_gym.cli.stages import Sources
+from ppo_gym.cli.flags import ConfigFile, meaning
+from ppo_gym.cli.stages import Output
 from ppo_gym.config.fields import alternatives
-from ppo_gym.config.spec import FOR_CONTROL, FOR_TEXT, SHARED
-from ppo_gym.config.stages import SETTINGS
+from ppo_gym.config.spec import FOR_CONTROL, FOR_TEXT, SHARED, flags_of
+from ppo_gym.config.stages import STAGES
 from ppo_gym.errors import flag
 
 DOCS = Path(__file__).parent
@@ -20,7 +17,7 @@ SECTIONS = {
     "Any run": [ConfigFile, *SHARED],
     "Control tasks": FOR_CONTROL,
     "Text tasks": FOR_TEXT,
-    "`sft`, `reward-model` and `dpo`": [Sources, *SETTINGS.values()],
+    "`sft`, `reward-model` and `dpo`": [Output, *STAGES.values()],
 }
 INTRODUCTION = """\
 # Every setting
@@ -43,28 +40,24 @@ def settings_page():
         shared = shared or set(rows)
         lines += [f"## {title}\n", "| flag | default | meaning |", "|---|---|---|"]
         for name, row in rows.items():
-            stages = [stage for stage, kind in SETTINGS.items() if name in kind.names()]
-            is_of_some = "sft" in title and 0 < len(stages) < len(SETTINGS)
+            stages = [stage for stage, kind in STAGES.items() if name in kind.declared()]
+            is_of_some = "sft" in title and 0 < len(stages) < len(STAGES)
             lines.append(f"{row} For {' and '.join(stages)}. |" if is_of_some else f"{row} |")
         lines.append("")
     return "\n".join(lines)
 
 
 def rows_of(kind):
-    meanings = {}
-    for base in kind.__mro__[:-1]:
-        parsed = docstring_parser.parse_from_object(base)
-        meanings = {x.arg_name: x.description for x in parsed.params} | meanings
-    for declared in fields(kind):
+    for declared in flags_of(kind).values():
         literals = [x for x in alternatives(declared.type) if get_origin(x) is Literal]
         is_choice = literals and int not in alternatives(declared.type)
         choices = f" {{{','.join(get_args(literals[0]))}}}" if is_choice else ""
         default = declared.default
         if isinstance(default, tuple):
             default = " ".join(map(str, default)) or None
-        meaning = " ".join(meanings[declared.name].split()).replace("|", "\\|").replace("<", "\\<")
+        text = meaning(kind, declared.name).replace("|", "\\|").replace("<", "\\<")
         typed = "ENV_ID" if declared.name == "env_id" else flag(declared.name)
-        yield declared.name, f"| `{typed}{choices}` | {default} | {meaning}"
+        yield declared.name, f"| `{typed}{choices}` | {default} | {text}"
 
 
 def notebook():

@@ -1,4 +1,4 @@
-"""Makes the envs that settings or a run folder name."""
+"""Makes the envs that a spec names, and closes them."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import gymnasium as gym
@@ -16,24 +17,18 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym import limits
+from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings
 from ppo_gym.config.fields import Values
-from ppo_gym.config.spec import EnvSettings
-from ppo_gym.data.locations import portable_source
 from ppo_gym.envs.control.families import suite_of
-from ppo_gym.envs.control.named_wrappers import ACTION_MASK, NO_WRAPPER, NamedWrapper
-from ppo_gym.envs.registration import GYMNASIUM, TEXT_VECTOR_ENV
+from ppo_gym.envs.control.named_wrappers import NamedWrapper
+from ppo_gym.envs.registration import GYMNASIUM, is_text_env
 from ppo_gym.envs.user_code import import_location, names_code
 from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
-from ppo_gym.rollout.actions import Filler, has_choices, holds_mask
-from ppo_gym.rollout.env import EnvHooks, offers_mask
+from ppo_gym.rollout.actions import Filler
 
-_MOST_EVAL_ENVS = 20
 _LONGEST_CLOSE = 2  # seconds
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
-_AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
-_OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
-_CODE = ("reward", "dialogue", "tools", "environment_factory", "wording")
-_PATHS, _DATA = ("tokenizer", "response_template", *_CODE), ("prompts", "eval_prompts")
+OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -42,7 +37,7 @@ def find_spec(env_id: str) -> EnvSpec:
     location, _, name = env_id.rpartition(":")
     if location:
         try:
-            named = vars(import_location(location)).get(name)
+            named = getattr(import_location(location), name, None)
         except (Exception, SystemExit) as error:
             raise InputError(
                 f'Cannot import "{location}" for the env {name} ({brief(error)}). Install it, or '
@@ -65,49 +60,15 @@ def find_spec(env_id: str) -> EnvSpec:
         ) from error
 
 
-def is_text_env(spec: EnvSpec) -> bool:
-    return spec.vector_entry_point == TEXT_VECTOR_ENV
-
-
-def vector_kwargs(
-    spec: EnvSpec, settings: EnvSettings, needs_own_seeds: bool = False, masks: bool = False
-) -> Values:
-    """For `make_envs`."""
-    kwargs = dict(settings.env_kwargs or {})
-    if reserved := kwargs.keys() & _OF_MAKE_VEC:
-        raise InputError(
-            f'"{min(reserved)}" is no argument of the env itself. Leave it out: see --help.'
-        )
-    mode: str | None = settings.vectorization_mode
-    family = suite_of(spec.id)
-    own = [x for x in settings.wrap if x.lower() != NO_WRAPPER]
-    wrappers = [*own, *(family.wrappers if family else ()), *[ACTION_MASK] * masks]
-    if wrappers:
-        kwargs["wrappers"] = [str(NamedWrapper.parse(x)) for x in wrappers]
-    if needs_own_seeds or wrappers or settings.autoreset_mode not in (None, "next-step"):
-        if mode == "native" or spec.entry_point is None:
-            raise InputError(
-                "A native vector env has one seed and its own way to restart, so it takes no "
-                "groups, wrappers, masks or --autoreset-mode. Use --vectorization-mode sync, on an "
-                "env that has a single version."
-            )
-        mode = mode or "sync"
-    if mode is not None:
-        kwargs["vectorization_mode"] = "vector_entry_point" if mode == "native" else mode
-    if settings.autoreset_mode is not None and mode in ("sync", "async"):
-        kwargs["vector_kwargs"] = {"autoreset_mode": _AUTORESET_MODES[settings.autoreset_mode]}
-    return kwargs
-
-
-def make_envs(env_id: str, num_envs: int, kwargs: Values) -> VectorEnv:
+def make_envs(env: ControlEnvSettings | TextEnvSettings) -> VectorEnv:
+    env_id, kwargs = str(env.env_id), env.for_make_vec()
     spec = find_spec(env_id)
-    _check_count(num_envs, spec, kwargs.get("vectorization_mode"))
-    if is_text_env(spec):
-        kwargs = kwargs | {key: _absolute(kwargs[key]) for key in _PATHS if key in kwargs}
-        kwargs |= {x: portable_source(kwargs[x]) for x in _DATA if isinstance(kwargs.get(x), str)}
+    if is_text_env(spec) != isinstance(env, TextEnvSettings):
+        raise InputError(f"{env_id} is another kind of env than the run was trained on.")
+    _check_count(env.num_envs, spec, kwargs.get("vectorization_mode"))
     with _making(spec), _signals_for_workers(kwargs.get("vectorization_mode") == "async"):
         wrappers: Values = {"wrappers": _wrappers(kwargs)} if "wrappers" in kwargs else {}
-        envs = gym.make_vec(spec, num_envs, **kwargs | wrappers)
+        envs = gym.make_vec(spec, env.num_envs, **kwargs | wrappers)
     if envs.spec and wrappers:
         envs.spec.kwargs["wrappers"] = list(kwargs["wrappers"])  # by name, to be recorded
     if envs.spec and ":" in env_id:  # the run must record the module, which a spec forgets
@@ -123,18 +84,10 @@ def make_env(env_id: str, kwargs: Values) -> gym.Env:
     """A single env, from the arguments of a vector env."""
     spec = find_spec(env_id)
     with _making(spec):
-        env = gym.make(spec, **{key: x for key, x in kwargs.items() if key not in _OF_MAKE_VEC})
+        env = gym.make(spec, **{key: x for key, x in kwargs.items() if key not in OF_MAKE_VEC})
         for wrapper in _wrappers(kwargs):
             env = wrapper(env)
     return env
-
-
-def has_mask(env_id: str, kwargs: Values) -> bool:
-    with _probe(env_id, kwargs) as envs:
-        if not has_choices(envs.single_action_space):
-            return False
-        _, infos = envs.reset(seed=0)
-        return holds_mask(envs.single_observation_space) or offers_mask(envs, infos)
 
 
 def close_envs(envs: VectorEnv) -> None:
@@ -169,9 +122,9 @@ def closing_envs(*several: VectorEnv | None) -> Iterator[None]:
         yield
 
 
-def try_a_step(env_id: str, kwargs: Values) -> None:
+def try_a_step(env: ControlEnvSettings) -> None:
     """Many envs first use an argument when they step."""
-    with _probe(env_id, kwargs) as envs:
+    with probe(env) as envs:
         obs, _ = envs.reset(seed=0)
         try:
             envs.step(Filler(envs, 0).drawn(obs))
@@ -181,16 +134,17 @@ def try_a_step(env_id: str, kwargs: Values) -> None:
 
 
 @contextmanager
-def _probe(env_id: str, kwargs: Values) -> Iterator[VectorEnv]:
+def probe(env: ControlEnvSettings) -> Iterator[VectorEnv]:
     """One env to try out, in this process. Its errors come as InputError."""
-    if kwargs.get("vectorization_mode") == "async":
-        kwargs = kwargs | {"vectorization_mode": "sync"}
-    with closing(make_envs(env_id, 1, kwargs)) as envs, _making(find_spec(env_id)):
+    mode = "sync" if env.vectorization_mode == "async" else env.vectorization_mode
+    one = replace(env, num_envs=1, vectorization_mode=mode)
+    with closing(make_envs(one)) as envs, _making(find_spec(str(env.env_id))):
         yield envs
 
 
-def make_renderer(env_id: str, kwargs: Values) -> gym.Env:
-    """A single env that draws pictures, from the arguments of a vector env."""
+def make_renderer(env: ControlEnvSettings | TextEnvSettings) -> gym.Env:
+    """A single env that draws pictures."""
+    env_id, kwargs = str(env.env_id), env.for_make_vec()
     spec = find_spec(env_id)
     refusal = InputError(f"{env_id} draws no pictures, so it cannot be filmed. Leave out --video.")
     if is_text_env(spec) or spec.entry_point is None:
@@ -201,30 +155,19 @@ def make_renderer(env_id: str, kwargs: Values) -> gym.Env:
     return make_env(env_id, kwargs | {"render_mode": "rgb_array"})
 
 
-def held_out_envs(envs: VectorEnv, episodes: int, num_envs: int | None = None) -> VectorEnv | None:
-    """Text envs on their held-out prompts, or a second set of any others."""
-    spec, held_out = envs.spec, EnvHooks.of(envs).held_out
-    if episodes == 0 or spec is None:
-        return None
-    kwargs = {key: value for key, value in spec.kwargs.items() if key != "num_envs"}
-    if held_out and is_text_env(spec):
-        has_some = kwargs.get("prompts") is None or not _is_nothing(kwargs.get("eval_prompts"))
-        return held_out() if has_some else None
-    return make_envs(spec.id, num_envs or min(episodes, _MOST_EVAL_ENVS), kwargs)
-
-
 def code_named(env_id: str, kwargs: Values) -> list[str]:
     """The files and modules that making this env would import, beyond its registered ones."""
     wrappers = [x.location for x in _wrappers(kwargs) if not x.is_trusted]
     if ":" in env_id:
         return [env_id.rpartition(":")[0], *wrappers]
     spec = find_spec(env_id)
+    names = [name for name, x in TextSettings.declared().items() if x.names == "code"]
     changed = [
-        kwargs[key] for key in _CODE if key in kwargs and kwargs[key] != spec.kwargs.get(key)
+        kwargs[name] for name in names if name in kwargs and kwargs[name] != spec.kwargs.get(name)
     ]
     code = [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
     if spec.id == GYMNASIUM:  # the env that it plays may name code in its turn
-        code += code_named(kwargs["task"], kwargs.get("env_kwargs") or {})
+        code += code_named(str(kwargs["task"]), kwargs.get("env_kwargs") or {})
     return code + wrappers
 
 
@@ -284,19 +227,3 @@ def _leaves(value: object) -> Iterator[object]:
             yield from _leaves(item)
     else:
         yield value
-
-
-def _absolute(source: object) -> object:
-    """Files and folders by absolute path, so that the run can be evaluated from anywhere."""
-    if isinstance(source, list | tuple):
-        return [_absolute(item) for item in source]
-    if not isinstance(source, str):
-        return source
-    path = source.rpartition(":")[0] if names_code(source) else source.partition("#")[0]
-    is_module = names_code(source) and not path.endswith(".py")
-    return source if is_module or not os.path.exists(path) else os.path.abspath(source)
-
-
-def _is_nothing(eval_prompts: object) -> bool:
-    """A data frame has no truth value to ask for."""
-    return isinstance(eval_prompts, int | float | None) and not eval_prompts

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 TEXT_VECTOR_ENV = "ppo_gym.envs.text.vector_env:TextVectorEnv"
 GYMNASIUM = "ppo_gym/Gymnasium-v0"  # what `ppo-gym train ENV_ID --model M` trains on
@@ -58,3 +59,7 @@ def register_envs() -> None:
                 vector_entry_point=TEXT_VECTOR_ENV,
                 kwargs=kwargs,
             )
+
+
+def is_text_env(spec: EnvSpec) -> bool:
+    return spec.vector_entry_point == TEXT_VECTOR_ENV

@@ -17,6 +17,7 @@ from ppo_gym.algorithm.optimizer import rate_factor
 from ppo_gym.algorithm.reference import KLController, Reference, shape_rewards
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation, play_held_out
+from ppo_gym.config.fields import Values
 from ppo_gym.config.needs import needs_of
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
@@ -108,7 +109,7 @@ class PPO:
         With `resume`, it continues the run in `run_dir`, or starts one if there is none yet.
         `allow_changes` lets the learning rate and the like differ from that run's.
         """
-        return train(self, self.iterate(), resume, callbacks, allow_changes)
+        return train(self, resume, callbacks, allow_changes)
 
     def iterate(self) -> Iterator[Report]:
         """Train until the budget is spent, pausing after each iteration. Writes nothing."""
@@ -198,6 +199,31 @@ class PPO:
         return rollout, self.learner.batch_of(
             buffer, self.advantage(rollout), old_values, reference
         )
+
+    def state_dict(self) -> Values:
+        """All that an iteration carries over, but for the weights and Adam's moments, as JSON."""
+        own = {name: part.state_dict() for name, part in self._parts().items()}
+        counters = {"iteration": self.iteration, "steps": self.steps, "seconds": self.seconds}
+        return counters | {"ranks": ranks.all_gather(own)}
+
+    def load_state_dict(self, state: Values) -> None:
+        self.iteration, self.steps, self.seconds = (
+            state["iteration"],
+            state["steps"],
+            state["seconds"],
+        )
+        has_as_many = len(state["ranks"]) == ranks.world_size()
+        own = state["ranks"][ranks.rank() if has_as_many else 0]
+        for name, part in self._parts().items():
+            part.load_state_dict(own[name])
+
+    def drop_episodes(self) -> None:
+        """Forget those under way, for when a resume cannot bring the envs back to them."""
+        for part in self._parts().values():
+            part.drop_episodes()
+
+    def _parts(self) -> dict[str, Collector | KLController | RewardScaler]:
+        return {"collector": self.collector, "kl": self.kl, "reward_scaler": self.reward_scaler}
 
     @property
     def kl_coef(self) -> float:

@@ -14,7 +14,6 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 MARKER = "<secret>"
-HOLD_SECRETS = ("env_kwargs", "wrap", "task")  # the settings in which a user may give one
 
 _SECRET = re.compile(
     r"password|passwd|passphrase|secret|credential|authorization|cookie"

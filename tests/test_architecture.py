@@ -14,7 +14,17 @@ ROOT = Path(__file__).parents[1]
 # Each imports only those after it.
 ORDER = [
     *("__main__", "cli", "api", "ppo", "supervised", "training", "analysis", "runs"),
-    *("agents", "envs", "algorithm", "models", "config", "data", "distributed", "tensors"),
+    *(
+        "agents",
+        "envs",
+        "algorithm",
+        "models",
+        "config",
+        "data",
+        "distributed",
+        "spaces",
+        "tensors",
+    ),
     *("hooks", "writing", "limits", "errors", "escapes", "secrets", "version"),
 ]
 TEXT = ("ppo_gym.agents", "ppo_gym.envs", "ppo_gym.models", "transformers", "tokenizers", "peft")
@@ -32,8 +42,11 @@ def modules():
 
 
 def imports_of(file):
-    """Those inside functions and for type checking too."""
-    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+    """Those inside functions too, but not those that only name a type."""
+    source = re.sub(
+        r"^if TYPE_CHECKING:\n( .*\n)+", "", file.read_text("utf-8"), flags=re.MULTILINE
+    )
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from (prefix + alias.name for alias in node.names)

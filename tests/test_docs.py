@@ -206,7 +206,7 @@ def test_settings_and_api(capsys):
 def test_an_experiment_script_sets_up_the_same_run_as_its_command(script, env_id, monkeypatch):
     chat_stand_in(), stand_in("distilbert/distilgpt2")
     runs = []
-    monkeypatch.setattr(PPO, "train", lambda ppo: runs.append(describe_run(ppo)))
+    monkeypatch.setattr(PPO, "train", lambda ppo: runs.append(describe_run(ppo).to_json()))
     runpy.run_path(str(ROOT / "experiments" / script))
     main(["train", env_id])
     here = json.dumps(os.path.join(Path.cwd(), ""))[1:-1]  # a command records a folder's whole path

@@ -37,7 +37,7 @@ def test_a_config_s_text_is_escaped_in_tables_and_in_csv(cli):
         cli(f"train CartPole-v1 --num-iterations 1 --eval-episodes 1 --run-dir runs/{seed}")
         path = Path(f"runs/{seed}/config.json")
         config = json.loads(path.read_text("utf-8"))
-        config["env"]["kwargs"] |= {f"@SUM({ANSI})": value}
+        config["spec"]["env"]["env_kwargs"] = {f"@SUM({ANSI})": value}
         path.write_text(json.dumps(config), "utf-8")
     assert str(ppo_gym.compare("runs", csv="table.csv")).replace("\n", "").isprintable()
     header, _, row = csv.reader(Path("table.csv").read_text("utf-8").splitlines())

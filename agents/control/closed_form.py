@@ -13,7 +13,7 @@ from ppo_gym.agents.control.distributions import Categorical, Gaussian
 from ppo_gym.agents.control.features import Features
 from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.config.ppo import PPOConfig
-from ppo_gym.rollout.trees import Tree
+from ppo_gym.spaces import Tree
 
 _HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ppo_gym.agents.control.mlp import MLPAgent
 from ppo_gym.agents.control.networks import Trunk
 from ppo_gym.errors import InputError
-from ppo_gym.rollout.actions import MASK, parts_of, split_rows
-from ppo_gym.rollout.trees import Tree, leaves, map_leaves
+from ppo_gym.rollout.actions import MASK, split_rows
+from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
 
 SUFFIXES = (".onnx", ".pt2")
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
 from ppo_gym.errors import InputError
-from ppo_gym.rollout.actions import center_and_scale, parts_of, split_rows
-from ppo_gym.rollout.trees import Tree, leaves, map_leaves
+from ppo_gym.rollout.actions import center_and_scale, split_rows
+from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
 _FEWEST_FLOATS = 64  # between the middle of a range and its end

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from ppo_gym.algorithm.normalizers import RunningMoments
 from ppo_gym.errors import InputError, excerpt
-from ppo_gym.rollout.trees import Tree
+from ppo_gym.spaces import Tree, has_channels_last, is_grid, is_image
 
 KeyPath = tuple[str | int, ...]  # the keys that lead to a leaf of a nested observation
 LeafSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
-_SMALLEST_IMAGE, _LARGEST_GRID = 5, 16  # on a side
 _PIXEL_EPSILON = 0.05**2  # a pixel that has hardly varied is magnified 20 times at most
 _PIXEL_SAMPLE = 7  # frames are much alike, so the statistics take one in so many
 
@@ -56,8 +55,8 @@ class Features(nn.Module):
             elif isinstance(leaf, spaces.MultiBinary):
                 self._bits.append(path)
                 self.size += math.prod(leaf.shape)
-            elif (is_grid := grids and _is_grid(leaf)) or _is_image(leaf):
-                read = _codes if is_grid else _pixels
+            elif (as_codes := grids and is_grid(leaf)) or is_image(leaf):
+                read = _codes if as_codes else _pixels
                 self._images.append((path, read))
                 self.image_shapes.append(read(torch.zeros(1, *leaf.shape)).shape[1:])
             else:
@@ -134,7 +133,7 @@ def layout(space: Space) -> dict[KeyPath, object]:
     leaves: dict[KeyPath, object] = {}
     for path, leaf in _leaves(space):
         if isinstance(leaf, spaces.Box):
-            leaves[path] = (leaf.shape, _is_image(leaf))
+            leaves[path] = (leaf.shape, is_image(leaf))
         else:  # MultiBinary(4) does not equal MultiBinary([4])
             leaves[path] = leaf.shape if isinstance(leaf, spaces.MultiBinary) else leaf
     return leaves
@@ -157,29 +156,11 @@ def _leaves(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, LeafSpa
         )
 
 
-def _is_image(space: spaces.Box) -> bool:
-    if space.dtype != np.uint8 or not 2 <= len(space.shape) <= 4 or space.high.max() != 255:
-        return False
-    return min(_channels_first(torch.empty(1, *space.shape)).shape[2:]) >= _SMALLEST_IMAGE
-
-
-def has_grid(space: Space) -> bool:
-    return any(isinstance(leaf, spaces.Box) and _is_grid(leaf) for _, leaf in _leaves(space))
-
-
-def _is_grid(space: spaces.Box) -> bool:
-    """Cells of small whole numbers. MiniGrid declares bytes, and only its size tells."""
-    if space.dtype.kind not in "biu" or len(space.shape) not in (2, 3) or space.low.min() < 0:
-        return False
-    sides = _codes(torch.zeros(1, *space.shape)).shape[2:]
-    return min(sides) >= _SMALLEST_IMAGE and (space.high.max() < 255 or max(sides) <= _LARGEST_GRID)
-
-
 def _codes(grids: Tensor) -> Tensor:
     """The logarithm keeps small codes apart, and large ones in range."""
     if grids.ndim == 3:
         grids = grids[:, None]
-    elif grids.shape[3] <= grids.shape[1] or grids.shape[1] == grids.shape[2]:  # channels are last
+    elif has_channels_last(grids.shape[1:]):
         grids = grids.movedim(-1, 1)
     return grids.float().log1p()
 

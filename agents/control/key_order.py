@@ -12,8 +12,7 @@ from torch import Tensor
 from ppo_gym.agents.control.distributions import distribution_for
 from ppo_gym.agents.control.features import Features
 from ppo_gym.agents.control.networks import IMAGE_FEATURES
-from ppo_gym.rollout.actions import parts_of
-from ppo_gym.rollout.trees import key_paths, leaves
+from ppo_gym.spaces import key_paths, leaves, parts_of
 
 Widths = Mapping[Any, int]  # of the parts of a vector, by their keys and in order
 

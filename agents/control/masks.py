@@ -6,7 +6,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from ppo_gym.errors import InputError
-from ppo_gym.rollout.actions import MASK, TO_IGNORE_MASK, checked_mask_size, parts_of
+from ppo_gym.rollout.actions import MASK, TO_IGNORE_MASK, checked_mask_size
+from ppo_gym.spaces import parts_of
 
 
 def check_can_mask(observation_space: Space, action_space: Space) -> None:

@@ -1,9 +1,9 @@
 """The agent for control tasks: an actor and a critic, each a small network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,19 +19,19 @@ from ppo_gym.agents.control.distributions import (
     MultiCategorical,
     distribution_for,
 )
-from ppo_gym.agents.control.features import Features, has_grid, layout
+from ppo_gym.agents.control.features import Features, layout
 from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.masks import check_can_mask, check_mask_values
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.statistics import Statistics
 from ppo_gym.config.agents import MLPSettings
-from ppo_gym.config.fields import checked
+from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory
 from ppo_gym.distributed.seeding import seeded
 from ppo_gym.errors import InputError
-from ppo_gym.rollout.actions import MASK, has_choices, holds_mask, parts_of
-from ppo_gym.rollout.trees import Tree, key_paths, leaves
+from ppo_gym.rollout.actions import MASK, has_choices, holds_mask
+from ppo_gym.spaces import Tree, has_grid, key_paths, leaves, parts_of
 from ppo_gym.tensors import is_hooked
 
 _SMALL = 10**6  # weights in the actor
@@ -44,24 +44,7 @@ class MLPAgent(nn.Module):
         observation_space: Of a single env: Box, Discrete, MultiDiscrete or MultiBinary, or a Dict
             or Tuple of those.
         action_space: Of a single env, of the same kinds.
-        seed: Fixes the first weights.
-        critic: `"none"` builds no critic, which suits grpo and rloo.
-        hidden_sizes: Widths of the hidden layers, in the actor and in the critic.
-        activation: What follows each hidden layer.
-        norm_obs: Normalise Box observations by their running mean and variance.
-        norm_pixels: Do the same for each pixel of an image.
-        scale_actions: For Box actions, the network's -1 to 1 spans the env's bounds.
-        log_std_init: For Box actions, the log of their first standard deviation.
-        recurrent: Give the policy and the critic a memory of the episode.
-        memory_size: The width of that memory.
-        action_mask: Choose among the actions that the observation's `"action_mask"` allows.
-            PPO refuses an env that offers a mask elsewhere, unless this is off.
-        shared_trunk: The actor and the critic share their CNN and their memory.
-        cnn: For images from 36 pixels a side.
-        cnn_precision: `"auto"` runs the CNN in bf16 on a device that has the instructions.
-        grids: Read a small grid of integers as codes, with a CNN. Left out, it is on if there
-            is one.
-        fast_paths: Sample and take gradients in NumPy where that is quicker.
+        **settings: Any of `MLPSettings`, such as `hidden_sizes`, `norm_obs` or `recurrent`.
 
     Raises:
         InputError: For a space that it cannot handle, a bad value or an unknown keyword.
@@ -70,88 +53,46 @@ class MLPAgent(nn.Module):
     is_sharded = False
     memory_advice = "Make hidden_sizes (--hidden-sizes) smaller."
 
-    def __init__(
-        self,
-        observation_space: Space,
-        action_space: Space,
-        *,
-        seed: int = 1,
-        critic: Literal["separate", "none"] = "separate",
-        hidden_sizes: Sequence[int] = MLPSettings.hidden_sizes,
-        activation: Literal["tanh", "relu"] = MLPSettings.activation,
-        norm_obs: bool = MLPSettings.norm_obs,
-        norm_pixels: bool = MLPSettings.norm_pixels,
-        scale_actions: bool = MLPSettings.scale_actions,
-        log_std_init: float = MLPSettings.log_std_init,
-        recurrent: Literal["lstm", "gru"] | None = MLPSettings.recurrent,
-        memory_size: int = MLPSettings.memory_size,
-        action_mask: bool = MLPSettings.action_mask,
-        shared_trunk: bool = MLPSettings.shared_trunk,
-        cnn: Literal["dqn", "a3c"] = MLPSettings.cnn,
-        cnn_precision: Literal["fp32", "auto"] = MLPSettings.cnn_precision,
-        grids: bool | None = None,
-        fast_paths: bool = MLPSettings.fast_paths,
-        **unknown: object,
-    ) -> None:
+    @keywords_of(MLPSettings)
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__()
-        self.settings = MLPSettings.of(
-            {
-                "hidden_sizes": hidden_sizes,
-                "activation": activation,
-                "norm_obs": norm_obs,
-                "norm_pixels": norm_pixels,
-                "scale_actions": scale_actions,
-                "log_std_init": log_std_init,
-                "recurrent": recurrent,
-                "memory_size": memory_size,
-                "action_mask": action_mask,
-                "shared_trunk": shared_trunk,
-                "cnn": cnn,
-                "cnn_precision": cnn_precision,
-                "grids": has_grid(observation_space) if grids is None else grids,
-                "fast_paths": fast_paths,
-                **unknown,
-            }
-        )
-        checked("critic", critic, Literal["separate", "none"])
+        if settings.get("grids") is None:
+            settings["grids"] = has_grid(observation_space)
+        asked = MLPSettings.of(settings)
         self._observation_space = observation_space
         self._action_space = action_space
-        self._seed = seed = checked("seed", seed, int)
-        wants_mask = action_mask and has_choices(action_space)
+        wants_mask = asked.action_mask and has_choices(action_space)
         is_masked = wants_mask and holds_mask(observation_space)
         self.misses_mask = wants_mask and not is_masked
         if is_masked:
             check_can_mask(observation_space, action_space)
         mask = (MASK,) if is_masked else None
         self.features = Features(
-            observation_space, norm_obs, self.settings.grids, mask, norm_pixels
+            observation_space, asked.norm_obs, asked.grids, mask, asked.norm_pixels
         )
-        log_std = self.settings.log_std_init
-        self.distribution = distribution_for(action_space, log_std, scale_actions)
+        self.distribution = distribution_for(action_space, asked.log_std_init, asked.scale_actions)
         is_scaled = any(isinstance(x, Gaussian) and x.is_scaled for x in self.modules())
         # A run records what these came to for its spaces.
-        self.settings = replace(self.settings, action_mask=is_masked, scale_actions=is_scaled)
-        self.defaults: dict[str, int] = {}
-        if not self.features.image_shapes:
-            self.defaults["num_threads"] = 1  # threads cost an MLP more than they save
-        elif fast_paths:
+        self.settings = replace(asked, action_mask=is_masked, scale_actions=is_scaled)
+        self.defaults = self.settings.ppo_defaults(observation_space)
+        if self.features.image_shapes and asked.fast_paths:
             keep_freed_memory()
         widths = (self.features.size, *self.settings.hidden_sizes, self.distribution.size)
         weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise(widths))
         limits.MLP_WEIGHTS.check(weights, "The actor would have", self.memory_advice)
         self.prefers_cpu = weights < _SMALL and not self.features.image_shapes
-        with seeded(seed, torch.device("cpu"), 1), explaining_memory(self.memory_advice):
+        with seeded(asked.seed, torch.device("cpu"), 1), explaining_memory(self.memory_advice):
             # The small last layer starts the policy near uniform, whatever the observation.
             self.actor = Network(self.features, self.distribution.size, self.settings, 0.01)
             self.critic: Network | Head | None = None
-            if critic == "separate" and shared_trunk:
+            if asked.critic == "separate" and asked.shared_trunk:
                 self.critic = Head(self.actor.size, self.settings)
-            elif critic == "separate":
+            elif asked.critic == "separate":
                 self.critic = Network(self.features, 1, self.settings, 1.0)
         # A state is the actor's and then, if it has a trunk of its own, the critic's.
         self._state_size = self.actor.memory.state_size if self.actor.memory else 0
         trunks = 2 if isinstance(self.critic, Network) else 1
-        self.initial_state = torch.zeros(trunks * self._state_size) if recurrent else None
+        self.initial_state = torch.zeros(trunks * self._state_size) if asked.recurrent else None
         self._statistics = Statistics(self.features)
         self._as_built = list(map(type, self.modules()))
 
@@ -229,10 +170,6 @@ class MLPAgent(nn.Module):
         return reordered(
             weights, (theirs, self.features), (action_space, self._action_space), last_layer
         )
-
-    def describe(self) -> dict[str, Any]:
-        critic = "none" if self.critic is None else "separate"
-        return {"settings": {"seed": self._seed, "critic": critic, **vars(self.settings)}}
 
     def _new_sampler(self) -> Callable[[Tree, bool], tuple[Tensor, ...]]:
         """For one rollout: NumPy where it is allowed and can do the job, and otherwise torch."""

@@ -22,19 +22,12 @@ from ppo_gym.agents.language.passes import Decoder, Passes, PlainPasses
 from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
-from ppo_gym.config.agents import LanguageSettings, LoraTargets
-from ppo_gym.config.fields import checked
+from ppo_gym.config.agents import LanguageSettings
+from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import FreedMemory, explaining_memory, keep_fewer_kernels
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, lora, rope
-from ppo_gym.models.hub import commit_of, repository
-from ppo_gym.models.pretrained import (
-    in_dtype,
-    portable_name,
-    save_model,
-    text_config_value,
-    usual_end_tokens,
-)
+from ppo_gym.models.pretrained import in_dtype, save_model, text_config_value, usual_end_tokens
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -50,23 +43,7 @@ class LanguageAgent(nn.Module):
         model: A name, a folder, or the model itself, which is then changed in place. Given a LoRA
             adapter, the agent goes on training that.
         tokenizer: A name, a folder or the tokenizer itself. None takes the one beside the model.
-        seed: Fixes the first weights of a new adapter.
-        revision: A branch, tag or commit of a model on the hub.
-        temperature: Divides the logits, in sampling and training alike.
-        top_k: Sample among this many of the likeliest tokens. The update uses the same ones.
-        top_p: Sample among the fewest tokens that have this much of the probability, likewise.
-        critic: Put the value head on the policy's trunk, on a trunk of its own, or nowhere.
-        critic_model: Start a separate critic from this reward model.
-        train_blocks: Train only this many transformer blocks, from the top, or all weights.
-        lora_rank: Train LoRA adapters of this rank, in place of the weights.
-        lora_alpha: The adapters are scaled by alpha / rank. None takes twice the rank.
-        lora_targets: `"all-linear"` is peft's own choice of layers, which leaves the experts of
-            some mixtures out.
-        frozen_dtype: Of the weights that are not trained. `"bf16"` halves their memory.
-        gradient_checkpointing: Compute each block again in the backward pass, to save memory.
-        precision: Of the trunk's arithmetic. `"auto"` takes bf16 where it is fast and safe.
-        fast_paths: Use a key-value cache, faster layers and other shortcuts. Off, the model is
-            left unpatched, and every pass is its own forward pass over whole sequences.
+        **settings: Any of `LanguageSettings`, such as `temperature`, `lora_rank` or `critic`.
 
     Raises:
         InputError: For a model that it cannot load or train, a bad value or an unknown keyword.
@@ -81,60 +58,23 @@ class LanguageAgent(nn.Module):
         "--shard under torchrun."
     )
 
+    @keywords_of(LanguageSettings)
     def __init__(
         self,
         model: "str | os.PathLike | PreTrainedModel | PeftModel",
         tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None = None,
-        *,
-        seed: int = 1,
-        revision: str | None = LanguageSettings.revision,
-        temperature: float = LanguageSettings.temperature,
-        top_k: int | None = LanguageSettings.top_k,
-        top_p: float = LanguageSettings.top_p,
-        critic: Literal["shared", "separate", "none"] = LanguageSettings.critic,
-        critic_model: str | Path | None = LanguageSettings.critic_model,
-        train_blocks: int | Literal["all"] = LanguageSettings.train_blocks,
-        lora_rank: int | None = LanguageSettings.lora_rank,
-        lora_alpha: float | None = LanguageSettings.lora_alpha,
-        lora_targets: LoraTargets = LanguageSettings.lora_targets,
-        frozen_dtype: Literal["fp32", "bf16"] = LanguageSettings.frozen_dtype,
-        gradient_checkpointing: bool = LanguageSettings.gradient_checkpointing,
-        precision: Literal["auto", "fp32", "bf16"] = LanguageSettings.precision,
-        fast_paths: bool = LanguageSettings.fast_paths,
-        **unknown: object,
+        **settings: Any,
     ) -> None:
         super().__init__()
-        settings = LanguageSettings.of(
-            {
-                "revision": revision,
-                "temperature": temperature,
-                "top_k": top_k,
-                "top_p": top_p,
-                "critic": critic,
-                "critic_model": critic_model,
-                "train_blocks": train_blocks,
-                "lora_rank": lora_rank,
-                "lora_alpha": lora_alpha,
-                "lora_targets": lora_targets,
-                "frozen_dtype": frozen_dtype,
-                "gradient_checkpointing": gradient_checkpointing,
-                "precision": precision,
-                "fast_paths": fast_paths,
-                **unknown,
-            }
-        )
-        seed = checked("seed", seed, int)
-        if settings.fast_paths:
+        asked = LanguageSettings.of(settings)
+        if asked.fast_paths:
             keep_fewer_kernels()  # before the model first runs
         with explaining_memory("Name a smaller model, or lower lora_rank (--lora-rank)."):
-            policy = loading.load_policy(model, tokenizer, settings, seed)
+            policy = loading.load_policy(model, tokenizer, asked)
         self.model = policy.model
         self.tokenizer = policy.tokenizer
         self.settings = policy.settings
         self.defaults = self.settings.ppo_defaults()
-        self._source = policy.source
-        self._commit = commit_of(policy.source) if isinstance(model, str | os.PathLike) else None
-        self._seed = seed
         self._precision = PrecisionChoice(self.settings.precision)
 
         self.eval()  # dropout would fail the checks below
@@ -142,7 +82,7 @@ class LanguageAgent(nn.Module):
         self._vocabulary_size = len(self.tokenizer)
         self._num_embeddings = len(cast(Tensor, self._lm.get_input_embeddings().weight))
         self._context_length = text_config_value(self._lm.config, "max_position_embeddings")
-        self.critic = new_critic(self._trunk, hidden_size, self.settings, seed)
+        self.critic = new_critic(self._trunk, hidden_size, self.settings, asked.seed)
         self.frozen_fingerprint = loading.frozen_fingerprint(self)
         self._checksums = loading.weight_checksums(self, policy.came_with_adapter)
 
@@ -230,17 +170,7 @@ class LanguageAgent(nn.Module):
         self.is_masked = "allowed_ids" in cast(spaces.Dict, observation_space).spaces
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "settings": {
-                "model": repository(self._source),
-                "tokenizer": portable_name(repository(self.tokenizer.name_or_path)),
-                "seed": self._seed,
-                **vars(self.settings),
-            },
-            "commit": self._commit,
-            "precision": self.precision,
-            **self.describe_weights(),
-        }
+        return {"precision": self.precision, **self.describe_weights()}
 
     def describe_weights(self) -> dict[str, object]:
         """Checksums of those that it was built with, by which a run notices a changed base."""

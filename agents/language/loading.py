@@ -14,8 +14,8 @@ from ppo_gym.agents.language.value_head import check_critic_model
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.errors import InputError
 from ppo_gym.models import causal_lm, frozen, lora, quantization
-from ppo_gym.models.hub import pinned, repository
-from ppo_gym.models.pretrained import checksum, load_tokenizer, portable_name
+from ppo_gym.models.hub import commit_of, pinned, portable_name, repository
+from ppo_gym.models.pretrained import checksum, load_tokenizer
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -27,8 +27,7 @@ _FINGERPRINT_SAMPLES = 61  # of each weight. Run folders record the result, so t
 class LoadedPolicy:
     model: "PreTrainedModel | PeftModel"  # with only the weights to train unfrozen, and in fp32
     tokenizer: PreTrainedTokenizerBase
-    settings: LanguageSettings  # with the rank of an adapter that the model came with
-    source: str  # the name that loads this model again, or "" if none does
+    settings: LanguageSettings  # which load this model again, if a name can
     came_with_adapter: bool
 
 
@@ -36,7 +35,6 @@ def load_policy(
     model: "str | os.PathLike | PreTrainedModel | PeftModel",
     tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None,
     settings: LanguageSettings,
-    seed: int,
 ) -> LoadedPolicy:
     """Whatever small files can show to be wrong is refused before the weights load."""
     if isinstance(model, str | os.PathLike):
@@ -82,7 +80,7 @@ def load_policy(
     causal_lm.check_embeddings(len(cast(Tensor, model.get_input_embeddings().weight)), tokenizer)
     if settings.lora_rank:
         model = lora.train_adapter(
-            model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, seed
+            model, settings.lora_rank, settings.lora_alpha, settings.lora_targets, settings.seed
         )
         if is_named:
             lora.name_base(model, source)
@@ -90,7 +88,13 @@ def load_policy(
         causal_lm.freeze_below_top(transformers_model(model, settings), settings.train_blocks)
     frozen.store(model, settings.frozen_dtype)
     frozen.warn_of_small_savings(model, settings.frozen_dtype)
-    return LoadedPolicy(model, tokenizer, settings, source, bool(has_adapter))
+    settings = replace(
+        settings,
+        model=repository(source) or None,
+        revision=(commit_of(source) if is_named else None) or settings.revision,
+        tokenizer=portable_name(repository(tokenizer.name_or_path)) or None,
+    )
+    return LoadedPolicy(model, tokenizer, settings, bool(has_adapter))
 
 
 def transformers_model(model: nn.Module, settings: LanguageSettings) -> PreTrainedModel:

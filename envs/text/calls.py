@@ -8,20 +8,25 @@ import threading
 import time
 import traceback
 import warnings
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, cast
+
+import anyio
+import tenacity
 
 from ppo_gym.config.envs import TextSettings
 from ppo_gym.errors import InputError, InputWarning, brief, name_and_flag
 
 STALL_SECONDS = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
+
+_RunSync = Callable[[Callable[[], object]], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,11 @@ class Failure:
 
 
 class Caller:
-    """Follows the settings `call_timeout`, `call_retries` and `on_call_failure`."""
+    """Follows the settings `call_timeout`, `call_retries` and `on_call_failure`.
+
+    Each call is a task on an event loop. Its function runs in a worker thread or, where there is
+    neither a time limit nor a second worker, in the thread that waits for it.
+    """
 
     def __init__(self, settings: TextSettings, expects_failures: bool = False) -> None:
         """With `expects_failures`, each is only handed back: not retried, raised or warned of."""
@@ -53,39 +62,76 @@ class Caller:
         self._not_before = 0.0  # when a server that refused a call wants the next
 
     def run(self, calls: Sequence[Call], workers: int) -> list[object]:
-        """The result of each call, in order. It is a `Failure` only if those are to be skipped."""
+        """The result of each call, in order. It is a `Failure` only if those are to be skipped.
+
+        At most `workers` plain functions run at a time, and any number of async ones.
+        """
         if not calls:
             return []
-        results: dict[int, object] = {}
-        pending = dict(enumerate(calls))
-        for attempt in range(self._retries + 1):
-            backoff = _FIRST_PAUSE * 2 ** min(attempt - 1, 10) if attempt else 0
-            if (pause := max(backoff, self._not_before - time.monotonic())) > 0:
-                time.sleep(min(pause, _LONGEST_PAUSE))
-            again = {}
-            with _Round(pending, workers, self._timeout, self._report_stall) as round_:
-                while round_.is_running:
-                    for index, result in round_.next_results().items():
-                        results[index] = result
-                        if isinstance(result, Failure) and self._retry(
-                            calls[index], result, attempt
-                        ):
-                            again[index] = calls[index]
-            if not (pending := dict(sorted(again.items()))):
-                break
-        return [results[index] for index in range(len(calls))]
+        here = _WaitingThread()
+        # Some functions use signals, which work only in the main thread.
+        is_inline = self._timeout is None and min(workers, len(calls)) == 1
+        all_calls = self._gather(calls, workers, here.run_sync if is_inline else _in_a_thread)
+        future = asyncio.run_coroutine_threadsafe(all_calls, _event_loop(os.getpid()))
+        try:
+            return here.wait_for(future)
+        except _StopError as stop:
+            raise stop.error from stop.error.__cause__
+        finally:
+            future.cancel()
 
-    def _retry(self, call: Call, failure: Failure, attempt: int) -> bool:
-        """Whether to try it again. If not, the failure is reported."""
-        if self._expects_failures and not isinstance(failure.error, KeyboardInterrupt):
-            return False
-        if isinstance(failure.error, InputError | KeyboardInterrupt):
-            raise failure.error
-        self._not_before = max(self._not_before, time.monotonic() + _retry_after(failure.error))
-        if attempt < self._retries and not (call.has_state and failure.goes_on):
-            return True
-        self._give_up(call, failure.error, attempt)
-        return False
+    async def _gather(
+        self, calls: Sequence[Call], workers: int, run_sync: _RunSync
+    ) -> list[object]:
+        slots = asyncio.Semaphore(workers)
+        tasks = [asyncio.create_task(self._retried(call, slots, run_sync)) for call in calls]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _retried(self, call: Call, slots: asyncio.Semaphore, run_sync: _RunSync) -> object:
+        def may_retry(result: object) -> bool:
+            if not isinstance(result, Failure):
+                return False
+            if isinstance(result.error, KeyboardInterrupt):
+                raise _StopError(result.error)
+            if self._expects_failures:
+                return False
+            if isinstance(result.error, InputError):
+                raise _StopError(result.error)
+            self._not_before = max(self._not_before, time.monotonic() + _retry_after(result.error))
+            return not (call.has_state and result.goes_on)
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_result(may_retry),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        result: object = await retrying(self._attempt, call, slots, run_sync)
+        if isinstance(result, Failure) and not self._expects_failures:
+            self._give_up(call, result.error, retrying.statistics["attempt_number"] - 1)
+        return result
+
+    async def _attempt(self, call: Call, slots: asyncio.Semaphore, run_sync: _RunSync) -> object:
+        if (pause := self._not_before - time.monotonic()) > 0:
+            await asyncio.sleep(min(pause, _LONGEST_PAUSE))
+        with ExitStack() as limits:
+            async with slots:  # the clock starts once the call may
+                stall = asyncio.get_running_loop().call_later(
+                    STALL_SECONDS, self._report_stall, call
+                )
+                limits.callback(stall.cancel)
+                limits.enter_context(anyio.move_on_after(self._timeout))
+                timed_out = Failure(None, goes_on=True)
+                result = await run_sync(partial(_guarded, call.function))
+            if inspect.isawaitable(result):  # an async function has only just begun
+                timed_out = Failure(None)
+                result = await _awaited(result)
+            return result
+        return timed_out
 
     def _give_up(self, call: Call, error: BaseException | None, attempt: int) -> None:
         what = f"raised {_where_raised(error)}" if error else f"took over {self._timeout:g} s"
@@ -114,86 +160,42 @@ class Caller:
             warnings.warn(message, InputWarning, stacklevel=1)
 
 
-class _Round:
-    """One attempt at each call. At most `workers` plain ones run at a time, and any async ones."""
+class _StopError(Exception):
+    """Carries an error to the waiting thread. A KeyboardInterrupt would end the event loop."""
 
-    def __init__(
-        self,
-        calls: dict[int, Call],
-        workers: int,
-        timeout: float | None,
-        report_stall: Callable[[Call], None],
-    ) -> None:
-        self._calls, self._workers, self._timeout = calls, workers, timeout or math.inf
-        # Some functions use signals, which work only in the main thread.
-        self._uses_threads = timeout is not None or min(workers, len(calls)) > 1
-        self._waiting = deque(calls)
-        self._started: dict[int, float] = {}  # of the calls under way
-        self._plain: dict[Future, int] = {}
-        self._awaited: dict[Future, int] = {}
-        self._is_over, self._report_stall = threading.Event(), report_stall
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
-    def __enter__(self) -> "_Round":
-        threading.Thread(target=self._watch, daemon=True).start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._is_over.set()
-        for future in self._awaited:
-            future.cancel()
+class _WaitingThread:
+    """Runs functions for the event loop while it waits for a result from there."""
 
-    @property
-    def is_running(self) -> bool:
-        return bool(self._waiting or self._started)
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], object], Future] | None] = SimpleQueue()
 
-    def next_results(self) -> dict[int, object]:
-        """Starts what may start, waits until something happens, and gives what has ended."""
-        while self._waiting and len(self._plain) < self._workers:
-            self._start(self._waiting.popleft())
-        left = min(self._started.values()) + self._timeout - time.monotonic()
-        wait([*self._plain, *self._awaited], min(max(left, 0), STALL_SECONDS), FIRST_COMPLETED)
-        results: dict[int, object] = {}
-        for index, result in (
-            self._take_ended(self._plain) | self._take_ended(self._awaited)
-        ).items():
-            if inspect.isawaitable(result):  # an async function has only just begun
-                loop = _event_loop(os.getpid())
-                self._awaited[asyncio.run_coroutine_threadsafe(_awaited(result), loop)] = index
-            else:
-                results[index] = result
-                del self._started[index]
-        return results
+    def run_sync(self, function: Callable[[], object]) -> Awaitable[object]:
+        self._jobs.put((function, future := Future[object]()))
+        return asyncio.wrap_future(future)
 
-    def _take_ended(self, futures: dict[Future, int]) -> dict[int, object]:
-        ended: dict[int, object] = {}
-        for future, index in list(futures.items()):
-            if future.done():
-                ended[futures.pop(future)] = future.result()
-            elif time.monotonic() - self._started[index] >= self._timeout:
-                ended[futures.pop(future)] = Failure(None, goes_on=not future.cancel())
-        return ended
+    def wait_for(self, result: Future[list[object]]) -> list[object]:
+        result.add_done_callback(lambda _: self._jobs.put(None))
+        for function, future in iter(self._jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                future.set_result(function())
+        return result.result()
 
-    def _start(self, index: int) -> None:
-        future: Future = Future()
-        future.set_running_or_notify_cancel()
-        self._plain[future], self._started[index] = index, time.monotonic()
 
-        def work() -> None:
-            try:
-                future.set_result(self._calls[index].function())
-            except BaseException as error:  # a reward may run generated code that calls `exit()`
-                future.set_result(Failure(error))
+def _in_a_thread(function: Callable[[], object]) -> Awaitable[object]:
+    """anyio's threads are daemons, so the exit never waits for one that hangs."""
+    any_number = anyio.CapacityLimiter(math.inf)
+    return anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=any_number)
 
-        if self._uses_threads:
-            threading.Thread(target=work, daemon=True).start()  # the exit never waits for it
-        else:
-            work()
 
-    def _watch(self) -> None:
-        while not self._is_over.wait(STALL_SECONDS / 10):
-            for index, started in self._started.copy().items():
-                if time.monotonic() - started >= STALL_SECONDS:
-                    self._report_stall(self._calls[index])
+def _guarded(function: Callable[[], object]) -> object:
+    try:
+        return function()
+    except BaseException as error:  # a reward may run generated code that calls `exit()`
+        return Failure(error)
 
 
 def then(result: Any, function: Callable[[Any], object]) -> object:
@@ -211,6 +213,10 @@ async def _awaited(awaitable: Awaitable[object]) -> object:
     try:
         return await awaitable
     except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if cast(
+            asyncio.Task, asyncio.current_task()
+        ).cancelling():  # by us, and not by the function
+            raise
         return Failure(error)
 
 
@@ -224,10 +230,10 @@ def _retry_after(error: BaseException | None) -> float:
 
 def _where_raised(error: BaseException) -> str:
     """The error with its line in the user's code, which stands in for a traceback."""
-    our_folder = Path(__file__).parent.resolve()
+    our_folder = Path(__file__).parents[1].resolve()
     for frame, line in traceback.walk_tb(error.__traceback__):
         file = Path(frame.f_code.co_filename)
-        if file.parent.resolve() != our_folder:
+        if not file.resolve().is_relative_to(our_folder):
             return f"{brief(error)} at line {line} of {file.name}"
     return brief(error)
 

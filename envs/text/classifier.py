@@ -19,12 +19,12 @@ from ppo_gym.distributed.devices import choose_device
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models import rope
 from ppo_gym.models.fast_layers import speed_up
+from ppo_gym.models.hub import portable_name
 from ppo_gym.models.pretrained import (
     fingerprint,
     load_config,
     load_model,
     load_tokenizer,
-    portable_name,
     reward_model_context,
 )
 

@@ -55,6 +55,7 @@ class DialogueHooks(Hooks):
 
 DialogueSource = Callable[..., Dialogue] | str  # a class, or `file.py:Class`
 
+_WORKERS = 32
 _ARGUMENTS = ("task", "wording", "choices", "trust_code")  # settings that a class may ask for
 
 
@@ -76,7 +77,7 @@ class Dialogues:
         # A class shows its hooks. What takes arguments is made once, to refuse bad ones now.
         is_plain = isinstance(make, type) and not self._make.keywords
         self.hooks = DialogueHooks.of(make if is_plain else self._trial())
-        self.workers = settings.dialogue_workers
+        self.workers = settings.dialogue_workers or _WORKERS
         self._seeds: range | None = None
 
     def held_out(self) -> "Dialogues":
@@ -143,9 +144,9 @@ class Dialogues:
         for name in _ARGUMENTS:
             if name in arguments:
                 raise InputError(f"Give {name_and_flag(name)} by itself, and not in env_kwargs.")
-            if name in names and vars(settings)[name]:
-                arguments[name] = vars(settings)[name]
-            elif name in ("task", "wording") and vars(settings)[name]:
+            if name in names and getattr(settings, name):
+                arguments[name] = getattr(settings, name)
+            elif name in ("task", "wording") and getattr(settings, name):
                 raise InputError(f"{self.name} takes no {name_and_flag(name)}. Leave it out.")
         return arguments
 

@@ -1,20 +1,15 @@
 """One text episode at a time, as a plain `gymnasium.Env`."""
 
 import copy
-from typing import Any, SupportsInt, Unpack
+from typing import Any, SupportsInt
 
 import gymnasium as gym
 
-from ppo_gym.config.envs import TextKeywords
-from ppo_gym.data.options import DATA_VERSION
-from ppo_gym.data.sources import DataSource
-from ppo_gym.envs.text.arguments import HeldOutSource, Sources, TokenizerSource
-from ppo_gym.envs.text.dialogue import DialogueSource
+from ppo_gym.config.envs import TextSettings
+from ppo_gym.config.fields import keywords_of
 from ppo_gym.envs.text.episode import TextEpisode
 from ppo_gym.envs.text.observations import Observation
-from ppo_gym.envs.text.rewards import RewardSources
 from ppo_gym.envs.text.task import TextTask
-from ppo_gym.envs.text.tools import FactorySource, ToolSources
 
 
 class TextEnv(gym.Env):
@@ -34,8 +29,6 @@ class TextEnv(gym.Env):
     - `tools`: functions that the model may call, or their names as `file.py:function`.
     - `environment_factory`: a class whose methods are tools, as in TRL.
     - `render_mode`: with "ansi", `render()` gives the episode so far as text.
-    - `data_version`: to resume a stored run with the prompts that it had. Its `config.json` has
-      the number, or else it is 1.
     - any of `TextSettings`.
 
     The `info` of an episode's last step is a `ReplyInfo`.
@@ -43,32 +36,10 @@ class TextEnv(gym.Env):
 
     metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
 
-    def __init__(
-        self,
-        *,
-        tokenizer: TokenizerSource | None = None,
-        prompts: DataSource | None = None,
-        reward: RewardSources | None = None,
-        eval_prompts: HeldOutSource | None = None,
-        dialogue: DialogueSource | None = None,
-        tools: ToolSources | None = None,
-        environment_factory: FactorySource | None = None,
-        render_mode: str | None = None,
-        data_version: int = DATA_VERSION,
-        **settings: Unpack[TextKeywords],
-    ) -> None:
+    @keywords_of(TextSettings)
+    def __init__(self, *, render_mode: str | None = None, **settings: Any) -> None:
         self.render_mode = render_mode
-        sources = Sources(
-            tokenizer=tokenizer,
-            prompts=prompts,
-            reward=reward,
-            eval_prompts=eval_prompts,
-            dialogue=dialogue,
-            tools=tools,
-            environment_factory=environment_factory,
-            data_version=data_version,
-        )
-        self._task = TextTask(sources, **settings)
+        self._task = TextTask(TextSettings.of(settings))
         self._episode: TextEpisode | None = None
         self.tokenizer = self._task.tokenizer
         self.observation_space = self._task.observe.space

@@ -48,9 +48,9 @@ class Observer:
         return observation
 
 
-def tokens_after_prompt(settings: TextSettings, has_turns: bool) -> int:
+def tokens_after_prompt(settings: TextSettings) -> int:
     """The most that the model may have to read."""
-    if not (has_turns and settings.history):
+    if not (settings.has_turns and settings.history):
         return settings.max_new_tokens
     if settings.max_episode_tokens is not None:
         return settings.max_episode_tokens

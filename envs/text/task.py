@@ -3,21 +3,20 @@
 import copy
 import os
 from dataclasses import dataclass, replace
-from typing import Unpack, cast
+from typing import cast
 
 import numpy as np
 from gymnasium import spaces
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym import limits
-from ppo_gym.config.envs import TextKeywords, TextSettings
+from ppo_gym.config.envs import TextSettings
 from ppo_gym.data import preview
 from ppo_gym.data.chat.messages import Conversation, Messages, with_reply
 from ppo_gym.data.columns import Columns
-from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
-from ppo_gym.envs.text.arguments import Sources, check_arguments, load_prompts
+from ppo_gym.envs.text.arguments import check_arguments, load_prompts
 from ppo_gym.envs.text.calls import Caller
 from ppo_gym.envs.text.choices import Choices
 from ppo_gym.envs.text.codec import Codec
@@ -33,8 +32,8 @@ from ppo_gym.envs.text.prompt_checks import PromptChecker, Warner
 from ppo_gym.envs.text.rewards import Rewards
 from ppo_gym.envs.text.tools import ToolUse, load_response_template
 from ppo_gym.errors import InputError
-from ppo_gym.models.hub import repository
-from ppo_gym.models.pretrained import context_beside, load_tokenizer, portable_name
+from ppo_gym.models.hub import portable_name, repository
+from ppo_gym.models.pretrained import context_beside, load_tokenizer
 
 
 @dataclass
@@ -48,45 +47,38 @@ class Outcome:
 class TextTask:
     """Starts, extends and scores episodes, which the env keeps."""
 
-    def __init__(self, sources: Sources, **given: Unpack[TextKeywords]) -> None:
-        if isinstance(path := given.get("response_template"), os.PathLike):
-            given["response_template"] = os.fspath(path)
-        settings = TextSettings.of(dict(given))
-        check_arguments(sources, given)
-        caller, self._dialogues, self._tools = Caller(settings), None, None
-        if sources.dialogue is not None:
-            self._dialogues = Dialogues(sources.dialogue, settings, caller)
-            settings = TextSettings.of({**self._dialogues.hooks.env_defaults, **given})
-        self._budget = tokens_after_prompt(settings, sources.has_turns)
+    def __init__(self, asked: TextSettings) -> None:
+        check_arguments(asked)
+        caller, self._dialogues, self._tools = Caller(asked), None, None
+        defaults = TextSettings.defaults()
+        if asked.dialogue is not None:
+            self._dialogues = Dialogues(asked.dialogue, asked, caller)
+            defaults |= self._dialogues.hooks.env_defaults
+        settings = TextSettings.of(
+            defaults | asked.given() | {"choices": asked.choices or defaults["choices"]}
+        )
+        self._budget = tokens_after_prompt(settings)
         length = settings.max_prompt_tokens + self._budget
         limits.EPISODE_TOKENS.check(length, "An episode could have", SHORTER_EPISODES)
 
-        self._reading = ReadOptions(settings.encoding, sources.data_version)
-        self._prompts, self._held_out = load_prompts(
-            sources.prompts,
-            sources.eval_prompts,
-            settings.prompt_column,
-            sources.makes_prompts,
-            self._reading,
-        )
-        self.tokenizer = _as_tokenizer(sources.tokenizer)
+        self._prompts, self._held_out = load_prompts(settings)
+        self.tokenizer = _as_tokenizer(settings.tokenizer)
         self._context = context_beside(self.tokenizer)
         if settings.task:  # a game's own number of turns may be more than any model reads
             self._budget = min(
                 self._budget, max(self._context // 2, self._context - settings.max_prompt_tokens)
             )
-        if "max_prompt_tokens" not in given:
+        if "max_prompt_tokens" not in asked.given():
             settings = fit_prompts_to(self._context, settings, self._budget)
-        self.settings, self._codec = settings, Codec(self.tokenizer, settings)
+        self._codec = Codec(self.tokenizer, settings)
+        name = portable_name(repository(self.tokenizer.name_or_path))
+        self.settings = replace(settings, tokenizer=name)
 
-        if sources.has_tools:
-            # Tools that were written for TRL need not be safe in threads.
-            own = replace(settings, dialogue_workers=given.get("dialogue_workers", 1))
-            factory = sources.environment_factory
+        if settings.has_tools:
             self._codec.read_calls(load_response_template(settings.response_template))
-            self._tools = ToolUse(sources.tools, factory, own, caller)
+            self._tools = ToolUse(settings, caller)
         self._responders: list[Responder] = [x for x in (self._tools, self._dialogues) if x]
-        self.rewards = self._load_rewards(sources, caller)
+        self.rewards = self._load_rewards(caller)
 
         has_choices = settings.choices or (self._dialogues and self._dialogues.hooks.legal_replies)
         length = settings.max_prompt_tokens + self._budget
@@ -96,7 +88,7 @@ class TextTask:
             settings.max_turns if self._responders else 1
         )
         self._warner = Warner()
-        self._check_prompts(sources)
+        self._check_prompts()
 
     def held_out(self) -> "TextTask":
         """Episodes that a seed makes need no prompts for that: evaluation has other seeds."""
@@ -203,18 +195,13 @@ class TextTask:
         return preview.page(shown, has_marks=True)
 
     def describe(self) -> dict[str, object]:
-        settings = dict(vars(self.settings))
-        del settings["fast_paths"], settings["trust_code"]  # they do not change the task
         return {
-            **settings,
-            "end_tokens": sorted(self._codec.end_tokens),
             "chat_template": self._codec.chat is not None,
-            "tokenizer": portable_name(repository(self.tokenizer.name_or_path)),
+            "end_tokens": sorted(self._codec.end_tokens),
             "rewards": list(self.rewards.functions) if self.rewards else [],
             "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues.name if self._dialogues else None,
             "tools": self._tools.names if self._tools else [],
-            "data_version": self._reading.version,
             **_describe_prompts(self._prompts, "training"),
             **_describe_prompts(self._held_out, "held_out"),
             "rows_fingerprint": [
@@ -296,10 +283,10 @@ class TextTask:
         options = {**(self.settings.chat_template_kwargs or {}), **row.options}
         return Conversation(with_reply(prompt.messages, turns[0]) + turns[1:], row.tools, options)
 
-    def _load_rewards(self, sources: Sources, caller: Caller) -> Rewards | None:
+    def _load_rewards(self, caller: Caller) -> Rewards | None:
         own = self._tools.rewards if self._tools else {}
-        if sources.has_reward or own:
-            given = [] if sources.reward is None else sources.reward
+        if self.settings.has_reward or own:
+            given = [] if self.settings.reward is None else self.settings.reward
             return Rewards(given, own, self.settings, caller)
         if self._dialogues is None:
             raise InputError(
@@ -307,12 +294,12 @@ class TextTask:
             )
         return None
 
-    def _check_prompts(self, sources: Sources) -> None:
+    def _check_prompts(self) -> None:
         checker = PromptChecker(self._codec, self.rewards, self._conversation, self._warner)
-        others = ["environments"] if sources.environment_factory else []
-        checker.check_columns(self._prompts, others, all_are_used=sources.makes_prompts)
+        others = ["environments"] if self.settings.environment_factory else []
+        checker.check_columns(self._prompts, others, all_are_used=self.settings.makes_prompts)
         if self._held_out is not None:
-            checker.check_columns(self._held_out, others, all_are_used=sources.makes_prompts)
+            checker.check_columns(self._held_out, others, all_are_used=self.settings.makes_prompts)
         if self._prompts is None:
             checker.check_judges(Row("Hello.", [], "A dialogue"))
         tools = self._tools.longest_list if self._tools else None

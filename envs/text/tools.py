@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,6 @@ from ppo_gym.envs.text.episode import Response, TextEpisode
 from ppo_gym.errors import InputError, brief, excerpt
 
 Function = Callable[..., Any]
-ToolSources = Sequence[Function | str] | Function | str  # functions, or `file.py:function`
-FactorySource = Function | str | Mapping[str, Function | str]  # by a row's "environment"
 
 
 @dataclass(frozen=True)
@@ -33,13 +31,8 @@ class _Toolbox:
 class ToolUse:
     """The `Responder` that runs the calls in a reply. Whatever goes wrong is told to the model."""
 
-    def __init__(
-        self,
-        tools: ToolSources | None,
-        factory: FactorySource | None,
-        settings: TextSettings,
-        caller: Caller,
-    ) -> None:
+    def __init__(self, settings: TextSettings, caller: Caller) -> None:
+        tools, factory = settings.tools, settings.environment_factory
         listed = tools if isinstance(tools, list | tuple) else filter(None, [tools])
         self._functions = [_loaded(tool, "tools") for tool in listed]
         factories = factory if isinstance(factory, Mapping) else {None: factory}
@@ -52,7 +45,8 @@ class ToolUse:
             if hasattr(type(x), "get_reward")
         }
         self._caller, self._tool_caller = caller, Caller(settings, expects_failures=True)
-        self._workers, self._timeout = settings.dialogue_workers, settings.call_timeout
+        self._workers = settings.dialogue_workers or 1  # TRL's need not be safe in threads
+        self._timeout = settings.call_timeout
 
     @property
     def names(self) -> list[str]:

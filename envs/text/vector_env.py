@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, SupportsInt, Unpack
+from typing import Any, SupportsInt
 
 import gymnasium as gym
 import numpy as np
@@ -11,18 +11,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ppo_gym import limits
-from ppo_gym.config.envs import TextKeywords
-from ppo_gym.config.fields import checked
-from ppo_gym.data.options import DATA_VERSION
-from ppo_gym.data.sources import DataSource
+from ppo_gym.config.envs import TextSettings
+from ppo_gym.config.fields import checked, keywords_of
 from ppo_gym.distributed.devices import explaining_memory
-from ppo_gym.envs.text.arguments import HeldOutSource, Sources, TokenizerSource
-from ppo_gym.envs.text.dialogue import DialogueSource
 from ppo_gym.envs.text.episode import TextEpisode
 from ppo_gym.envs.text.observations import SHORTER_EPISODES, Observation
-from ppo_gym.envs.text.rewards import RewardSources
 from ppo_gym.envs.text.task import TextTask
-from ppo_gym.envs.text.tools import FactorySource, ToolSources
 from ppo_gym.errors import InputError
 
 
@@ -45,35 +39,12 @@ class TextVectorEnv(VectorEnv):
     _episodes: list[TextEpisode]
     _rngs: list[np.random.Generator]
 
-    def __init__(
-        self,
-        num_envs: int,
-        *,
-        tokenizer: TokenizerSource | None = None,
-        prompts: DataSource | None = None,
-        reward: RewardSources | None = None,
-        eval_prompts: HeldOutSource | None = None,
-        dialogue: DialogueSource | None = None,
-        tools: ToolSources | None = None,
-        environment_factory: FactorySource | None = None,
-        render_mode: str | None = None,
-        data_version: int = DATA_VERSION,
-        **settings: Unpack[TextKeywords],
-    ) -> None:
+    @keywords_of(TextSettings)
+    def __init__(self, num_envs: int, *, render_mode: str | None = None, **settings: Any) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
         limits.COPIED_ENVS.check(self.num_envs, "num_envs (--num-envs) asks for", "Lower it.")
         self.render_mode = render_mode
-        sources = Sources(
-            tokenizer=tokenizer,
-            prompts=prompts,
-            reward=reward,
-            eval_prompts=eval_prompts,
-            dialogue=dialogue,
-            tools=tools,
-            environment_factory=environment_factory,
-            data_version=data_version,
-        )
-        task = TextTask(sources, **settings)
+        task = TextTask(TextSettings.of(settings))
         way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."
         limits.OBSERVED_TOKENS.check(
             self.num_envs * task.observe.length, "The envs could hold", way_out
@@ -148,7 +119,7 @@ class TextVectorEnv(VectorEnv):
             self._task.rewards.state.max_steps = iterations
 
     def describe(self) -> dict[str, Any]:
-        """The resolved settings, for a run's `config.json`."""
+        """Its rewards, its tools and the fingerprints of its prompts, for a run's `config.json`."""
         return self._task.describe()
 
     def preview(self) -> str:
@@ -188,7 +159,7 @@ class TextVectorEnv(VectorEnv):
         self._episodes = []
         self._rngs = [np.random.default_rng() for _ in range(self.num_envs)]
         self._may_idle = False
-        self.tokenizer = task.tokenizer
+        self.tokenizer, self.settings = task.tokenizer, task.settings
         self.single_observation_space = task.observe.space
         self.single_action_space = task.action_space
         self.observation_space = batch_space(task.observe.space, self.num_envs)

@@ -60,7 +60,7 @@ def turns_of_a_prompt(folder, count):
 
 def turns_of_a_demonstration(folder, count):
     rows = [{"messages": chat(count)}] * 100
-    return lambda: read_examples(MODEL, rows, 0, SFTSettings(max_tokens=8192))
+    return lambda: read_examples(MODEL, SFTSettings(data=rows, eval_data=0, max_tokens=8192))
 
 
 def run(case, count):

@@ -17,7 +17,7 @@ from ppo_gym.errors import InputError
 from ppo_gym.hooks import Hooks
 from ppo_gym.rollout.recurrent import SequenceStore
 from ppo_gym.rollout.stores import Batch, StackedStore, Store
-from ppo_gym.rollout.trees import Tree
+from ppo_gym.spaces import Tree
 
 _REQUIRED = ("act", "evaluate", "value", "critic")
 

@@ -1,5 +1,7 @@
 """Running statistics that keep observations and rewards near unit scale."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -80,18 +82,30 @@ class RunningMoments(nn.Module):
         return size > (_RARE_SPIKE * recurring).minimum(_ANY_SPIKE * median).clamp(max=_MOST)
 
 
-class RewardScaler(nn.Module):
+class RewardScaler:
     """Divides rewards by the running standard deviation of their discounted sum."""
 
-    discounted: Tensor  # [envs]: over each env's episode so far
-
     def __init__(self, num_envs: int, gamma: float) -> None:
-        super().__init__()
         self._gamma = gamma
         self.moments = RunningMoments()
-        self.register_buffer("discounted", torch.zeros(num_envs))
+        self.discounted = torch.zeros(num_envs)  # over each env's episode so far
 
-    def forward(self, rewards: Tensor, ends: Tensor, valid: Tensor) -> Tensor:
+    def state_dict(self) -> dict[str, Any]:
+        moments = {f"moments.{name}": x.tolist() for name, x in self.moments.state_dict().items()}
+        return {"discounted": self.discounted.tolist(), **moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.discounted = torch.tensor(state["discounted"])
+        self.load_moments(state)
+
+    def load_moments(self, state: dict[str, Any]) -> None:
+        names = self.moments.state_dict()
+        self.moments.load_state_dict({x: torch.tensor(state[f"moments.{x}"]) for x in names})
+
+    def drop_episodes(self) -> None:
+        self.discounted.zero_()
+
+    def __call__(self, rewards: Tensor, ends: Tensor, valid: Tensor) -> Tensor:
         """Take in a rollout's rewards, `[steps, envs]`, and give them scaled."""
         sums, running = np.empty(rewards.shape, np.float32), self.discounted.numpy()
         is_spike = self.moments.spikes(rewards.where(valid, 0.0).flatten()).view_as(valid)

@@ -36,6 +36,7 @@ class Optimizer:
         epsilon: float = 1e-5,
         weight_decay: float = 0.0,
     ) -> None:
+        self.module = module
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         if not self.weights:
             raise InputError(f"{type(module).__name__} has no weights to train. Unfreeze some.")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ppo_gym.algorithm import passes
 from ppo_gym.algorithm.agent import Agent, critic_weights, module_of
+from ppo_gym.config.fields import Values
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import is_dtensor, local_shard
@@ -70,7 +71,23 @@ class KLController:
     def __init__(self, config: PPOConfig, num_envs: int) -> None:
         self.coef = config.kl_coef
         self.totals = EpisodeTotals(num_envs)
-        self._target = config.adaptive_kl
+        self._set_to, self._target = config.kl_coef, config.adaptive_kl
+
+    def state_dict(self) -> Values:
+        return {
+            "coef": self.coef,
+            "set_to": self._set_to,
+            "episode_kls": self.totals.running.tolist(),
+        }
+
+    def load_state_dict(self, state: Values) -> None:
+        """A `kl_coef` that has been set anew replaces the adapted one."""
+        if self._target is not None and state["set_to"] == self._set_to:
+            self.coef = state["coef"]
+        self.totals.running = np.array(state["episode_kls"])
+
+    def drop_episodes(self) -> None:
+        self.totals.running[:] = 0
 
     def track(self, buffer: RolloutBuffer, reference: Tensor, adapt: bool) -> dict[str, float]:
         """Metrics of the episodes that ended, given the reference's log-probs."""

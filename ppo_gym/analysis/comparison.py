@@ -18,7 +18,7 @@ from ppo_gym.writing import new_file
 
 _HELD_OUT = "eval/episodic_return"
 # Runs that differ in one of these are paid on different scales.
-_OF_THE_ENV = ("env_id", "task", "rewards", "dialogue", "env.settings.training_fingerprint")
+_OF_THE_ENV = ("env_id", "task", "rewards", "dialogue", "built.env.training_fingerprint")
 
 
 class Comparison:

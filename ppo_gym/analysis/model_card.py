@@ -10,13 +10,14 @@ from statistics import fmean
 
 from ppo_gym.config.fields import Values
 from ppo_gym.escapes import for_markdown
-from ppo_gym.runs.recorded import short_settings, without_secrets
+from ppo_gym.runs.differences import entries, short_settings
+from ppo_gym.runs.record import Record
 
 _FOR_USE = ("system_prompt", "chat_template_kwargs", "stop_strings", "choices", "tools")
 _OF_ENV = (
     *("training_prompts", "max_prompt_tokens", "max_new_tokens", "max_turns", "history"),
     *("reward_weights", "clip_reward", "length_penalty", "no_end_penalty", "overlong_share"),
-    *("turn_gamma", "max_episode_tokens", "chat_template"),
+    *("num_envs", "turn_gamma", "max_episode_tokens", "chat_template"),
 )
 _MODELS = ("model", "tokenizer", "critic_model")
 _LOAD_ADAPTER = """\
@@ -27,10 +28,11 @@ the adapter with peft:
     model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(folder))"""
 
 
-def model_card(config: Values, state: Values, is_adapter: bool, is_masked: bool) -> str:
-    """`config` is the run's, and `state` that of the checkpoint."""
-    config = without_secrets(config)  # the first two releases stored them
-    env, base = config["env"]["settings"], config["agent"]["settings"]["model"]
+def model_card(record: Record, state: Values, is_adapter: bool, is_masked: bool) -> str:
+    """`state` is that of the checkpoint."""
+    stored = record.to_json()  # which has no secrets
+    agent, env = stored["spec"]["agent"], stored["spec"]["env"] | stored["built"]["env"]
+    base = agent["model"]
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -38,8 +40,8 @@ def model_card(config: Values, state: Values, is_adapter: bool, is_masked: bool)
     if not os.path.isabs(base):
         header["base_model"] = base
     rewards = [*env.get("rewards", ()), *filter(None, [env.get("dialogue")])]
-    commit, steps = config["agent"].get("commit"), state.get("steps", 0)
-    task = " ".join(map(_without_folder, filter(None, [config["env"]["id"], env.get("task")])))
+    commit, steps = agent["revision"], state.get("steps", 0)
+    task = " ".join(map(_without_folder, filter(None, [env["env_id"], env.get("task")])))
     facts = {
         "base model": _without_folder(base) + (f" at {commit}" if commit else ""),
         "task": task or "a script's own",
@@ -50,14 +52,14 @@ def model_card(config: Values, state: Values, is_adapter: bool, is_masked: bool)
     sections = [
         f"---\n{metadata}tags: [ppo-gym]\n---",
         "# A language model trained by reinforcement learning",
-        f"It was trained with ppo-gym {config['versions']['ppo-gym']}.",
+        f"It was trained with ppo-gym {record.versions.get('ppo-gym')}.",
         _listed(facts),
         "## Held-out result",
-        _result(state, config["ppo"]["eval_episodes"]),
+        _result(state, record.spec.ppo.eval_episodes),
         "## Use",
         *_use(env, is_adapter, is_masked),
         "## Settings",
-        _listed(_settings(config)),
+        _listed(_settings(record, agent, env)),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -89,13 +91,16 @@ def _use(env: Values, is_adapter: bool, is_masked: bool) -> list[str]:
     return sections
 
 
-def _settings(config: Values) -> Values:
-    agent, env = config["agent"]["settings"], config["env"]["settings"]
-    known = {*config["ppo"], *agent, "advantage", "policy_loss", "changes"} - {"init_from"}
-    without_env: Values = config | {"env": {}}
-    settings = {name: x for name, x in short_settings(without_env).items() if name in known}
+def _settings(record: Record, agent: Values, env: Values) -> Values:
+    own = {
+        name.partition(".")[2]: x
+        for name, x in entries(record).items()
+        if name.startswith(("ppo.", "agent.", "custom."))
+    }
+    settings = {name: x for name, x in own.items() if name not in ("kind", "revision")}
+    settings["changes"] = short_settings(record).get("changes")
     settings |= {name: _without_folder(agent[name]) for name in _MODELS if agent.get(name)}
-    settings |= {name: env.get(name) for name in _OF_ENV} | {"num_envs": config["env"]["num_envs"]}
+    settings |= {name: env.get(name) for name in _OF_ENV}
     return {name: x for name, x in settings.items() if x not in (None, [], "")}
 
 

@@ -11,8 +11,8 @@ import gymnasium as gym
 import numpy as np
 
 from ppo_gym.errors import InputError, brief
-from ppo_gym.rollout.trees import Tree
 from ppo_gym.runs.paths import check_new_file
+from ppo_gym.spaces import Tree
 from ppo_gym.writing import new_file
 
 _SMALLEST_PICTURE = 200  # pixels on a side

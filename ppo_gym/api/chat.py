@@ -3,8 +3,9 @@
 import os
 
 from ppo_gym import agents
-from ppo_gym.api.generate import Speaker
+from ppo_gym.api.generate import ReplyGenerator
 from ppo_gym.api.load import load
+from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.config.fields import checked
 from ppo_gym.data.chat.messages import Messages, as_messages, as_text, with_system
 from ppo_gym.distributed.devices import choose_device
@@ -31,19 +32,21 @@ class ChatSession:
         checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
         if (user_path(source) / "checkpoints").is_dir():
             folder = RunFolder.open(source)
-            if "tokenizer" not in folder.config.get("env", {}).get("settings", {}):
+            if not isinstance(folder.record.parts().get("env"), TextEnvSettings):
                 raise InputError(f"{source} trained no language model. Use ppo-gym eval.")
-            Speaker.of_run(None, folder, trust_code).check_tools()  # before a large model loads
+            ReplyGenerator.of_run(
+                None, folder, trust_code
+            ).check_tools()  # before a large model loads
             agent = load(source, device=device, checkpoint=checkpoint).agent
-            self._speaker = Speaker.of_run(agent, folder, trust_code)
+            self._generator = ReplyGenerator.of_run(agent, folder, trust_code)
         elif checkpoint != "last":
             raise InputError(
                 f"{source} is no run, so it has no checkpoints. Leave out --checkpoint."
             )
         else:
             agent = agents.LanguageAgent(source, critic="none").to(choose_device(device))
-            self._speaker = Speaker(agent, {"max_new_tokens": _USUAL_REPLY})
-        if system_prompt is not None and not self._speaker.is_chat:
+            self._generator = ReplyGenerator(agent, {"max_new_tokens": _USUAL_REPLY})
+        if system_prompt is not None and not self._generator.is_chat:
             raise InputError("This model has no chat template. Leave out --system-prompt.")
         self._options, self._system_prompt = (deterministic, max_new_tokens), system_prompt
         self.clear()
@@ -54,7 +57,7 @@ class ChatSession:
     def say(self, text: str) -> str:
         """The reply, after any calls of tools and their results."""
         asked = self._messages + as_messages(text, "user")
-        turns = self._speaker.turns(asked if self._speaker.is_chat else text, *self._options)
+        turns = self._generator.turns(asked if self._generator.is_chat else text, *self._options)
         self._messages = asked + turns
         shown = [f"[{turn['role']}] {as_text(turn)}" for turn in turns[:-1]]
         return "\n".join([*shown, as_text(turns[-1])])

@@ -7,11 +7,10 @@ from typing import Literal
 from ppo_gym import agents, writing
 from ppo_gym.analysis.model_card import model_card
 from ppo_gym.api.load import load
-from ppo_gym.api.stored import check_is_ppo
+from ppo_gym.config.agents import MLPSettings
 from ppo_gym.errors import InputError
 from ppo_gym.runs.checkpoints import STATE, WEIGHTS
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.names import MLP_AGENT
 from ppo_gym.runs.paths import check_empty, check_new_file
 from ppo_gym.writing import user_path
 
@@ -26,30 +25,29 @@ def export(
     """Says what it wrote."""
     out = user_path(out_dir)
     folder = RunFolder.open(run_dir)
-    config = folder.config
-    if config.get("agent", {}).get("class") == MLP_AGENT:
+    spec = folder.spec
+    if isinstance(spec.agent, MLPSettings) and "agent" not in folder.record.custom:
         if adapter or dtype != "fp32":
             raise InputError("--adapter and --dtype are for language models. Leave them out.")
         return _export_control(folder, out, checkpoint)
     if out.suffix.lower() in (".onnx", ".pt2"):
         raise InputError("Only a run of MLPAgent is exported as one file. Name a folder.")
-    check_is_ppo(folder)
     check_empty(out)
-    if adapter and not config.get("agent", {}).get("settings", {}).get("lora_rank"):
+    if adapter and not spec.flags().get("lora_rank"):
         raise InputError(f"{folder.path} was trained without LoRA, so it has no adapter to export.")
     policy = load(run_dir, checkpoint=checkpoint)
     agent = policy.agent
     assert isinstance(agent, agents.LanguageAgent)
     # A failure leaves no half model.
     with writing.scratch_folder(out if out.exists() else out.parent) as partial:
-        ends = config["env"]["settings"].get("end_tokens")
+        ends = folder.record.built["env"].get("end_tokens")
         agent.export(partial, adapter, end_tokens=ends, dtype=dtype)
         state = (
             {}
             if checkpoint == "start"
             else folder.checkpoints.choose(checkpoint, WEIGHTS, STATE).state()
         )
-        card = model_card(config, state, adapter, agent.is_masked)
+        card = model_card(folder.record, state, adapter, agent.is_masked)
         writing.write_bytes(card.encode(errors="replace"), partial / "README.md")
         out.mkdir(exist_ok=True)
         for file in partial.iterdir():

@@ -1,13 +1,15 @@
-"""Gets replies from a language agent by playing a text env, so that they come as in training."""
+"""Generates replies by running a one-turn dialogue env, so that they come as in training."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
 from ppo_gym import envs
 from ppo_gym.algorithm.agent import Agent, observation_device
+from ppo_gym.api.stored import end_tokens
+from ppo_gym.config.envs import ChatSettings, TextEnvSettings
 from ppo_gym.config.fields import Values, checked
 from ppo_gym.data.chat.messages import (
     Messages,
@@ -21,15 +23,11 @@ from ppo_gym.runs.folder import RunFolder
 if TYPE_CHECKING:
     from ppo_gym.envs.text.env import TextEnv
 
-_KEPT = (
-    *("chat_template", "chat_template_kwargs", "system_prompt", "max_new_tokens"),
-    *("stop_strings", "keep_special_tokens", "response_template", "max_turns", "call_timeout"),
-)
 _LONGEST_PROMPT = 8192
 
 
-class Speaker:
-    """`settings` are a text env's. `missing_tools` says why the run's are not among them."""
+class ReplyGenerator:
+    """`settings` are `ChatSettings`. `missing_tools` says why the run's are not among them."""
 
     def __init__(self, agent: Any, settings: Values, missing_tools: str | None = None) -> None:
         self.agent, self._settings, self._missing_tools = agent, settings, missing_tools
@@ -37,24 +35,21 @@ class Speaker:
         self._made: tuple[object, TextEnv] | None = None
 
     @classmethod
-    def of_run(cls, agent: Agent | None, folder: RunFolder, trust_code: bool) -> "Speaker":
-        env = folder.config["env"]
-        recorded, missing = env["settings"], None
-        settings = {name: recorded[name] for name in _KEPT if name in recorded}
-        settings["end_tokens"] = [x for x in recorded["end_tokens"] if x < env["action_space"]["n"]]
-        settings["choices"] = recorded.get("choices", ())
-        if recorded.get("tools"):
-            if env["kwargs"].get("environment_factory"):
+    def of_run(cls, agent: Agent | None, run: RunFolder, trust_code: bool) -> "ReplyGenerator":
+        env, missing = cast(TextEnvSettings, run.spec.env), None
+        settings = ChatSettings.among(env.given()) | {"tools": None, "end_tokens": end_tokens(run)}
+        if run.record.built["env"].get("tools"):
+            if env.environment_factory:
                 missing = (
-                    f"The tools of {folder.path} belong to an environment, which needs a row of "
-                    "the task. Use ppo-gym eval --replies, or pass generate(tools=[...])."
+                    f"The tools of {run.path} belong to an environment, which needs a row of the "
+                    "task. Use ppo-gym eval --replies, or pass generate(tools=[...])."
                 )
-            elif not env["rebuildable"]:
-                missing = f"The tools of {folder.path} are from a script. Pass them as tools=[...]."
+            elif "env" in run.record.custom:
+                missing = f"The tools of {run.path} are from a script. Pass them as tools=[...]."
             elif not trust_code:
-                missing = f"{folder.path} has tools, which are code. To run them, add --trust-code."
+                missing = f"{run.path} has tools, which are code. To run them, add --trust-code."
             else:
-                settings["tools"] = env["kwargs"].get("tools", ())
+                settings["tools"] = env.tools
         return cls(agent, settings, missing)
 
     @property
@@ -87,7 +82,7 @@ class Speaker:
         if self._missing_tools:
             raise InputError(self._missing_tools)
 
-    # It is its env's dialogue: one that asks, and has no answer.
+    # The `Dialogue` protocol: it gives the prompt, and ends the episode after the reply.
     def start(self, rng: np.random.Generator) -> Prompt:
         return self._prompt
 

@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import overload
+from typing import Any, cast, overload
 
 from ppo_gym import limits
-from ppo_gym.api.build import build, preview
+from ppo_gym.api.build import build, build_envs
 from ppo_gym.api.jobs import run_jobs
+from ppo_gym.api.resolve import resolve
+from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.config.fields import Values
-from ppo_gym.config.spec import RunSettings, gather_settings
+from ppo_gym.config.layers import given_settings
+from ppo_gym.config.spec import FLAGS, LaunchSettings, RunSpec
 from ppo_gym.envs.factory import closing_envs, find_spec
 from ppo_gym.errors import InputError
 from ppo_gym.ppo import PPO
@@ -28,14 +32,14 @@ class SeedRuns:
     """A run for each seed. Each is built when its turn comes, so one model is in memory a job."""
 
     def __init__(self, given: Values) -> None:
-        run = RunSettings(**RunSettings.among(given))
-        if run.env_id is None:
+        run = LaunchSettings(**LaunchSettings.among(given))
+        if (env_id := given.get("env_id")) is None:
             raise InputError("Name an env, such as CartPole-v1. See ppo-gym train --help.")
         if not run.seed:
             raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
         limits.SEEDS.check(len(run.seed), "seed (--seed) has at least", "Give fewer.")
-        spec, self._jobs = find_spec(run.env_id), run.jobs
-        self._specs = [] if ":" in run.env_id else [spec]  # each job imports the others itself
+        spec, self._jobs = find_spec(env_id), run.jobs
+        self._specs = [] if ":" in env_id else [spec]  # each job imports the others itself
         self._run_dir = given.get("run_dir")
         self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
         if len(self.settings) > 1 and self._run_dir is not None:
@@ -51,7 +55,7 @@ class SeedRuns:
     ) -> list[Result]:
         """`PPO.train` for each seed. With `jobs`, each process calls its own copy of a callback."""
         if self.settings[0].get("preview"):
-            print(preview(self.settings[0]))
+            print(_preview(resolve(self.settings[0])))
             return []
         if self._run_dir is not None and len(self.settings) > 1:
             check_free(user_path(self._run_dir))
@@ -99,13 +103,23 @@ def make(
     if "callbacks" in settings:
         raise InputError("Callbacks go to train: make(...).train(callbacks=[...]).")
     named = {"env_id": env_id, "config": config, "seed": seed}
-    runs = SeedRuns(gather_settings({k: x for k, x in named.items() if x is not None} | settings))
+    runs = SeedRuns(
+        given_settings({k: x for k, x in named.items() if x is not None} | settings, FLAGS)
+    )
     if len(runs.settings) > 1 or isinstance(seed, Sequence) or runs.settings[0].get("preview"):
         return runs
-    return build(runs.settings[0])
+    return build(resolve(runs.settings[0]))
 
 
 def _train(given: Values, options: Values) -> Result:
-    ppo = build(given)
+    ppo = build(resolve(given))
     with closing_envs(ppo.envs, ppo.eval_envs):
         return ppo.train(**options)
+
+
+def _preview(spec: RunSpec) -> str:
+    """The first episodes of a text task, as the model would read them."""
+    if not isinstance(spec.env, TextEnvSettings):
+        raise InputError(f"A preview is of a text task, and {spec.env.env_id} has no --model.")
+    with closing(cast(Any, build_envs(spec))) as envs:
+        return envs.preview()

@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 
 from ppo_gym import agents
 from ppo_gym.algorithm.agent import Agent, AgentHooks, observation_device
-from ppo_gym.api.generate import Speaker
+from ppo_gym.api.generate import ReplyGenerator
 from ppo_gym.data.chat.messages import Prompt
 from ppo_gym.envs.control.wrappers import with_mask
 from ppo_gym.errors import InputError, brief, excerpt
-from ppo_gym.rollout.actions import MASK, for_env, parts_of
+from ppo_gym.rollout.actions import MASK, for_env
 from ppo_gym.rollout.recurrent import States
 from ppo_gym.rollout.stores import to_tensors
-from ppo_gym.rollout.trees import Tree, map_leaves
+from ppo_gym.spaces import Tree, map_leaves, parts_of
 
 
 class Policy:
@@ -30,9 +30,9 @@ class Policy:
         agent: Agent,
         action_space: Space,
         observation_space: Space | None = None,
-        speaker: Speaker | None = None,
+        generator: ReplyGenerator | None = None,
     ) -> None:
-        self.agent, self._speaker = agent, speaker
+        self.agent, self._generator = agent, generator
         self.action_space, self.observation_space = action_space, observation_space or Space()
         self._hooks = AgentHooks.of(agent)
         self._is_masked = isinstance(agent, agents.MLPAgent) and agent.settings.action_mask
@@ -100,9 +100,9 @@ class Policy:
         It has the run's system prompt, stops, temperature and tools. `tools` stand in for those
         that a script gave the run.
         """
-        if self._speaker is None:
+        if self._generator is None:
             raise InputError("This is no language model of a text env. Use predict(observation).")
-        return self._speaker.turns(prompt, deterministic, max_new_tokens, tools)[-1]["content"]
+        return self._generator.turns(prompt, deterministic, max_new_tokens, tools)[-1]["content"]
 
     def _prepared(
         self, observation: Tree, mask: ArrayLike | None

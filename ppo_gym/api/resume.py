@@ -2,35 +2,28 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from ppo_gym.algorithm.advantages import ESTIMATORS
-from ppo_gym.algorithm.losses import SURROGATES
+from ppo_gym.api import stored
+from ppo_gym.api.build import build
 from ppo_gym.api.jobs import run_jobs
-from ppo_gym.api.stored import check_files_are_its_own, rebuild_agent, rebuild_envs, with_secrets
-from ppo_gym.config.fields import Values, checked, checked_setting
-from ppo_gym.config.layers import check_settings_exist
-from ppo_gym.config.needs import needs_of
-from ppo_gym.config.ppo import PPOConfig, merge_layers
-from ppo_gym.config.spec import DECLARED
-from ppo_gym.config.stages import SETTINGS, StageSettings
+from ppo_gym.config.fields import Values, checked
+from ppo_gym.config.layers import checked_settings
+from ppo_gym.config.spec import RESUME_FLAGS, RunSpec, check_may_change, flags_of
 from ppo_gym.envs.control.families import suite_of
-from ppo_gym.envs.factory import close_envs, held_out_envs
+from ppo_gym.envs.factory import closing_envs
 from ppo_gym.errors import InputError, InputWarning, name_and_flag
 from ppo_gym.models.hub import pinned
-from ppo_gym.ppo import PPO
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.names import recorded_name
 from ppo_gym.runs.paths import STAGE_RUN
-from ppo_gym.runs.recorded import OF_CALLS, check_may_change
-from ppo_gym.secrets import HOLD_SECRETS, hidden_in_errors
+from ppo_gym.runs.record import reading
+from ppo_gym.secrets import hidden_in_errors
 from ppo_gym.training.callbacks import Callback
 from ppo_gym.training.ppo_run import Result
 from ppo_gym.writing import user_path
@@ -38,10 +31,7 @@ from ppo_gym.writing import user_path
 if TYPE_CHECKING:
     from ppo_gym.supervised.stages import Result as StageResult
 
-F = TypeVar("F")
-
 _IN_A_SCRIPT = "Resume it there, with .train(resume=True)."
-_DECLARED = {declared.name: declared for declared in fields(StageSettings)} | DECLARED
 
 
 @hidden_in_errors()
@@ -61,7 +51,9 @@ def resume(
     run names is imported only with `trust_code`. A folder of seeds is resumed whole, `jobs` at a
     time, and gives a list.
     """
-    changes = _checked(changes)
+    changes = checked_settings(changes, RESUME_FLAGS)
+    for name in changes:
+        check_may_change(name)
     path = user_path(run_dir)
     runs = sorted(file.parent for file in path.glob("seed*/config.json"))
     if (path / "config.json").exists() or not runs:
@@ -70,111 +62,77 @@ def resume(
             warnings.warn(f"{message} Resume each by its name.", InputWarning, stacklevel=2)
         return _resume(path, changes, callbacks, trust_code)
     each = {run.name: partial(_resume, run, changes, callbacks, trust_code) for run in runs}
-    env_id = RunFolder.open(runs[0]).config.get("env", {}).get("id")
+    env_id = getattr(RunFolder.open(runs[0]).record.parts().get("env"), "env_id", "")
     envs = [gym.registry[env_id]] if env_id in gym.registry and not suite_of(env_id) else []
     return run_jobs(each, checked("jobs", jobs, int, at_least=1), envs)
-
-
-def _checked(changes: Values) -> Values:
-    check_settings_exist(changes, _DECLARED)
-    for name in changes.keys() - set(HOLD_SECRETS):
-        check_may_change(name)
-    return {name: checked_setting(_DECLARED[name], value) for name, value in changes.items()}
 
 
 def _resume(
     path: Path, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
 ) -> "Result | StageResult":
-    folder = RunFolder.open(path)
+    run = RunFolder.open(path)
     if os.environ.get("RANK", "0") == "0":
-        folder.lock()  # only to refuse before a large model loads
-        folder.close()
-    folder.checkpoints.check_none_lost()
-    is_ppo = "ppo" in folder.config
-    own = [*StageSettings.names()]
-    if is_ppo:
-        own = [*PPOConfig.names(), "fast_paths", *OF_CALLS, *HOLD_SECRETS]
+        run.lock()  # only to refuse before a large model loads
+        run.close()
+    run.checkpoints.check_none_lost()
+    is_ppo = isinstance(run.record.spec, RunSpec)
+    own = flags_of(*map(type, run.record.parts().values()))
     if foreign := [name for name in changes if name not in own]:
         budget = "--total-timesteps or --num-iterations" if is_ppo else "--epochs"
         raise InputError(
-            f"{folder.path} has no setting {name_and_flag(foreign[0])}. Its budget is {budget}."
+            f"{run.path} has no setting {name_and_flag(foreign[0])}. Its budget is {budget}."
         )
-    if is_ppo:
-        return _resume_ppo(folder, changes, callbacks, trust_code)
-    return _resume_stage(folder, changes, callbacks, trust_code)
-
-
-def _resume_ppo(
-    folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
-) -> Result:
-    with ExitStack() as opened:
-        with folder.reading():
-            recorded, parent = folder.config["ppo"], folder.config.get("parent")
-            # Once there is a checkpoint, the run no longer needs the one that it started from.
-            init_from = None
-            if parent and not folder.checkpoints.all():
-                init_from = Path(parent["run_dir"], "checkpoints", str(parent["iteration"]))
-            here = {"run_dir": folder.path, "init_from": init_from, "quiet": False}
-            loss = _built_in(folder, "policy_loss", SURROGATES)
-            advantage = _built_in(folder, "advantage", ESTIMATORS)
-            config = PPOConfig(**merge_layers([recorded, here, PPOConfig.among(changes)]))
-            config = config.resolved(estimator=needs_of(advantage), loss=needs_of(loss))
-            folder.check_reference_for(recorded, vars(config))
-            held_out = folder.config["eval_env"]
-            if held_out and not held_out["follows_from_env"]:
-                raise InputError(
-                    f"The eval_envs of {folder.path} were built in a script. {_IN_A_SCRIPT}"
-                )
-
-            with_secrets(folder, changes)
-            of_run = {name: x for name, x in changes.items() if name not in HOLD_SECRETS}
-            envs = rebuild_envs(folder, trust_code, _IN_A_SCRIPT, of_run)
-            opened.callback(close_envs, envs)
-            eval_envs = held_out and held_out_envs(envs, config.eval_episodes, held_out["num_envs"])
-            if eval_envs:
-                opened.callback(close_envs, eval_envs)
-            agent = rebuild_agent(folder, _IN_A_SCRIPT, changes.get("fast_paths"))
-        ppo = PPO(envs, agent, config, eval_envs=eval_envs, policy_loss=loss, advantage=advantage)
+    changes = {"quiet": False} | changes
+    if not is_ppo:
+        return _resume_stage(run, changes, callbacks, trust_code)
+    with reading(run.path):
+        ppo = build(_changed_spec(run, changes, trust_code), run)
+    with closing_envs(ppo.envs, ppo.eval_envs):
         return ppo.train(resume=True, callbacks=callbacks, allow_changes=True)
 
 
+def _changed_spec(run: RunFolder, changes: Values, trust_code: bool) -> RunSpec:
+    parts = "policy_loss", "advantage", "eval_envs", "env", "agent"
+    stored.check_built_in(run, parts, _IN_A_SCRIPT)
+    # Once there is a checkpoint, the run no longer needs the one that it started from.
+    parent, init_from = run.record.parent, None
+    if parent and not run.checkpoints.all():
+        init_from = Path(parent["run_dir"], "checkpoints", str(parent["iteration"]))
+    tuned = {name: x for name, x in changes.items() if not RESUME_FLAGS[name].may_hold_secret}
+    spec = run.spec.changed(tuned | {"run_dir": run.path, "init_from": init_from})
+    run.check_reference_for(run.spec.ppo, spec.ppo)
+
+    env = stored.with_secrets(run, changes)
+    if not trust_code:
+        stored.check_is_harmless(run, env)
+    return replace(spec, env=stored.usable_env(run, replace(env, **env.among(tuned)), trust_code))
+
+
 def _resume_stage(
-    folder: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
+    run: RunFolder, changes: Values, callbacks: Sequence[Callback[Any]], trust_code: bool
 ) -> "StageResult":
     # A control run never imports transformers.
     from ppo_gym.supervised.examples import read_examples
     from ppo_gym.supervised.stages import run_stage
 
-    with folder.reading():
-        name, model = folder.config["stage"]["name"], folder.config["stage"]["model"]
-        data, eval_data = folder.config["data"]["data"], folder.config["data"]["eval_data"]
-        given = folder.config["settings"] | {"quiet": False} | StageSettings.among(changes)
-        revision = folder.config["stage"].get("commit") or given.get("revision")
-        settings = SETTINGS[name].of(given | {"revision": revision})
-    if data is None or eval_data is None:
+    settings = replace(run.record.spec, **changes)
+    if settings.data is None or settings.eval_data is None:
         raise InputError(
-            f"The data of {folder.path} was built in a script. Resume it there, with resume=True."
+            f"The data of {run.path} was built in a script. Resume it there, with resume=True."
         )
+
+    def has_the_same_rows() -> bool:
+        examples = read_examples(pinned(settings.model, settings.revision), settings)
+        return examples.fingerprint(run.record) == run.record.built["stage"]["data_fingerprint"]
+
     if not trust_code:
-        recorded = folder.config["data"]["fingerprint"]
-        read = partial(read_examples, pinned(model, revision), data, eval_data, settings, recorded)
-        check_files_are_its_own(folder, lambda: read().fingerprint(recorded) == recorded)
-    out, own_name = os.path.split(os.path.abspath(folder.path))
+        with reading(run.path):
+            stored.check_files_are_its_own(run, settings, has_the_same_rows)
+    out, own_name = os.path.split(os.path.abspath(run.path))
     if own_name != STAGE_RUN:
         raise InputError(
-            f'A stage writes its model to the folder above its run. Rename {folder.path} to "'
+            f'A stage writes its model to the folder above its run. Rename {run.path} to "'
             f'{STAGE_RUN}", inside a folder of its own.'
         )
-    options = {"eval_data": eval_data, "callbacks": callbacks, **vars(settings)}
-    return run_stage(name, model, data, out, resume=True, allow_changes=True, **options)
-
-
-def _built_in(folder: RunFolder, name: str, functions: Mapping[str, F]) -> F:
-    """The loss or the estimator that the run names."""
-    by_name = {recorded_name(function): function for function in functions.values()}
-    if folder.config[name] not in by_name:
-        raise InputError(
-            f"The {name} of {folder.path} ({folder.config[name]}) is from a script, and a run "
-            f"folder holds no code. {_IN_A_SCRIPT}"
-        )
-    return by_name[folder.config[name]]
+    options: Values = {"resume": True, "allow_changes": True, "callbacks": callbacks}
+    return run_stage(type(settings), out, **options, **vars(settings))

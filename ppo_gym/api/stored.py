@@ -1,87 +1,34 @@
-"""What a run folder may do unless the user trusts it: run no code, and show no file but its own.
+"""What is checked before the spec of a stored run is built, and while it is.
 
-A file is the run's own if the run knows its checksum, or a fingerprint of its rows. Whoever wrote
-the folder then had the file already.
+Unless the user trusts it, a run folder runs no code, and shows no file but its own. A file is its
+own if it knows the checksum, or a fingerprint of the rows: whoever wrote it then had the file.
+`in_a_script` says what to do where a part cannot be made from here.
 """
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
 
 from gymnasium.vector import VectorEnv
 
-from ppo_gym import agents
-from ppo_gym.algorithm.agent import Agent
-from ppo_gym.config.envs import TextSettings
-from ppo_gym.config.fields import Values
+from ppo_gym.config.agents import LanguageSettings
+from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings
+from ppo_gym.config.fields import Settings, Values
 from ppo_gym.data.locations import is_collection
-from ppo_gym.data.options import ReadOptions
 from ppo_gym.envs.control.named_wrappers import NamedWrapper
-from ppo_gym.envs.factory import code_named, find_spec, is_text_env, make_envs, try_a_step
-from ppo_gym.envs.registration import GYMNASIUM
-from ppo_gym.errors import InputError, excerpt, name_and_flag
-from ppo_gym.models.hub import pinned
+from ppo_gym.envs.factory import code_named
+from ppo_gym.errors import InputError, excerpt, flag, name_and_flag
 from ppo_gym.rollout.env import EnvHooks
+from ppo_gym.runs.differences import what_changed
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.inputs import unknown_files
-from ppo_gym.runs.names import LANGUAGE_AGENT, MLP_AGENT
-from ppo_gym.runs.recorded import READ_BY_MODEL, has_same_base, what_changed
-from ppo_gym.runs.spaces import space_from_json
+from ppo_gym.runs.migrations import has_same_base
 from ppo_gym.secrets import MARKER, redacted
 
 _TRUST = "--trust-code, or trust_code=True"
-
-
-def check_env_is_harmless(folder: RunFolder) -> None:
-    env = folder.config["env"]
-    if code := code_named(env["id"], env["kwargs"]):
-        raise InputError(
-            f"{folder.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing "
-            f"that runs it. If you trust it, add {_TRUST}."
-        )
-    spec = find_spec(env["id"])
-
-    def has_the_same_prompts() -> bool:
-        if not is_text_env(spec):
-            return False
-        from ppo_gym.envs.text.arguments import (
-            load_prompts,  # a control run never imports transformers
-        )
-
-        kwargs = spec.kwargs | env["kwargs"]
-        column = kwargs.get("prompt_column", "prompt")
-        options = ReadOptions(kwargs.get("encoding"), env["settings"].get("data_version", 1))
-        both = load_prompts(
-            kwargs.get("prompts"),
-            kwargs.get("eval_prompts"),
-            column,
-            may_lack_prompt=True,
-            options=options,
-        )
-        recorded = [env["settings"][f"{split}_fingerprint"] for split in ("training", "held_out")]
-        return recorded == [prompts.fingerprint() if prompts else None for prompts in both]
-
-    check_files_are_its_own(folder, has_the_same_prompts)
-
-
-def check_files_are_its_own(folder: RunFolder, has_the_same_rows: Callable[[], bool]) -> None:
-    """Nothing that `has_the_same_rows` raises or warns is shown, because it may quote a file."""
-    files = unknown_files(folder.config)
-    if not files:
-        return
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if all(os.path.isfile(x) or is_collection(x) for x in files) and has_the_same_rows():
-                return
-    except InputError:
-        pass
-    raise InputError(
-        f"{folder.path} names {' and '.join(files)}, and its data or prompts have changed since "
-        f"it was trained, or were never those. Put the original back or, to let the run read it, "
-        f"add {_TRUST}."
-    )
-
-
 _FINGERPRINTS = {
     "held_out_fingerprint": "other ones would be held out. Put the original file back.",
     "reward_fingerprints": (
@@ -90,131 +37,124 @@ _FINGERPRINTS = {
     ),
 }
 
-
-def check_is_ppo(folder: RunFolder) -> None:
-    if "ppo" in folder.config:
-        return
-    if (folder.path.absolute().parent / "config.json").exists():
-        raise InputError(f"{folder.path} is no PPO run. Its model is in the folder above it.")
-    raise InputError(f"{folder.path} is no PPO run, and has written no model yet. Resume it.")
+Env = ControlEnvSettings | TextEnvSettings
 
 
-def with_secrets(folder: RunFolder, given: Values) -> None:
-    """Puts secrets back into the env's arguments in `folder.config`, from settings that are given
-    again. Nothing but their secrets may differ from what the run recorded."""
-    kwargs = folder.config["env"]["kwargs"]
-    is_text = "tokenizer" in folder.config["env"]["settings"]
-    own = (kwargs.get("env_kwargs") or {}) if is_text else kwargs
-    places = [(own, key, value) for key, value in (given.get("env_kwargs") or {}).items()]
-    if "task" in given:
-        places.append((kwargs, "task", given["task"]))
-    if "wrap" in given:
-        named = [str(NamedWrapper.parse(x)) for x in given["wrap"]]
-        by_record = {redacted(x): x for x in named}
-        wrappers = [by_record.pop(redacted(x), x) for x in kwargs.get("wrappers", ())]
-        places.append((kwargs, "wrappers", wrappers + list(by_record.values())))
-    for arguments, key, value in places:
-        then, now = redacted({key: arguments.get(key)})[key], redacted({key: value})[key]
-        if then != now:
+def check_built_in(run: RunFolder, parts: Iterable[str], in_a_script: str) -> None:
+    """Refuses a run in which one of these parts was a script's own."""
+    custom, agent = dict(run.record.custom), run.spec.agent
+    if agent is None or (
+        isinstance(agent, LanguageSettings) and not (agent.model and agent.tokenizer)
+    ):
+        custom.setdefault("agent", "LanguageAgent")
+    for part in filter(custom.__contains__, parts):
+        what = f"The {part} of {run.path} ({custom[part]}) was"
+        if part in ("env", "eval_envs"):
+            what = f"The {'envs' if part == 'env' else part} of {run.path} were"
+        raise InputError(f"{what} built in a script, and a run folder holds no code. {in_a_script}")
+
+
+def usable_env(run: RunFolder, env: Env, trust_code: bool) -> Env:
+    """`env` is the run's, with whatever the user has replaced. Trust is never the run's to give."""
+    for name, value in env.given().items():
+        if not env.declared()[name].verbatim and MARKER in str(value):
+            _refuse_missing_secret(run, name, value)
+    return replace(env, trust_code=trust_code) if isinstance(env, TextEnvSettings) else env
+
+
+def with_secrets(run: RunFolder, given: Values) -> Env:
+    """The run's env, with the secrets in settings that are given again. Nothing else may differ."""
+    env = run.spec.env
+    own: Values = {name: given[name] for name in ("task", "wrap", "env_kwargs") if given.get(name)}
+    if foreign := own.keys() - env.declared().keys():
+        raise InputError(f"{run.path} has no setting {name_and_flag(min(foreign))}. Leave it out.")
+    if "wrap" in own:  # among those that the run added itself
+        by_record = {redacted(str(x)): str(x) for x in map(NamedWrapper.parse, own["wrap"])}
+        wrappers = [by_record.pop(redacted(x), x) for x in env.given()["wrap"]]
+        own["wrap"] = (*wrappers, *by_record.values())
+    then, now = env.given() | (env.env_kwargs or {}), dict(own)
+    now |= now.pop("env_kwargs", {})
+    for key, value in now.items():
+        before, after = redacted(then.get(key), (key,)), redacted(value, (key,))
+        if before != after:
             raise InputError(
-                f"{folder.path} keeps its {key}, which is {excerpt(then)} and not {excerpt(now)}. "
+                f"{run.path} keeps its {key}, which is {excerpt(before)} and not {excerpt(after)}. "
                 "Only a secret may be another. To change more, start a new run from this one with "
                 "init_from (--init-from)."
             )
-        arguments[key] = value
+    more = own.pop("env_kwargs", None)
+    return with_env_kwargs(replace(env, **own), more)
 
 
-def _check_has_secrets(folder: RunFolder, kwargs: Values) -> None:
-    for key, value in (kwargs | (kwargs.get("env_kwargs") or {})).items():
-        if key not in (*READ_BY_MODEL, "env_kwargs") and MARKER in str(value):
-            flag = {"wrappers": "--wrap ...", "task": "--task ..."}.get(
-                key, f"--env-kwargs {key}=..."
-            )
-            raise InputError(
-                f"{folder.path} was given a secret, which no run stores: {key} is "
-                f"{excerpt(value)}. Give it again, with {flag} or the keyword of that name."
-            )
+def with_env_kwargs(env: Env, more: Values | None) -> Env:
+    return replace(env, env_kwargs=(env.env_kwargs or {}) | more) if more else env
 
 
-def rebuild_envs(
-    folder: RunFolder,
-    trust_code: bool,
-    in_a_script: str,
-    changes: Values | None = None,
-    overrides: Values | None = None,
-) -> VectorEnv:
-    """Those of `changes` that are a text env's settings replace the recorded ones, and so do
-    all `overrides`, which are arguments of the env."""
-    check_is_ppo(folder)
-    env = folder.config["env"]
-    if not env["rebuildable"]:
+def check_is_harmless(run: RunFolder, env: Env) -> None:
+    """`env` is the run's, less any part that will not be used."""
+    if code := code_named(str(env.env_id), env.for_make_vec()):
         raise InputError(
-            f"The envs of {folder.path} were built in a script, and a run folder holds no code. "
-            + in_a_script
+            f"{run.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing that "
+            f"runs it. If you trust it, add {_TRUST}."
         )
-    if not trust_code:
-        check_env_is_harmless(folder)
-    kwargs = dict(env["kwargs"])
-    _check_has_secrets(folder, kwargs | (overrides or {}))
-    of_text = TextSettings.among(changes or {})
-    if is_text_env(find_spec(env["id"])):
-        kwargs |= of_text | _as_it_was(folder.config) | {"trust_code": trust_code}
-    elif foreign := of_text.keys() - {"fast_paths"}:
-        raise InputError(f"{name_and_flag(min(foreign))} is for text tasks. Leave it out.")
-    else:
-        try:
-            try_a_step(env["id"], kwargs | (overrides or {}))
-        except InputError as error:
-            error.add_note(f"Its arguments are those in {folder.path / 'config.json'}.")
-            raise
-    envs = make_envs(env["id"], env["num_envs"], kwargs | (overrides or {}))
 
-    then, now = env["settings"], EnvHooks.of(envs).describe()
+    def has_the_same_prompts() -> bool:
+        if not isinstance(env, TextEnvSettings):
+            return False
+        from ppo_gym.envs.text.arguments import load_prompts  # a control run never imports it
+
+        facts = run.record.built["env"]
+        recorded = [facts[f"{split}_fingerprint"] for split in ("training", "held_out")]
+        return recorded == [x.fingerprint() if x else None for x in load_prompts(env)]
+
+    check_files_are_its_own(run, env, has_the_same_prompts)
+
+
+def check_files_are_its_own(
+    run: RunFolder, settings: Settings, has_the_same_rows: Callable[[], bool]
+) -> None:
+    """Nothing that `has_the_same_rows` raises or warns is shown, because it may quote a file."""
+    files = unknown_files([settings], run.record.inputs)
+    if not files:
+        return
+    with suppress(InputError), warnings.catch_warnings(action="ignore"):
+        if all(os.path.isfile(x) or is_collection(x) for x in files) and has_the_same_rows():
+            return
+    raise InputError(
+        f"{run.path} names {' and '.join(files)}, and its data or prompts have changed since it "
+        f"was trained, or were never those. Put the original back or, to let the run read it, add "
+        f"{_TRUST}."
+    )
+
+
+def end_tokens(run: RunFolder) -> tuple[int, ...]:
+    """Those that the run had. A generation config may name some that no reply can have."""
+    facts = run.record.built["env"]
+    return tuple(token for token in facts["end_tokens"] if token < facts["action_space"]["n"])
+
+
+def check_same_task(run: RunFolder, envs: VectorEnv) -> None:
+    then, now = run.record.built["env"], EnvHooks.of(envs).describe()
     for name, consequence in _FINGERPRINTS.items():
         if then.get(name) and then[name] != now[name]:
-            what = what_changed(name, folder.config)
-            raise InputError(f"Since {folder.path} was trained, {what}, so {consequence}")
-    return envs
+            what = what_changed(name, run.record)
+            raise InputError(f"Since {run.path} was trained, {what}, so {consequence}")
 
 
-def _as_it_was(config: Values) -> Values:
-    """Arguments that keep a text env from following later changes to the hub or to our rules."""
-    env, agent = config["env"], config["agent"]
-    tokens = env["settings"]["end_tokens"]  # a generation config may name some that no reply has
-    kwargs: Values = (
-        {"end_tokens": tokens} if max(tokens, default=0) < env["action_space"]["n"] else {}
+def check_same_base(run: RunFolder, checksums: Values) -> None:
+    if not has_same_base(run.record.built["agent"], checksums):
+        raise InputError(
+            f'"{run.spec.flags()["model"]}" has changed since {run.path} was trained on top of it. '
+            'Put the original back, or point "model" in config.json to it.'
+        )
+
+
+def _refuse_missing_secret(run: RunFolder, name: str, value: object) -> NoReturn:
+    how = f"{flag(name)} ..."
+    if isinstance(value, dict):
+        name, value = next((key, x) for key, x in value.items() if MARKER in str([key, x]))
+        how = f"--env-kwargs {name}=..."
+    raise InputError(
+        f"{run.path} was given a secret, which no run stores: {name} is {excerpt(value)}. Give it "
+        f"again, with {how} or the keyword of that name."
     )
-    tokenizer = env["settings"]["tokenizer"]
-    if agent.get("commit") and tokenizer == agent["settings"]["model"]:
-        kwargs["tokenizer"] = pinned(tokenizer, agent["commit"])
-    if env["kwargs"].get("prompts") is not None:
-        kwargs["data_version"] = env["settings"].get("data_version", 1)
-    if env["id"] == GYMNASIUM and "data_version" not in env["settings"]:  # before games had masks
-        kwargs["env_kwargs"] = (env["kwargs"].get("env_kwargs") or {}) | {"action_mask": False}
-    return kwargs
-
-
-def rebuild_agent(folder: RunFolder, in_a_script: str, fast_paths: bool | None = None) -> Agent:
-    """As it was before training."""
-    recorded, env = folder.config["agent"], folder.config["env"]
-    settings = dict(recorded.get("settings", {}))
-    if fast_paths is not None:
-        settings["fast_paths"] = fast_paths
-    if recorded["class"] == MLP_AGENT:
-        observation_space = space_from_json(env["observation_space"])
-        return agents.MLPAgent(observation_space, space_from_json(env["action_space"]), **settings)
-    if recorded["class"] != LANGUAGE_AGENT or not (settings["model"] and settings["tokenizer"]):
-        raise InputError(
-            f"The agent of {folder.path} ({recorded['class']}) was built in a script. {in_a_script}"
-        )
-    if recorded.get("commit"):
-        settings["revision"] = recorded["commit"]
-    settings.setdefault("lora_targets", "all-linear")  # as the first two releases had it
-    agent = agents.LanguageAgent(**settings)
-    agent.check_spaces(*(space_from_json(env[f"{x}_space"]) for x in ("observation", "action")))
-    if not has_same_base(recorded, agent.describe_weights()):
-        raise InputError(
-            f'"{settings["model"]}" has changed since {folder.path} was trained on top of it. Put '
-            'the original back, or point "model" in config.json to it.'
-        )
-    return agent

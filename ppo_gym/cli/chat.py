@@ -3,7 +3,8 @@
 import sys
 from dataclasses import dataclass
 
-from ppo_gym.cli.flags import Group, parse
+from ppo_gym.cli.flags import REQUIRED, Group, parse
+from ppo_gym.config.fields import Settings, setting
 from ppo_gym.escapes import for_terminal
 
 _DESCRIPTION = """\
@@ -12,8 +13,8 @@ prompt, stops, temperature and tools. /clear forgets the conversation, and Ctrl-
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Flags:
-    source: str
+class _Flags(Settings):
+    source: str = setting(REQUIRED, metavar="RUN_DIR_OR_MODEL")
     """A run's folder, or a model: a name on huggingface.co, or a folder."""
     checkpoint: str = "last"
     """Of a run: last, best (by evaluation), start, or the number of an iteration."""
@@ -23,7 +24,7 @@ class _Flags:
     """The longest reply. None takes the run's, or 256."""
     deterministic: bool = False
     """Take the most likely token instead of sampling."""
-    device: str = "auto"
+    device: str = setting("auto", metavar="DEVICE")
     """A torch device."""
     trust_code: bool = False
     """Import the run's tools, which the model may then call."""

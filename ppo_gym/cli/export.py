@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ppo_gym.cli.flags import Group, parse
+from ppo_gym.cli.flags import REQUIRED, Group, parse
+from ppo_gym.config.fields import Settings, setting
 
 _DESCRIPTION = """\
 Write a trained language model as a plain transformers folder with a model card, or a control \
@@ -12,10 +13,10 @@ policy as one file that runs without ppo-gym."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Flags:
-    run_dir: Path
+class _Flags(Settings):
+    run_dir: Path = setting(REQUIRED, metavar="RUN_DIR")
     """The folder that training printed."""
-    out_dir: Path
+    out_dir: Path = setting(REQUIRED, metavar="OUT_DIR")
     """A new or empty folder or, for a control run, a new .onnx or .pt2 file."""
     checkpoint: str = "last"
     """last, best (by evaluation), or the number of an iteration."""

@@ -1,7 +1,7 @@
 """Turns settings dataclasses into flat flags. Parsing gives only those that were typed."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields, make_dataclass
+from dataclasses import MISSING, dataclass, field, make_dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import NoneType
@@ -11,45 +11,32 @@ import docstring_parser
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from ppo_gym.config.fields import KEYS_AND_VALUES, Values, alternatives
-from ppo_gym.config.ppo import LoggerName
+from ppo_gym.config.fields import Setting, Settings, Values, alternatives, setting
+from ppo_gym.config.spec import flags_of
 from ppo_gym.errors import InputError, excerpt, flag, nearest_name
+from ppo_gym.secrets import hidden, redacted
 
 _METAVARS = {int: "INT", float: "NUMBER", str: "TEXT", Path: "PATH"}
-_MAY_BE_OBJECTS = ("wording", "response_template")  # in a script
-_OWN_METAVARS = {
-    **dict.fromkeys(("run_dir", "init_from"), "RUN_DIR"),
-    **dict.fromkeys(("config", "prompts", "data", "csv", "plot", "video"), "FILE"),
-    "response_template": "FILE",
-    **dict.fromkeys(("model", "critic_model"), "MODEL"),
-    **dict.fromkeys(("eval_prompts", "eval_data"), "SHARE_OR_FILE"),
-    **dict.fromkeys(KEYS_AND_VALUES, "KEY=VALUE..."),
-    **dict.fromkeys(("dialogue", "environment_factory"), "FILE:CLASS"),
-    **dict.fromkeys(("tools", "wording"), "FILE:FUNCTION"),
-    **dict.fromkeys(("out", "out_dir"), "OUT_DIR"),
-    **{"env_id": "ENV_ID", "run_dirs": "RUN_DIR...", "seed": "INT"},
-    **{"source": "RUN_DIR_OR_MODEL", "replies": "FILE", "against": "CHECKPOINT_RUN_OR_MODEL"},
-    **{"reward": "REWARD", "wrap": "WRAPPER", "device": "DEVICE"},
-    **dict.fromkeys(("preset", "encoding"), "NAME"),
-}
+
+
+REQUIRED: Any = MISSING
+"""The default of a positional argument that has none."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """The flags of one settings dataclass, under one heading of the help."""
+    """The flags of one settings class, under one heading of the help."""
 
     title: str
-    settings: type
-    only: Collection[str] | None = None
-    defaults: Mapping[str, object] | None = field(default_factory=dict)
-    """What the help shows in place of the dataclass's own. None shows no defaults."""
-    repeated: Mapping[str, object] = field(default_factory=dict)
-    """The flags that may be given several times, each with the type of one occurrence."""
+    settings: type[Settings]
+    only: Callable[[Setting], bool] = lambda declared: True
 
-    @property
-    def all_repeated(self) -> Mapping[str, object]:
-        words = dict.fromkeys(KEYS_AND_VALUES, tuple[str, ...])
-        return {"log_to": tuple[LoggerName, ...], **words, **self.repeated}
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigFile(Settings):
+    config: str | None = setting(None, metavar="FILE")
+    """A TOML or YAML file of settings, named as the flags are but with underscores. Flags
+    override it."""
 
 
 def parse(
@@ -59,29 +46,32 @@ def parse(
     groups: Sequence[Group],
     positional: Collection[str] = (),
     *,
+    defaults: Mapping[str, object] | None = None,
     help_is_a_flag: bool = False,
     explain_unknown: Callable[[str], None] | None = None,
 ) -> Values:
-    """With `help_is_a_flag`, `--help` prints nothing and is given back as `help`.
+    """The help shows `defaults`, or else each setting's own.
 
+    With `help_is_a_flag`, `--help` prints nothing and is given back as `help`.
     `explain_unknown` gets the name of a flag that the command lacks, and may raise a better error.
     """
     parts: list[Any] = []
-    taken: set[str] = set()
+    taken: dict[str, Setting] = {}
     for group in groups:
         flags, repeated = {}, []
-        for declared in fields(group.settings):
-            if declared.name in taken or not (group.only is None or declared.name in group.only):
+        for name, declared in flags_of(group.settings).items():
+            if name in taken or not group.only(declared):
                 continue
-            taken.add(declared.name)
-            annotation = _annotation(declared, group)
-            if declared.name in positional:
-                default = field(default=declared.default)
-                parts.append((declared.name, Annotated[annotation, tyro.conf.Positional], default))
-            elif declared.name in group.all_repeated:
-                repeated.append((declared.name, annotation, field(default=())))
+            taken[name] = declared
+            default = declared.default if defaults is None else defaults.get(name, MISSING)
+            annotation = _annotation(declared, group.settings, default)
+            if name in positional:
+                own = field(default=declared.default)
+                parts.append((name, Annotated[annotation, tyro.conf.Positional], own))
+            elif _one_use(declared):
+                repeated.append((name, annotation, field(default=())))
             else:
-                flags[declared.name] = annotation
+                flags[name] = annotation
         # tyro leaves out of such a dict the flags that were not typed, but cannot repeat one there.
         typed = TypedDict("Typed", flags, total=False)  # type: ignore[misc]
         for kind in (make_dataclass("Repeated", repeated, namespace={"__doc__": " "}), typed):
@@ -101,7 +91,7 @@ def parse(
         return_unknown_args=True,
     )
     if unknown:
-        _refuse(command, unknown, taken - set(positional), explain_unknown)
+        _refuse(command, unknown, taken.keys() - set(positional), explain_unknown)
     values: Values = {}
     for name, value in vars(parsed).items():
         if not name.startswith("group_"):
@@ -110,8 +100,11 @@ def parse(
             values |= value
         else:
             values |= {name: uses for name, uses in vars(value).items() if uses}
-    for name in values.keys() & {"log_to", *KEYS_AND_VALUES}:  # each use adds to the others
-        values[name] = [word for words in values[name] for word in words]
+    for name in values.keys() & taken.keys():
+        if taken[name].is_mapping or name == "log_to":  # each use adds to the others
+            values[name] = [word for words in values[name] for word in words]
+    if "stop_strings" in values:  # a shell hands over \n as two characters
+        values["stop_strings"] = [stop.replace("\\n", "\n") for stop in values["stop_strings"]]
     return values
 
 
@@ -130,49 +123,58 @@ def _refuse(
     raise InputError(f"{command} has no flag {flags[0]}. {advice}")
 
 
-def _annotation(declared: Field, group: Group) -> object:
-    name, hint = declared.name, _default_hint(declared, group.defaults)
-    options: Values = {"help": partial(_help, group.settings, name), "help_behavior_hint": hint}
-    own_type = str | None if name in _MAY_BE_OBJECTS else declared.type
+def _one_use(declared: Setting) -> object:
+    """For a flag that may be repeated: the type of what follows it each time."""
+    if declared.repeats:
+        return str
+    if declared.is_mapping:
+        return tuple[str, ...]
+    if declared.name == "log_to":
+        return declared.type
+    return tuple[int | str, ...] if declared.name == "seed" and declared.type is not int else None
+
+
+def _annotation(declared: Setting, settings: type, default: object) -> object:
+    options: Values = {
+        "help": partial(meaning, settings, declared.name),
+        "help_behavior_hint": _default_hint(declared, default),
+    }
     if declared.type is not bool:
-        options["metavar"] = _metavar(name, declared.type)
-    if name in group.all_repeated:
-        kind = tuple[group.all_repeated[name], ...]  # type: ignore[name-defined]
-        return Annotated[kind, tyro.conf.UseAppendAction, tyro.conf.arg(**options)]
-    return Annotated[own_type, tyro.conf.arg(**options)]
+        options["metavar"] = _metavar(declared, declared.flag_type or declared.type)
+    if one_use := _one_use(declared):
+        return Annotated[tuple[one_use, ...], tyro.conf.UseAppendAction, tyro.conf.arg(**options)]  # type: ignore[valid-type]
+    return Annotated[declared.flag_type or declared.type, tyro.conf.arg(**options)]
 
 
-def _metavar(name: str, annotation: object) -> str:
+def _metavar(declared: Setting, annotation: object) -> str:
     """None is left out: a flag's help says where it means something."""
+    if declared.metavar or declared.is_mapping:
+        return declared.metavar or "KEY=VALUE..."
     words: list[str] = []
     for kind in alternatives(annotation):
         if get_origin(kind) is Literal:
             words += get_args(kind)
-        elif get_origin(kind) is tuple and name not in ("reward", "tools", "wrap", "run_dirs"):
-            return f"{_metavar(name, get_args(kind)[0])}..."
-        elif name in _OWN_METAVARS:
-            return _OWN_METAVARS[name]
+        elif get_origin(kind) is tuple:
+            return f"{_metavar(declared, get_args(kind)[0])}..."
         elif kind is not NoneType:
             words.append(_METAVARS[kind])
     return words[0] if len(words) == 1 else f"{{{','.join(words)}}}"
 
 
-def _default_hint(declared: Field, defaults: Mapping[str, object] | None) -> str:
-    if defaults is None or declared.default is MISSING:
+def _default_hint(declared: Setting, default: object) -> str:
+    """Where there is none, the flag's help says what is done without it."""
+    if default in (MISSING, (), []) or (default is None and declared.default is None):
         return ""
-    default = defaults.get(declared.name, declared.default)
-    if str(default) == str(declared.default) == "None":  # the help says what is done without it
-        return ""
-    if isinstance(default, list | tuple):
-        return f"(default: {' '.join(map(str, default))})" if default else ""
-    return f"(default: {default})"
+    if isinstance(default, dict):
+        default = [f"{key}={value}" for key, value in redacted(default).items()]
+    words = default if isinstance(default, list | tuple) else [default]
+    return f"(default: {hidden(' '.join(map(str, words)))})"
 
 
-def _help(settings: type, name: str) -> str:
-    docs = {
-        key: doc for kind in reversed(settings.__mro__[:-1]) for key, doc in _docs(kind).items()
-    }
-    return " ".join(docs[name].split())
+def meaning(settings: type, name: str) -> str:
+    """The docstring under a field."""
+    text = next(_docs(kind)[name] for kind in settings.__mro__[:-1] if name in _docs(kind))
+    return " ".join(text.split())
 
 
 @cache
@@ -206,10 +208,3 @@ def _whole_number(word: str) -> int:
         if not float(word).is_integer():
             raise ValueError(f"{word} is not a whole number") from None
         return int(float(word))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConfigFile:
-    config: str | None = None
-    """A TOML or YAML file of settings, named as the flags are but with underscores. Flags
-    override it."""

@@ -1,10 +1,12 @@
 """`ppo-gym sft`, `reward-model` and `dpo`: the stages before PPO."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from ppo_gym.cli.flags import ConfigFile, Group, parse
-from ppo_gym.config.layers import with_config_file
-from ppo_gym.config.stages import SETTINGS
+from ppo_gym.config.fields import Settings, setting
+from ppo_gym.config.layers import given_settings
+from ppo_gym.config.spec import flags_of
+from ppo_gym.config.stages import STAGES
 from ppo_gym.errors import InputError, flag
 from ppo_gym.runs.paths import check_empty
 from ppo_gym.writing import user_path
@@ -18,33 +20,25 @@ _DESCRIPTIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sources:
-    model: str | None = None
-    """The model to start from: a name on huggingface.co, or a folder."""
-    data: str | None = None
-    """A .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a pattern or a folder of such
-    files, or a dataset on huggingface.co as OWNER/NAME#SPLIT."""
-    out: str | None = None
+class Output(Settings):
+    out: str | None = setting(None, metavar="OUT_DIR")
     """A new or empty folder for the model. Curves and checkpoints go in its folder "run"."""
-    eval_data: float | str = 0.05
-    """Held-out rows: a share or a count of --data, or a file, or 0 for none. It is 0.05 unless you
-    set it."""
     preview: bool = False
     """Print a few rows as the model will read them, with the learned tokens marked. It trains
     nothing, and needs no --out."""
 
 
 def run(args: list[str], stage: str) -> None:
+    kind = STAGES[stage]
     groups = [
-        Group("stage", Sources, defaults=None),
-        Group("file", ConfigFile, defaults=None),
-        Group("training", SETTINGS[stage]),
+        Group("stage", kind, lambda x: x.flag_type is not None),
+        Group("stage", Output),
+        Group("file", ConfigFile),
+        Group("training", kind),
     ]
     example = f"ppo-gym {stage} --model MODEL --data FILE --out OUT_DIR"
     typed = parse(stage, args, f"{_DESCRIPTIONS[stage]}\n\nexample:\n  {example}", groups)
-    declared = {x.name: x for kind in (Sources, SETTINGS[stage]) for x in fields(kind)}
-    from_file, from_flags = with_config_file(typed, declared)
-    given = from_file | from_flags
+    given = given_settings(typed, flags_of(Output, kind))
     if given.get("preview"):
         given.setdefault("out", ".")
     if missing := [flag(name) for name in ("model", "data", "out") if not given.get(name)]:
@@ -54,4 +48,4 @@ def run(args: list[str], stage: str) -> None:
 
     from ppo_gym.supervised.stages import run_stage
 
-    run_stage(stage, **given)
+    run_stage(kind, **given)

@@ -1,86 +1,113 @@
-"""`MLPAgent`'s settings, free of torch so that the command line can read them quickly."""
+"""The settings of the two built-in agents, and the PPO settings that suit each."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from gymnasium import Space
 
 from ppo_gym import limits
-from ppo_gym.config.fields import Settings, setting
+from ppo_gym.config.fields import Settings, Values, overridable, setting
 from ppo_gym.errors import InputError, name_and_flag
+from ppo_gym.spaces import has_images
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLPSettings(Settings):
     """The network of a control task."""
 
-    hidden_sizes: tuple[int, ...] = setting((64, 64), at_least=1)
+    seed: int = setting(1, inherited=False, is_flag=False)
+    """Fixes the first weights."""
+    critic: Literal["separate", "none"] = setting("separate", inherited=False, is_flag=False)
+    """none builds no critic, which suits grpo and rloo."""
+    hidden_sizes: tuple[int, ...] = setting((64, 64), at_least=1, shapes_policy=True)
     """Widths of the hidden layers, in the actor and in the critic."""
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Literal["tanh", "relu"] = setting("tanh", shapes_policy=True)
     """What follows each hidden layer."""
-    norm_obs: bool = False
+    norm_obs: bool = setting(False, shapes_policy=True)
     """Normalise Box observations by their running mean and variance. Images are only scaled."""
-    norm_pixels: bool = False
+    norm_pixels: bool = setting(False, shapes_policy=True)
     """Do the same for each pixel of an image, so that what moves stands out from the background."""
-    scale_actions: bool = True
+    scale_actions: bool = setting(True, shapes_policy=True)
     """For Box actions: the network's -1 to 1 spans the env's bounds. Off, it is in their units."""
     log_std_init: float = setting(0.0, at_least=-20, at_most=20)
     """For Box actions: the log of their first standard deviation, in the network's units."""
-    recurrent: Literal["lstm", "gru"] | None = None
+    recurrent: Literal["lstm", "gru"] | None = setting(None, shapes_policy=True)
     """Give the policy and the critic a memory of the episode."""
-    memory_size: int = setting(64, at_least=1, at_most=4096)
+    memory_size: int = setting(64, at_least=1, at_most=4096, shapes_policy=True)
     """The width of that memory."""
     action_mask: bool = True
     """Choose among the legal actions alone, if the env says which: in info["action_mask"], in that
     key of its observation, or by action_masks(). Off, a mask is ignored."""
-    shared_trunk: bool = False
+    shared_trunk: bool = setting(False, shapes_policy=True)
     """The actor and the critic share their CNN and their memory."""
-    cnn: Literal["dqn", "a3c"] = "dqn"
+    cnn: Literal["dqn", "a3c"] = setting("dqn", shapes_policy=True)
     """For images from 36 pixels a side. The second has under half of the arithmetic."""
     cnn_precision: Literal["fp32", "auto"] = "fp32"
     """auto runs the CNN in bf16 on a device that has the instructions."""
-    grids: bool = True
-    """Read a small grid of integers as codes, with a CNN. Off, it is a picture or a vector."""
-    fast_paths: bool = True
+    grids: bool = overridable(True, shapes_policy=True)
+    """Read a small grid of integers as codes, with a CNN. Left out, it is on if there is one."""
+    fast_paths: bool = setting(True, resume="incidental", inherited=False)
     """Sample and take gradients in NumPy where that is quicker. Off, every pass is in torch."""
+
+    def ppo_defaults(self, observation_space: Space) -> Values:
+        """Threads cost an MLP more than they save, but not a CNN."""
+        grids = self.given().get("grids", True)
+        return {} if has_images(observation_space, grids) else {"num_threads": 1}
 
 
 LoraTargets = Literal["all", "all-linear"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguageSettings(Settings):
-    """The network of a text task."""
+class SamplingSettings(Settings):
+    """How a language model is run. An evaluation plays another model with the same ones."""
 
-    revision: str | None = None
-    """A branch, tag or commit of a model on the hub. The run records the commit either way."""
     temperature: float = setting(1.0, above=0)
     """Divides the logits, in sampling and training alike."""
     top_k: int | None = setting(None, at_least=1)
     """Sample among this many of the likeliest tokens. The update uses the same ones."""
     top_p: float = setting(1.0, above=0, at_most=1)
     """Sample among the fewest tokens that have this much of the probability, likewise."""
+    precision: Literal["auto", "fp32", "bf16"] = setting("auto", inherited=False)
+    """Of the arithmetic; trained weights and logits stay in fp32. auto takes bf16 where the device
+    has it and a trial shows that the probability ratio survives it."""
+    fast_paths: bool = setting(True, resume="incidental", inherited=False)
+    """Use a key-value cache, faster layers and other shortcuts that compute the same. Off, the
+    model is left unpatched, and every pass is its own forward pass over whole sequences."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageSettings(SamplingSettings):
+    """The network of a text task."""
+
+    model: Any = setting(None, flag_type=str | None, metavar="MODEL")
+    """A causal language model or a LoRA adapter: a name on huggingface.co, or a folder. Given
+    one, a Gymnasium env is played through text."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. The run records the commit either way."""
+    tokenizer: Any = setting(None, flag_type=str | None, is_flag=False, inherited=False)
+    """A name or a folder. None takes the one beside the model."""
+    seed: int = setting(1, inherited=False, is_flag=False)
+    """Fixes the first weights of a new adapter."""
     critic: Literal["shared", "separate", "none"] = "shared"
     """Put the value head on the policy's trunk, or on one of its own. grpo and rloo need none."""
-    critic_model: str | Path | None = None
+    critic_model: str | Path | None = setting(None, metavar="MODEL")
     """Start a separate critic from this reward model, which must have the policy's tokenizer."""
-    train_blocks: int | Literal["all"] = setting("all", at_least=1)
+    train_blocks: int | Literal["all"] = setting("all", at_least=1, shapes_policy=True)
     """Train only this many transformer blocks, from the top, or all weights."""
-    lora_rank: int | None = setting(None, at_least=1, at_most=limits.LORA_RANK.most)
+    lora_rank: int | None = setting(
+        None, at_least=1, at_most=limits.LORA_RANK.most, shapes_policy=True
+    )
     """Train LoRA adapters of this rank on linear layers and experts, in place of their weights."""
-    lora_alpha: float | None = setting(None, above=0)
+    lora_alpha: float | None = setting(None, above=0, shapes_policy=True)
     """The adapters are scaled by alpha / rank. None takes twice the rank."""
     lora_targets: LoraTargets = "all"
     """all-linear is peft's own choice of layers, which leaves the experts of some mixtures out."""
     frozen_dtype: Literal["fp32", "bf16"] = "fp32"
     """Of the weights that LoRA or train_blocks leaves frozen. bf16 halves their memory."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool = setting(False, inherited=False)
     """Compute each block again in the backward pass: less memory, more time."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the arithmetic; trained weights and logits stay in fp32. auto takes bf16 where the device
-    has it and a trial shows that the probability ratio survives it."""
-    fast_paths: bool = True
-    """Use a key-value cache, faster layers and other shortcuts that compute the same. Off, the
-    model is left unpatched, and every pass is its own forward pass over whole sequences."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,7 +122,7 @@ class LanguageSettings(Settings):
                 f"lora_alpha scales an adapter, so set {name_and_flag('lora_rank')} too."
             )
 
-    def ppo_defaults(self) -> dict[str, object]:
+    def ppo_defaults(self) -> Values:
         """The `PPOConfig` settings that suit a language model with these settings."""
         trains_all_weights = self.train_blocks == "all" and not self.lora_rank
         return {

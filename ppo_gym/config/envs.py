@@ -1,96 +1,110 @@
-"""The text envs' settings, free of transformers so that the command line can read them quickly."""
+"""The settings of a run's envs: those of control, and those of text."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Any, Literal
 
-from ppo_gym.config.fields import Settings, setting
+from ppo_gym.config.fields import Settings, Values, overridable, setting
+from ppo_gym.data.options import DATA_VERSION
 from ppo_gym.errors import InputError, name_and_flag
+
+# Gymnasium's names for them.
+_VECTORIZATION_MODES = {"native": "vector_entry_point", "sync": "sync", "async": "async"}
+_AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled": "Disabled"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(Settings):
-    """The rules of a text episode."""
+class EnvSettings(Settings):
+    """Which envs, and how many."""
 
-    prompt_column: str = "prompt"
-    """The column that holds the prompts, if it has none of the usual names. Every other column
-    reaches the reward."""
-    encoding: str | None = None
-    """Of the data's text files, such as cp1251 or shift_jis. None detects it."""
-    max_prompt_tokens: int = setting(512, at_least=1)
-    """A longer prompt loses its oldest turns, and then its beginning. The default shrinks to fit
-    a model with a short context."""
-    chat_template: bool = True
+    env_id: str | None = setting(None, metavar="ENV_ID")
+    """A Gymnasium id, or module:Id or file.py:Id to import what registers it, or file.py:Class."""
+    num_envs: int = setting(4, at_least=1)
+    """Environments that are stepped together."""
+    num_eval_envs: int = setting(0, at_least=0, resume="implied", is_flag=False)
+    """Those that play the held-out episodes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlEnvSettings(EnvSettings):
+    """How the envs of a control task are made."""
+
+    env_kwargs: dict | None = setting(None, may_hold_secret=True)
+    """Arguments for the env, as in g=3.7 max_episode_steps=100. A value is a Python or JSON
+    literal, or else text."""
+    wrap: tuple[str, ...] = setting((), may_hold_secret=True, repeats=True, metavar="WRAPPER")
+    """A wrapper for each env, as module:Wrapper or file.py:Wrapper, with any arguments in brackets:
+    "gymnasium.wrappers:FrameStackObservation(4)". Repeat it for more, the innermost first. "none"
+    stands for no wrapper. Those that the env needs, as for its mask, are added outside yours."""
+    vectorization_mode: Literal["native", "sync", "async"] | None = None
+    """The env's own batched version, copies in this process, or a process for each. None takes
+    native where there is one that will do, and else sync."""
+    autoreset_mode: Literal["next-step", "same-step", "disabled"] | None = None
+    """When a sync or async env restarts. What is learned from is the same in all three."""
+
+    def for_make_vec(self) -> Values:
+        """The keywords of `gymnasium.make_vec`, with the wrappers by name."""
+        kwargs = dict(self.env_kwargs or {})
+        if self.wrap:
+            kwargs["wrappers"] = list(self.wrap)
+        if self.vectorization_mode:
+            kwargs["vectorization_mode"] = _VECTORIZATION_MODES[self.vectorization_mode]
+        if self.autoreset_mode:
+            mode = {"autoreset_mode": _AUTORESET_MODES[self.autoreset_mode]}
+            kwargs["vector_kwargs"] = kwargs.get("vector_kwargs", {}) | mode
+        return kwargs
+
+
+def from_make_vec(kwargs: Values) -> Values:
+    """The `ControlEnvSettings` that give these keywords, which are plain JSON."""
+    own = dict(kwargs)
+    mode = own.pop("vectorization_mode", None)
+    ours = {theirs: name for name, theirs in _VECTORIZATION_MODES.items()}
+    settings: Values = {"vectorization_mode": ours.get(mode)}
+    for name, theirs in _AUTORESET_MODES.items():
+        if own.get("vector_kwargs") == {"autoreset_mode": theirs}:
+            settings["autoreset_mode"] = name
+            del own["vector_kwargs"]
+    wrappers = own.pop("wrappers", ())
+    return settings | {"wrap": wrappers, "env_kwargs": own or None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(Settings):
+    """How a model is prompted, and where its replies end. A chat with a run keeps these."""
+
+    chat_template: bool = setting(True, resume="implied")
     """Put prompts in the tokenizer's chat template, if it has one."""
-    chat_template_kwargs: dict | None = None
+    chat_template_kwargs: dict | None = setting(None, verbatim=True)
     """Keywords for the chat template, as in enable_thinking=false."""
-    system_prompt: str | None = None
+    system_prompt: str | None = setting(None, verbatim=True)
     """For the prompts that have none of their own."""
-
     max_new_tokens: int = setting(64, at_least=1)
     """A reply ends after this many tokens, if nothing ended it sooner."""
-    end_tokens: tuple[int, ...] | None = setting(None, at_least=0)
+    end_tokens: tuple[int, ...] | None = setting(None, at_least=0, resume="implied")
     """Token ids that end a reply. None takes those of the tokenizer, its chat template and the
     generation config."""
-    stop_strings: tuple[str, ...] = ()
+    stop_strings: tuple[str, ...] = setting((), verbatim=True)
     """Text that ends a reply. The reward does not see it."""
     keep_special_tokens: bool = False
     """Rewards and dialogues also get the special tokens that open or end a turn, if the model
     writes them inside a reply. Markup such as <answer> always stays."""
-    response_template: str | dict | None = None
-    """For tool calls in a format that is not known: a response template of transformers, or a
-    JSON file of one."""
-
-    reward_weights: tuple[float, ...] | None = None
-    """One for each reward. None gives each the weight 1."""
-    clip_reward: float | None = setting(None, above=0)
-    """Clip the weighted sum of the rewards to plus or minus this."""
-    length_penalty: float = setting(0.0, at_least=0)
-    """Taken from the score for each token of a reply."""
-    no_end_penalty: float = setting(0.0, at_least=0)
-    """Taken from the score for a reply that ran out of tokens."""
-    overlong_share: float = setting(0.0, at_least=0, at_most=1)
-    """DAPO's penalty: it rises from 0 to 1 over this last share of max_new_tokens."""
-    reward_workers: int = setting(1, at_least=1)
-    """Share the replies among this many calls of a reward function, side by side. For a
-    function that waits on a server or a subprocess."""
-    reward_device: str | None = None
-    """The torch device of reward models. None takes the agent's."""
-    fast_paths: bool = True
-    """Give reward models faster layers that compute the same. Without, they stay as transformers
-    loads them."""
-
-    choices: tuple[str, ...] = ()
+    choices: tuple[str, ...] = setting((), verbatim=True)
     """The only replies that the model may give. For a Gymnasium env, the names of its actions."""
 
-    task: str | None = None
-    """Which env of a suite to play, such as leg_counting."""
-    env_kwargs: dict | None = None
-    """Arguments for that env or for a dialogue's class, as in max_animals=3."""
-    wording: str | Callable | None = None
-    """For a Gymnasium env: file.py:function, which turns an observation into text."""
-    trust_code: bool = False
-    """Allow a task whose scorer runs the model's answer as Python."""
-
-    history: bool = True
-    """In a dialogue: show the earlier turns. Without, the model reads only the newest answer."""
-    turn_gamma: float = setting(1.0, at_least=0, at_most=1)
-    """The discount from one turn to the next. gamma discounts from token to token."""
-    max_turns: int = setting(4, at_least=1)
-    """With a dialogue or tools: the most replies in an episode. A game has its own default."""
-    max_episode_tokens: int | None = setting(None, at_least=1)
-    """With those: the most tokens after the prompt, replies and answers together. None
-    allows 128 for each answer."""
-    dialogue_workers: int = setting(32, at_least=1)
-    """In a dialogue: how many envs answer side by side. 1 uses no threads. Plain tools run one
-    at a time unless you set it."""
-
-    call_timeout: float | None = setting(None, above=0)
+    tools: Any = setting(
+        None, flag_type=tuple[str, ...], repeats=True, names="code", metavar="FILE:FUNCTION"
+    )
+    """A function that the model may call, as file.py:function. Repeat it for more."""
+    response_template: Any = setting(
+        None, flag_type=str | None, names="path", metavar="FILE", verbatim=True, needs="tools"
+    )
+    """For tool calls in a format that is not known: a response template of transformers, or a
+    JSON file of one."""
+    max_turns: int = overridable(4, at_least=1, needs="a dialogue or tools")
+    """With a dialogue or tools: the most replies in an episode. Left out, it is a game's own
+    number, or else 4."""
+    call_timeout: float | None = setting(None, above=0, resume="incidental")
     """Seconds that one call of a reward, a dialogue or a tool may take. None waits for ever."""
-    call_retries: int = setting(0, at_least=0)
-    """How often such a call is tried again after it raised or ran out of time."""
-    on_call_failure: Literal["stop", "skip"] = "stop"
-    """When its last try has failed: save and stop, or leave its episodes out of the update."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,38 +112,121 @@ class TextSettings(Settings):
             raise InputError(f"{name_and_flag('stop_strings')} has an empty string. Remove it.")
 
 
-class TextKeywords(TypedDict, total=False):
-    """`TextSettings` as keywords, so that editors and type checkers know them."""
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(ChatSettings):
+    """What a text task is made of, and the rules of its episodes."""
 
-    prompt_column: str
-    encoding: str | None
-    max_prompt_tokens: int
-    chat_template: bool
-    chat_template_kwargs: dict | None
-    system_prompt: str | None
-    max_new_tokens: int
-    end_tokens: Sequence[int] | None
-    stop_strings: Sequence[str]
-    keep_special_tokens: bool
-    response_template: str | dict | None
-    reward_weights: Sequence[float] | None
-    clip_reward: float | None
-    length_penalty: float
-    no_end_penalty: float
-    overlong_share: float
-    reward_workers: int
-    reward_device: str | None
-    fast_paths: bool
-    choices: Sequence[str]
-    task: str | None
-    env_kwargs: dict | None
-    wording: str | Callable | None
-    trust_code: bool
-    history: bool
-    turn_gamma: float
-    max_turns: int
-    max_episode_tokens: int | None
-    dialogue_workers: int
-    call_timeout: float | None
-    call_retries: int
-    on_call_failure: Literal["stop", "skip"]
+    tokenizer: Any = setting(None, flag_type=str | None, names="path", is_flag=False)
+    """A name, a folder or a tokenizer."""
+    prompts: Any = setting(None, flag_type=str | None, names="data", metavar="FILE", verbatim=True)
+    """A .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, a pattern or a folder of such
+    files, or a dataset on huggingface.co as OWNER/NAME#SPLIT."""
+    eval_prompts: Any = setting(
+        None,
+        flag_type=float | str,
+        names="data",
+        metavar="SHARE_OR_FILE",
+        verbatim=True,
+        needs="prompts",
+    )
+    """Held-out prompts: a share or a count of --prompts, or a file. 0 skips evaluation. Left out, a
+    command or make holds out a tenth."""
+    prompt_column: str = setting("prompt", needs="prompts")
+    """The column that holds the prompts, if it has none of the usual names. Every other column
+    reaches the reward."""
+    encoding: str | None = setting(None, needs="prompts", metavar="NAME")
+    """Of the data's text files, such as cp1251 or shift_jis. None detects it."""
+    data_version: int = setting(DATA_VERSION, resume="implied", is_flag=False)
+    """Of the rules that read and split the prompts. A stored run has its own in `config.json`."""
+    max_prompt_tokens: int = overridable(512, at_least=1)
+    """A longer prompt loses its oldest turns, and then its beginning. Left out, it is 512, or
+    what a model with a short context leaves."""
+
+    reward: Any = setting(
+        None, flag_type=tuple[str, ...], repeats=True, names="code", metavar="REWARD"
+    )
+    """file.py:function, module:function, or a classifier as NAME or NAME#LABEL. Repeat it to add
+    rewards up. It replaces the env's own."""
+    reward_weights: tuple[float, ...] | None = setting(None, needs="a reward")
+    """One for each reward. None gives each the weight 1."""
+    clip_reward: float | None = setting(None, above=0, needs="a reward")
+    """Clip the weighted sum of the rewards to plus or minus this."""
+    length_penalty: float = setting(0.0, at_least=0)
+    """Taken from the score for each token of a reply."""
+    no_end_penalty: float = setting(0.0, at_least=0)
+    """Taken from the score for a reply that ran out of tokens."""
+    overlong_share: float = setting(0.0, at_least=0, at_most=1)
+    """DAPO's penalty: it rises from 0 to 1 over this last share of max_new_tokens."""
+    reward_workers: int = setting(1, at_least=1, needs="a reward")
+    """Share the replies among this many calls of a reward function, side by side. For a
+    function that waits on a server or a subprocess."""
+    reward_device: str | None = setting(None, resume="incidental", needs="a reward")
+    """The torch device of reward models. None takes the agent's."""
+    fast_paths: bool = setting(True, resume="incidental")
+    """Give reward models faster layers that compute the same. Without, they stay as transformers
+    loads them."""
+
+    dialogue: Any = setting(None, flag_type=str | None, names="code", metavar="FILE:CLASS")
+    """A class with start and respond, as file.py:Class. With --prompts, each one gets a row."""
+    environment_factory: Any = setting(
+        None, flag_type=str | None, names="code", metavar="FILE:CLASS"
+    )
+    """A class whose methods are tools, as file.py:Class. Each episode gets an instance."""
+    task: str | None = setting(None, may_hold_secret=True, needs="a dialogue")
+    """Which env of a suite to play, such as leg_counting."""
+    env_kwargs: dict | None = setting(None, may_hold_secret=True, needs="a dialogue")
+    """Arguments for that env or for a dialogue's class, as in max_animals=3."""
+    wording: Any = setting(
+        None, flag_type=str | None, names="code", metavar="FILE:FUNCTION", needs="a dialogue"
+    )
+    """For a Gymnasium env: file.py:function, which turns an observation into text."""
+    trust_code: bool = setting(False, resume="implied")
+    """Allow a task whose scorer runs the model's answer as Python."""
+
+    history: bool = overridable(True)
+    """In a dialogue: show the earlier turns. Without, the model reads only the newest answer. Left
+    out, it is on, except for a Gymnasium env with Discrete actions."""
+    turn_gamma: float = setting(1.0, at_least=0, at_most=1, needs="a dialogue or tools")
+    """The discount from one turn to the next. gamma discounts from token to token."""
+    max_episode_tokens: int | None = setting(None, at_least=1, needs="a dialogue or tools")
+    """With those: the most tokens after the prompt, replies and answers together. None
+    allows 128 for each answer."""
+    dialogue_workers: int | None = setting(
+        None, at_least=1, resume="incidental", needs="a dialogue or tools"
+    )
+    """How many envs answer side by side. 1 uses no threads. None takes 32 for dialogues, and runs
+    plain tools one at a time."""
+    call_retries: int = setting(0, at_least=0, resume="incidental")
+    """How often such a call is tried again after it raised or ran out of time."""
+    on_call_failure: Literal["stop", "skip"] = setting("stop", resume="incidental")
+    """When its last try has failed: save and stop, or leave its episodes out of the update."""
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment_factory)
+
+    @property
+    def has_turns(self) -> bool:
+        return self.has_tools or self.dialogue is not None
+
+    @property
+    def has_reward(self) -> bool:
+        return self.reward is not None and self.reward not in ([], (), {})
+
+    @property
+    def makes_prompts(self) -> bool:
+        return self.dialogue is not None or bool(self.environment_factory)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether there are episodes to evaluate on. A data frame has no truth value to ask for."""
+        is_nothing = isinstance(self.eval_prompts, float | None) and not self.eval_prompts
+        return self.prompts is None or not is_nothing
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEnvSettings(TextSettings, EnvSettings):
+    """How the envs of a text task are made."""
+
+    def for_make_vec(self) -> Values:
+        return TextSettings.among(self.given())

@@ -1,92 +1,123 @@
-"""Settings are dataclass fields that declare their type, default and range once."""
+"""A setting is a dataclass field that says all about itself: its type, default and range, its flag,
+and what a resumed run may do with it. Everything else reads that."""
 
 import ast
+import inspect
 import json
-import operator
-import sys
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, Self, TypeVar, Union, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from ppo_gym import limits
 from ppo_gym.errors import InputError, excerpt, flag, name_and_flag, nearest_name
-from ppo_gym.secrets import HOLD_SECRETS, redacted
+from ppo_gym.secrets import redacted
 
 T = TypeVar("T")
 
 Values = dict[str, Any]
 """Settings by name, as plain values."""
 
-KEYS_AND_VALUES = {"env_kwargs": "g=3.7", "chat_template_kwargs": "enable_thinking=false"}
-"""The settings that are dicts, each with an example."""
-
-_BOUNDS = {
-    "at_least": operator.ge,
-    "above": operator.gt,
-    "at_most": operator.le,
-    "below": operator.lt,
-}
-_MOST_LISTED = 25
+_BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le", "below": "lt"}  # pydantic's names
+_LARGEST = 10**308  # a larger int has no float
 _NOUNS = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+_MOST_LISTED = 25
 
 
+@dataclass(frozen=True)
 class Unset:
-    """The default of a setting that was left out. It computes, compares and prints as that
-    default, and survives `dataclasses.replace`, so that a lower layer can still fill it."""
+    """Marks a setting that was left out, so that a lower layer can still fill it."""
 
     default: object
 
     def __bool__(self) -> bool:
-        return bool(self.default)
-
-    def __eq__(self, other: object) -> bool:
-        return self.default == other
-
-    def __hash__(self) -> int:
-        return hash(self.default)
-
-    def __repr__(self) -> str:
-        return repr(self.default)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _unset, (self.default,)
+        raise TypeError("This setting was left out, and has no value yet. Read it from ppo.config.")
 
 
-class _UnsetInt(Unset, int): ...
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What is declared of one field."""
+
+    default: Any
+    name: str = ""
+    type: Any = None
+    bounds: Mapping[str, float] = field(default_factory=dict)
+
+    resume: Literal["fixed", "budget", "tunable", "incidental", "implied"] = "fixed"
+    """A resumed run keeps what is `fixed`. It may change its `budget` and what is `tunable`, and
+    records that. What is `incidental` changes no result, so it is neither recorded nor compared.
+    Nor is what is `implied`: other entries of the run show what it came to."""
+    shapes_policy: bool = False
+    """With another value, the same weights would be another policy."""
+    inherited: bool = True
+    """For an agent's: a run takes it from the run that it starts from."""
+    alias_of: str | None = None
+    """It is another way to give that setting, which alone is stored."""
+    needs: str | None = None
+    """For a text env's: the part of the task without which it would be ignored."""
+
+    is_flag: bool = True
+    """If not, it is an argument of its class alone."""
+    metavar: str | None = None
+    repeats: bool = False
+    """Each use of the flag gives one item of the list."""
+    flag_type: Any = None
+    """For one that a script may give as an object, which is not checked here: its type as text."""
+    names: Literal["code", "path", "data"] | None = None
+    """What its text stands for. Code is imported from a stored run only if that is trusted."""
+    may_hold_secret: bool = False
+    """A run stores no secret, so `resume` and `evaluate` take this setting again."""
+    verbatim: bool = False
+    """The model reads it, so it is no secret, whatever it looks like."""
+
+    @property
+    def is_mapping(self) -> bool:
+        return self.type == dict | None
+
+    @property
+    def may_change(self) -> bool:
+        return self.resume in ("budget", "tunable", "incidental")
+
+    def checked(self, value: Any) -> Any:
+        """As on the command line, one item will do for a list, and KEY=VALUE words for a dict."""
+        if self.flag_type is not None:
+            if not isinstance(value, str | Real | os.PathLike):
+                return value
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if self.is_mapping and isinstance(value, str | list | tuple):
+            words = [value] if isinstance(value, str) else value
+            value = dict(_key_and_value(self.name, str(word)) for word in words)
+        if self.may_hold_secret:
+            redacted(value)  # so that no message shows the secrets in it
+        annotation = self.flag_type or self.type
+        if any(get_origin(kind) is tuple for kind in alternatives(annotation)):
+            if isinstance(value, range):
+                value = tuple(value[: limits.SEEDS.most + 1])
+            elif not isinstance(value, list | tuple | None):
+                value = (value,)
+        return checked(self.name, value, annotation, **self.bounds)
 
 
-class _UnsetFloat(Unset, float): ...
+def setting(default: T, **declared: Any) -> T:
+    """A field with a range (`at_least`, `above`, `at_most`, `below`), or any more of `Setting`."""
+    return field(default=default, metadata=_metadata(default, declared))
 
 
-class _UnsetStr(Unset, str): ...
+def overridable(default: T, **declared: Any) -> T:
+    """A `setting` that is `Unset` until its layers are resolved, of which `default` is the last."""
+    marker: Any = Unset(default)
+    return field(default=marker, metadata=_metadata(default, declared))
 
 
-def _unset(default: object) -> Unset:
-    marked: Unset
-    match default:
-        case int():  # a bool too, which cannot be subclassed
-            marked = _UnsetInt(default)
-        case float():
-            marked = _UnsetFloat(default)
-        case str():
-            marked = _UnsetStr(default)
-        case _:
-            marked = Unset()
-    marked.default = default
-    return marked
-
-
-def setting(default: T, **bounds: float) -> T:
-    """A field with a range: any of `at_least`, `above`, `at_most` and `below`."""
-    return field(default=default, metadata=bounds)
-
-
-def overridable(default: T, **bounds: float) -> T:
-    """A `setting` that remembers having been left out, so that a preset or an agent can fill it."""
-    return setting(cast(T, _unset(default)), **bounds)
+def _metadata(default: object, declared: Values) -> dict[type, Setting]:
+    bounds = {name: declared.pop(name) for name in _BOUNDS if name in declared}
+    return {Setting: Setting(default=default, bounds=bounds, **declared)}
 
 
 @dataclass(frozen=True)
@@ -94,28 +125,55 @@ class Settings:
     """Base of the settings dataclasses: checks every field against its type and range."""
 
     @classmethod
-    def of(cls, values: Mapping[str, object]) -> Self:
-        """From keywords, of which an unknown one is refused with the nearest right one."""
-        check_names(values, cls.names())
-        return cls(**values)
+    @cache
+    def declared(cls) -> dict[str, Setting]:
+        plain = {x: x.metadata.get(Setting, Setting(default=x.default)) for x in fields(cls)}
+        return {x.name: replace(own, name=x.name, type=x.type) for x, own in plain.items()}
 
     @classmethod
-    def names(cls) -> list[str]:
-        return [declared.name for declared in fields(cls)]
+    def of(cls, values: Mapping[str, object]) -> Self:
+        """From keywords, of which an unknown one is refused with the nearest right one."""
+        check_names(values, cls.declared())
+        return cls(**values)
 
     @classmethod
     def among(cls, values: Mapping[str, object]) -> Values:
         """Those of `values` that are this class's settings."""
-        return {name: values[name] for name in cls.names() if name in values}
+        return {name: values[name] for name in cls.declared() if name in values}
+
+    @classmethod
+    def defaults(cls) -> Values:
+        return {name: declared.default for name, declared in cls.declared().items()}
+
+    def given(self) -> Values:
+        """The settings that were not left out."""
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Unset)}
 
     def __post_init__(self) -> None:
-        for declared in fields(self):
-            value = vars(self)[declared.name]
+        for name, declared in self.declared().items():
+            value = getattr(self, name)
             if isinstance(value, Unset):
-                if isinstance(declared.default, Unset) and value == declared.default:
+                if value == getattr(type(self), name):
                     continue
                 value = value.default  # it was copied from another setting
-            object.__setattr__(self, declared.name, checked_setting(declared, value))
+            object.__setattr__(self, name, declared.checked(value))
+
+
+def keywords_of(settings: type[Settings]) -> Callable[[T], T]:
+    """For a function that takes `**settings`: `help` and `inspect` show each by its name."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keywords = [
+            inspect.Parameter(x.name, inspect.Parameter.KEYWORD_ONLY, default=x.default)
+            for x in settings.declared().values()
+            if x.name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *keywords])
+        return function
+
+    return decorate
 
 
 def check_names(given: Collection[str], known: Collection[str]) -> None:
@@ -131,38 +189,15 @@ def check_names(given: Collection[str], known: Collection[str]) -> None:
     raise InputError(f'There is no setting "{unknown[0]}" here. {advice}')
 
 
-def checked_setting(declared: Field, value: object) -> Any:
-    """As on the command line, one item will do for a list, and KEY=VALUE words for a dict."""
-    if declared.name in KEYS_AND_VALUES and isinstance(value, str | list | tuple):
-        words = [value] if isinstance(value, str) else value
-        value = dict(_key_and_value(declared.name, str(word)) for word in words)
-    if declared.name in HOLD_SECRETS:
-        redacted(value)  # so that no message shows the secrets in it
-    if any(get_origin(kind) is tuple for kind in alternatives(declared.type)):
-        if isinstance(value, range):
-            value = tuple(value[: limits.SEEDS.most + 1])
-        elif not isinstance(value, list | tuple | None):
-            value = (value,)
-    return checked(declared.name, value, declared.type, **declared.metadata)
-
-
 def checked(name: str, value: Any, annotation: object, **bounds: float) -> Any:
     """`value` as the annotated type (1e6 becomes an int), or an error that says what is allowed."""
-    kinds = alternatives(annotation)
-    for kind in kinds:
-        if kind in (int, float):
-            if _is_number(value, kind) and all(_BOUNDS[b](value, x) for b, x in bounds.items()):
-                return kind(value)
-        elif get_origin(kind) is Literal:
-            if value in get_args(kind):
-                return value
-        elif get_origin(kind) is tuple:
-            if isinstance(value, list | tuple):
-                return tuple(checked(name, item, get_args(kind)[0], **bounds) for item in value)
-        elif isinstance(value, kind):
-            return value
-    allowed = " or ".join(_describe(kind, bounds) for kind in kinds)
-    raise InputError(f"{name_and_flag(name)} must be {allowed}, not {excerpt(value)}.")
+    try:
+        return _validator(annotation, **bounds).validate_python(_plain(value))
+    except ValidationError:
+        allowed = " or ".join(_describe(kind, bounds) for kind in alternatives(annotation))
+        raise InputError(
+            f"{name_and_flag(name)} must be {allowed}, not {excerpt(value)}."
+        ) from None
 
 
 def alternatives(annotation: object) -> tuple[Any, ...]:
@@ -171,23 +206,31 @@ def alternatives(annotation: object) -> tuple[Any, ...]:
     return get_args(annotation) if is_union else (annotation,)
 
 
-def _key_and_value(name: str, word: str) -> tuple[str, object]:
-    key, equals, text = word.partition("=")
-    if not equals or not key.isidentifier():
-        example = KEYS_AND_VALUES[name]
-        raise InputError(f"{flag(name)} takes KEY=VALUE, as in {example}, not {excerpt(word)}.")
-    for parse in (ast.literal_eval, json.loads):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return key, parse(text)
-    return key, text
+@cache
+def _validator(annotation: object, **bounds: float) -> TypeAdapter:
+    """Strict, or pydantic would take True for a number and "yes" for True."""
+    rules: Values = {_BOUNDS[name]: bound for name, bound in bounds.items()}
+
+    def bounded(kind: Any) -> Any:
+        if kind is int:
+            return Annotated[int, Field(lt=_LARGEST), Field(**rules)]
+        if kind is float:
+            return Annotated[float, Field(allow_inf_nan=False, **rules)]
+        if get_origin(kind) is tuple:
+            return tuple[bounded(get_args(kind)[0]), ...]  # type: ignore[misc]
+        return kind
+
+    union: Any = Union[tuple(map(bounded, alternatives(annotation)))]  # noqa: UP007
+    return TypeAdapter(union, config=ConfigDict(strict=True))
 
 
-def _is_number(value: object, kind: type) -> bool:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return False
-    if not abs(value) < sys.float_info.max:  # type: ignore[operator]  # a huge int has no float
-        return False
-    return kind is float or float(value).is_integer()
+def _plain(value: Any) -> object:
+    """Lists as tuples, and the numbers of any library as Python's."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, Real) and not isinstance(value, int):
+        return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+    return value
 
 
 def _describe(kind: type, bounds: dict[str, float]) -> str:
@@ -196,7 +239,17 @@ def _describe(kind: type, bounds: dict[str, float]) -> str:
     if get_origin(kind) is Literal:
         return " or ".join(map(repr, get_args(kind)))
     if get_origin(kind) is tuple:
-        return "a list"
-    limits = " and ".join(f"{bound.replace('_', ' ')} {x}" for bound, x in bounds.items())
+        return f"{_describe(get_args(kind)[0], bounds)}, or a list of those"
+    within = " and ".join(f"{bound.replace('_', ' ')} {x}" for bound, x in bounds.items())
     noun = _NOUNS.get(kind, f"a {kind.__name__}")
-    return f"{noun} ({limits})" if limits else noun
+    return f"{noun} ({within})" if within else noun
+
+
+def _key_and_value(name: str, word: str) -> tuple[str, object]:
+    key, equals, text = word.partition("=")
+    if not equals or not key.isidentifier():
+        raise InputError(f"{flag(name)} takes KEY=VALUE, as in size=3, not {excerpt(word)}.")
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return key, parse(text)
+    return key, text

@@ -1,26 +1,22 @@
-"""Settings from a TOML or YAML file, whose keys are the flags with underscores."""
+"""The two layers that a user gives: a TOML or YAML file, and flags or keywords over it."""
 
 import os
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import Field
+from collections.abc import Mapping
 from pathlib import Path
 from types import NoneType
 
 from ppo_gym import limits
-from ppo_gym.config.fields import Values, alternatives, check_names, checked_setting
+from ppo_gym.config.fields import Setting, Values, alternatives, check_names
+from ppo_gym.config.ppo import merge_layers
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.secrets import redacted
 from ppo_gym.writing import user_path
 
 
-def with_config_file(
-    keywords: Mapping[str, object],
-    declared: Mapping[str, Field],
-    check: Callable[[Field, object], object] = checked_setting,
-) -> list[Values]:
-    """Two layers of checked settings: the file that the keyword `config` names, and the others."""
+def given_settings(keywords: Mapping[str, object], flags: Mapping[str, Setting]) -> Values:
+    """Those in the file that the keyword `config` names, and over them the others, each checked."""
     own = dict(keywords)
     source = own.pop("config", None)
     if not isinstance(source, str | os.PathLike | None):
@@ -30,25 +26,33 @@ def with_config_file(
         )
     from_file: Values = {}
     if source is not None:
-        settings = _read(user_path(source))
+        written = _read(user_path(source))
         try:
-            check_settings_exist(settings, declared)
-            for name, value in settings.items():
-                # TOML has no null, so the word stands for it, as on the command line.
-                if value == "None" and NoneType in alternatives(declared[name].type):
-                    value = None
-                from_file[name] = check(declared[name], value)
+            from_file = checked_settings(_with_nulls(written, flags), flags)
         except InputError as error:
             raise InputError(f"In {source}: {error}") from None
-    check_settings_exist(own, declared)
-    return [from_file, {name: check(declared[name], value) for name, value in own.items()}]
-
-
-def check_settings_exist(given: Values, declared: Mapping[str, Field]) -> None:
+    given = merge_layers([from_file, checked_settings(own, flags)])
     for name, value in given.items():
-        if name not in declared and isinstance(value, dict):
+        if flags[name].is_mapping and value:  # a flag overrides only the keys that it names
+            given[name] = (from_file.get(name) or {}) | value
+    return given
+
+
+def checked_settings(values: Values, flags: Mapping[str, Setting]) -> Values:
+    for name, value in values.items():
+        if name not in flags and isinstance(value, dict):
             raise InputError(f'There is no section "{name}". Put its settings at the top level.')
-    check_names(given, declared)
+    check_names(values, flags)
+    as_text = {name: os.fspath(x) if isinstance(x, Path) else x for name, x in values.items()}
+    return {name: flags[name].checked(value) for name, value in as_text.items()}
+
+
+def _with_nulls(values: Values, flags: Mapping[str, Setting]) -> Values:
+    """TOML has no null, so the word None stands for it, as on the command line."""
+    may_be_none = {
+        name for name, x in flags.items() if NoneType in alternatives(x.flag_type or x.type)
+    }
+    return {name: None if name in may_be_none and x == "None" else x for name, x in values.items()}
 
 
 def _read(path: Path) -> Values:

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Literal
 
 from ppo_gym import limits
-from ppo_gym.config.fields import Settings, Unset, Values, overridable, setting
-from ppo_gym.config.needs import ESTIMATOR_NEEDS, SURROGATE_NEEDS, Needs
+from ppo_gym.config.fields import Values, overridable, setting
+from ppo_gym.config.needs import (
+    ESTIMATOR_NEEDS,
+    SURROGATE_NEEDS,
+    EstimatorName,
+    Needs,
+    SurrogateName,
+)
+from ppo_gym.config.runner import RunnerSettings
 from ppo_gym.errors import InputError, name_and_flag
 
 BUDGETS = ("total_timesteps", "num_iterations")
-# Other ways to give a setting. `resolved` turns them into that one, which alone is read and stored.
-ALIASES = {"anneal_lr": "lr_schedule", "critic_learning_rate": "critic_rate_factor"}
 _GROUP_SIZE = 4
 _WITHOUT_CRITIC = {
     "critic_learning_rate": None,
@@ -21,18 +26,18 @@ _WITHOUT_CRITIC = {
     "adaptive_lambda": None,
     "recompute_advantages": False,
 }
-LoggerName = Literal["csv", "wandb", "mlflow"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(Settings):
-    """How to train. A setting left out comes from the agent's `defaults`, or else from here."""
+class PPOConfig(RunnerSettings):
+    """How to train. A setting that is left out is `Unset` here. `PPO` takes it from the agent's
+    `defaults`, or else from the default below, and `ppo.config` has the result."""
 
-    total_timesteps: int | None = overridable(500_000, at_least=1)
+    total_timesteps: int | None = overridable(500_000, at_least=1, resume="budget")
     """Stop after the iteration that reaches this many environment steps."""
-    num_iterations: int | None = overridable(None, at_least=1)
+    num_iterations: int | None = overridable(None, at_least=1, resume="budget")
     """Stop after this many iterations: the easier budget when episodes change length."""
-    stop_at_return: float | None = overridable(None)
+    stop_at_return: float | None = overridable(None, resume="budget")
     """Save and stop once the mean return of the last 32 training episodes reaches this."""
 
     num_steps: int | None = overridable(128, at_least=1)
@@ -41,125 +46,112 @@ class PPOConfig(Settings):
     """Whole episodes that share one start."""
     episode_step_limit: int = overridable(10_000, at_least=1)
     """A whole episode, in training or evaluation, is truncated after this many steps."""
-    refill_groups: int = overridable(0, at_least=0)
+    refill_groups: int = overridable(0, at_least=0, resume="tunable")
     """Drop groups whose scores are all equal, and play up to this many more rollouts for others."""
-    mask_truncated: bool = overridable(False)
+    mask_truncated: bool = overridable(False, resume="tunable")
     """Episodes that ran into a limit on their length count in baselines, and in no loss."""
 
-    advantage: Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce"] = overridable("gae")
+    advantage: EstimatorName = overridable("gae")
     """What a return is compared with: a critic's value (gae), nothing (reinforce), or the rest of
     its group. Groups default to 4 whole episodes, and ignore gamma."""
     gamma: float = overridable(0.99, at_least=0, at_most=1)
     """The discount per step."""
-    gae_lambda: float = overridable(0.95, at_least=0, at_most=1)
+    gae_lambda: float = overridable(0.95, at_least=0, at_most=1, resume="tunable")
     """GAE's trade between trusting the critic (0) and trusting the rewards (1)."""
-    critic_lambda: float | None = overridable(None, at_least=0, at_most=1)
+    critic_lambda: float | None = overridable(None, at_least=0, at_most=1, resume="tunable")
     """A separate lambda for the critic's targets. None takes that of the advantages."""
-    adaptive_lambda: float | None = overridable(None, above=0)
+    adaptive_lambda: float | None = overridable(None, above=0, resume="tunable")
     """Alpha: an episode's lambda is 1 - 1 / (alpha x its length), and at least gae_lambda."""
-    recompute_advantages: bool = overridable(False)
+    recompute_advantages: bool = overridable(False, resume="tunable")
     """Estimate them again before each epoch, with the critic as it is then."""
-    norm_adv: bool = overridable(True)
+    norm_adv: bool = overridable(True, resume="tunable")
     """Normalise advantages: per minibatch, or per rollout if minibatches hold whole episodes."""
     reward_bound: float | None = overridable(None, above=0)
     """Learn from rewards clipped to plus or minus this. Logged returns stay the env's own."""
     norm_reward: bool = overridable(False)
     """Divide rewards by the running standard deviation of their discounted sum."""
 
-    surrogate: Literal["clip", "gspo", "sequence", "cispo"] = overridable("clip")
+    surrogate: SurrogateName = overridable("clip")
     """The policy loss: PPO's, PPO's with an episode's mean or whole log-ratio, or CISPO's."""
-    clip_coef: float = overridable(0.2, above=0, below=1)
+    clip_coef: float = overridable(0.2, above=0, below=1, resume="tunable")
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
-    clip_coef_high: float | None = overridable(None, above=0)
+    clip_coef_high: float | None = overridable(None, above=0, resume="tunable")
     """A separate epsilon for the upper bound, as in DAPO. None takes clip_coef."""
-    dual_clip: float | None = overridable(None, above=1)
+    dual_clip: float | None = overridable(None, above=1, resume="tunable")
     """Where the advantage A is negative, the loss is at most this times -A."""
-    clip_vloss: bool = overridable(True)
+    clip_vloss: bool = overridable(True, resume="tunable")
     """Clip the change in value by clip_coef too."""
-    ent_coef: float = overridable(0.01, at_least=0)
+    ent_coef: float = overridable(0.01, at_least=0, resume="tunable")
     """Weight of the entropy bonus."""
-    vf_coef: float = overridable(0.5, at_least=0)
+    vf_coef: float = overridable(0.5, at_least=0, resume="tunable")
     """Weight of the value loss, which is half the squared error."""
     loss_reduction: Literal["step", "episode", "constant"] = overridable("step")
     """What counts equally in the loss: each step, or each episode. constant divides the sum by the
     episodes and by the most steps that the env allows one."""
 
-    update_epochs: int = overridable(4, at_least=1)
+    update_epochs: int = overridable(4, at_least=1, resume="tunable")
     """Passes over each rollout."""
-    num_minibatches: int = overridable(4, at_least=1)
+    num_minibatches: int = overridable(4, at_least=1, resume="tunable")
     """Optimiser steps per pass."""
-    micro_batch_size: int | None = overridable(None, at_least=1)
+    micro_batch_size: int | None = overridable(None, at_least=1, resume="incidental")
     """Most episodes (or steps, in a minibatch of single steps) in memory at once. Changes no
     gradient."""
-    learning_rate: float = overridable(2.5e-4, above=0)
+    learning_rate: float = overridable(2.5e-4, above=0, resume="tunable")
     """Adam's step size."""
-    lr_schedule: Literal["linear", "cosine", "constant"] = overridable("linear")
+    lr_schedule: Literal["linear", "cosine", "constant"] = overridable("linear", resume="tunable")
     """How the learning rate falls to 0 over the budget, if it does."""
-    anneal_lr: bool = overridable(True)
+    anneal_lr: bool = overridable(True, resume="tunable", alias_of="lr_schedule")
     """CleanRL's way to choose lr_schedule: on is linear, and off is constant."""
-    warmup_iterations: int = overridable(0, at_least=0)
+    warmup_iterations: int = overridable(0, at_least=0, resume="tunable")
     """The learning rate rises linearly over this many iterations at the start."""
-    critic_rate_factor: float = overridable(1.0, above=0)
+    critic_rate_factor: float = overridable(1.0, above=0, resume="tunable")
     """The rate of the weights that only the value depends on, as a multiple of learning_rate."""
-    critic_learning_rate: float | None = overridable(None, above=0)
+    critic_learning_rate: float | None = overridable(
+        None, above=0, resume="tunable", alias_of="critic_rate_factor"
+    )
     """Sets critic_rate_factor so that those weights start at this rate."""
-    weight_decay: float = overridable(0.0, at_least=0)
+    weight_decay: float = overridable(0.0, at_least=0, resume="tunable")
     """AdamW's, of matrices only. It pulls towards 0, and not towards the starting weights."""
-    adam_epsilon: float = overridable(1e-5, above=0)
+    adam_epsilon: float = overridable(1e-5, above=0, resume="tunable")
     """Adam's epsilon. A gradient much smaller than this moves its weight less."""
-    max_grad_norm: float = overridable(0.5, above=0)
+    max_grad_norm: float = overridable(0.5, above=0, resume="tunable")
     """A gradient longer than this is scaled down to it."""
-    target_kl: float | None = overridable(None, above=0)
+    target_kl: float | None = overridable(None, above=0, resume="tunable")
     """Skip the remaining epochs once the KL per step from the rollout's policy exceeds this."""
     critic_warmup: int = overridable(0, at_least=0)
     """Iterations at the start that train the critic alone."""
 
-    kl_coef: float = overridable(0.0, at_least=0)
+    kl_coef: float = overridable(0.0, at_least=0, resume="tunable")
     """Beta: the penalty per nat of KL from the starting policy."""
     kl_in: Literal["reward", "loss"] = overridable("reward")
     """Where that penalty goes. grpo defaults to the loss, as its paper does."""
-    adaptive_kl: float | None = overridable(None, above=0)
+    adaptive_kl: float | None = overridable(None, above=0, resume="tunable")
     """Adjust kl_coef as training goes, aiming at this KL per episode."""
     log_kl: bool = overridable(False)
     """Measure the KL from the starting policy even if kl_coef is 0."""
 
     eval_episodes: int = overridable(100, at_least=0, at_most=limits.EVAL_EPISODES.most)
     """Held-out episodes in an evaluation. 0 skips evaluation."""
-    eval_every: int | None = overridable(None, at_least=1)
+    eval_every: int | None = overridable(None, at_least=1, resume="incidental")
     """Iterations between evaluations, besides the first and the last. None: each quarter of the
     budget."""
     eval_deterministic: bool = overridable(False)
     """Evaluate the most likely action instead of sampling."""
-    checkpoint_every: int | None = overridable(None, at_least=1)
-    """Iterations between checkpoints. None: each tenth of the budget, or ten minutes if sooner.
-    An evaluation saves one too."""
-    keep_checkpoints: int = overridable(3, at_least=1)
-    """How many of the newest to keep, besides the best by evaluation."""
-    num_threads: int | None = overridable(None, at_least=1, at_most=limits.THREADS.most)
+    num_threads: int | None = overridable(
+        None, at_least=1, at_most=limits.THREADS.most, resume="incidental"
+    )
     """CPU threads for torch. None leaves torch's choice."""
 
     seed: int = setting(1, at_least=0, below=2**63)
     """Fixes the episodes, the sampled actions and the minibatches."""
-    device: str = "auto"
-    """A torch device. auto takes CUDA, then MPS, then the CPU. A small MLP stays on the CPU."""
-    shard: bool = False
-    """Under torchrun, split the weights, gradients and optimiser state over the ranks."""
-    run_dir: str | Path | None = None
+    run_dir: str | Path | None = setting(None, resume="implied", metavar="RUN_DIR")
     """Where the run is written. None picks a new folder under runs/."""
-    init_from: str | Path | None = None
+    init_from: str | Path | None = setting(None, resume="implied", metavar="RUN_DIR")
     """Start from the weights and normalisers of this run, or of this folder in its checkpoints."""
-    log_to: tuple[LoggerName, ...] = ()
-    """Where the curves go besides TensorBoard: csv, wandb or mlflow."""
-    quiet: bool = False
-    """Print no progress bar and no summary."""
 
     @property
     def uses_critic(self) -> bool:
         return ESTIMATOR_NEEDS[self.advantage].critic
-
-    def given(self) -> Values:
-        """The settings that were not left out."""
-        return {name: value for name, value in vars(self).items() if not isinstance(value, Unset)}
 
     def resolved(
         self,
@@ -173,17 +165,19 @@ class PPOConfig(Settings):
         `estimator` stands in for the one that `advantage` names.
         """
         layers = [*defaults, self.given()]
-        if estimator is None:
-            estimator = ESTIMATOR_NEEDS[PPOConfig.of(merge_layers(layers)).advantage]
-        loss = loss or SURROGATE_NEEDS[PPOConfig.of(merge_layers(layers)).surrogate]
-        suited = map(_suited_to, (estimator, loss))
+        chosen = PPOConfig.of(self.defaults() | merge_layers(layers))
+        estimator = estimator or ESTIMATOR_NEEDS[chosen.advantage]
+        loss = loss or SURROGATE_NEEDS[chosen.surrogate]
         layers.insert(-1, _ruled_out(merge_layers(defaults), estimator, loss))
-        own = {name: x.default for name, x in vars(PPOConfig()).items() if isinstance(x, Unset)}
-        given = merge_layers([{"total_timesteps": own["total_timesteps"]}, *suited, *layers])
-        config = PPOConfig.of(own | given)
+        budget = {"total_timesteps": self.defaults()["total_timesteps"]}
+        given = merge_layers([budget, _suited_to(estimator), _suited_to(loss), *layers])
+        config = PPOConfig.of(self.defaults() | given)
         _check_needs(config, estimator, loss)
         _check_consistent(config)
         return _without_aliases(config, given)
+
+
+_ALIASES = {x.name: x.alias_of for x in PPOConfig.declared().values() if x.alias_of}
 
 
 def merge_layers(layers: Sequence[Mapping[str, object]]) -> Values:
@@ -193,7 +187,7 @@ def merge_layers(layers: Sequence[Mapping[str, object]]) -> Values:
     for layer in layers:
         if any(layer.get(budget) for budget in BUDGETS):
             merged |= dict.fromkeys(BUDGETS)
-        for pair in ALIASES.items():
+        for pair in _ALIASES.items():
             if any(layer.get(name) is not None for name in pair):
                 merged = {name: value for name, value in merged.items() if name not in pair}
         merged |= layer
@@ -214,7 +208,7 @@ def _without_aliases(config: PPOConfig, given: Values) -> PPOConfig:
 
 
 def _refuse_both(alias: str, given: Values) -> None:
-    if (name := ALIASES[alias]) in given:
+    if (name := _ALIASES[alias]) in given:
         raise InputError(
             f"{name_and_flag(alias)} is {given[alias]} and {name_and_flag(name)} is "
             f"{given[name]}, which contradict each other. Give one of them."
@@ -259,7 +253,7 @@ def _check_needs(config: PPOConfig, estimator: Needs, loss: Needs) -> None:
             f"{estimator.name} has no critic to warm up. Set {name_and_flag('critic_warmup')} to 0."
         )
     for name, off in _WITHOUT_CRITIC.items():
-        if vars(config)[name] is not off and not estimator.critic:
+        if getattr(config, name) is not off and not estimator.critic:
             raise InputError(f"{estimator.name} has no critic. Leave out {name_and_flag(name)}.")
     if config.refill_groups and (estimator.critic or config.group_size == 1 or config.norm_reward):
         raise InputError(

@@ -167,7 +167,3 @@ def with_memory(tuned: Preset) -> Preset:
         return tuned
     config = replace(tuned.config, num_steps=32, learning_rate=2e-3)
     return Preset(num_envs=16, agent=tuned.agent | {"norm_obs": True}, config=config)
-
-
-def usual_num_envs(preset: Preset, is_text: bool) -> int:
-    return preset.num_envs or (32 if is_text else 4)

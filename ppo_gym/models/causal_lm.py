@@ -24,12 +24,11 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from ppo_gym.distributed.seeding import seeded
 from ppo_gym.errors import InputError
 from ppo_gym.models import lora, quantization
-from ppo_gym.models.hub import repository, revision_of
+from ppo_gym.models.hub import portable_name, repository, revision_of
 from ppo_gym.models.pretrained import (
     load_config,
     load_generation_config,
     load_model,
-    portable_name,
     quiet_transformers,
     text_config_value,
 )

@@ -255,13 +255,6 @@ def checksum(weights: Mapping[str, torch.Tensor]) -> int:
     return crc
 
 
-def portable_name(name: str | os.PathLike) -> str:
-    """A folder as an absolute path, so that it is found from anywhere; a hub name as it is."""
-    if name and os.path.exists(name):
-        return os.path.abspath(name)
-    return str(name)
-
-
 def _options(name: str | os.PathLike) -> dict[str, Any]:
     return {"revision": revision_of(name), "trust_remote_code": False}
 

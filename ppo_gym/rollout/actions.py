@@ -11,19 +11,12 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ppo_gym.errors import InputError
-from ppo_gym.rollout.trees import Tree, leaves, map_leaves
+from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
 
 MASK = "action_mask"  # the key of an observation that says which actions are legal
 TO_IGNORE_MASK = "To ignore the mask, set action_mask=False (--no-action-mask)."
 Composite = spaces.Dict | spaces.Tuple
 _NO_BOUND = 1e9  # a bound this large, and far beyond the other one, stands for infinity
-
-
-def parts_of(space: Space) -> Tree:
-    """The spaces that are not composite, nested as their values are."""
-    if isinstance(space, spaces.Dict):
-        return {key: parts_of(part) for key, part in space.items()}
-    return tuple(map(parts_of, space)) if isinstance(space, spaces.Tuple) else space
 
 
 def is_continuous(space: Space) -> bool:

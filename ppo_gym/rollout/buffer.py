@@ -13,7 +13,7 @@ from ppo_gym.rollout.env import Info
 from ppo_gym.rollout.recurrent import States
 from ppo_gym.rollout.stepper import Final, Transition
 from ppo_gym.rollout.stores import Batch, Store, as_batch, to_tensors
-from ppo_gym.rollout.trees import Tree
+from ppo_gym.spaces import Tree
 from ppo_gym.tensors import take
 
 

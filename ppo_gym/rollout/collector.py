@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ppo_gym import limits
 from ppo_gym.algorithm.agent import Agent, AgentHooks, device_of, observation_device
+from ppo_gym.config.fields import Values
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.seeding import derive_seed
@@ -75,6 +76,26 @@ class Collector:
         envs, limit = self.stepper.envs.unwrapped, self._config.episode_step_limit
         own = EnvHooks.of(envs).max_episode_steps or getattr(envs.spec, "max_episode_steps", None)
         return min(own or limit, limit)
+
+    def state_dict(self) -> Values:
+        return {
+            "starts": self.starts,
+            "scores": self.scores.running.tolist(),
+            "lengths": self.lengths.running.tolist(),
+            "states": self.states.state_dict(),
+        }
+
+    def load_state_dict(self, state: Values) -> None:
+        self.starts = state["starts"]
+        self.scores.running, self.lengths.running = (
+            np.array(state["scores"]),
+            np.array(state["lengths"]),
+        )
+        self.states.load_state_dict(state["states"])
+
+    def drop_episodes(self) -> None:
+        self.stepper.obs = None
+        self.scores.running[:] = self.lengths.running[:] = 0
 
     def _play(self, store: Store | None = None) -> RolloutBuffer:
         starts = self.stepper.envs.num_envs // self._config.group_size

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.stores import StackedStore
-from ppo_gym.rollout.trees import Tree
+from ppo_gym.spaces import Tree
 from ppo_gym.tensors import take, to_device
 
 
@@ -54,10 +54,10 @@ class States:
                 True,
             )
 
-    def to_json(self) -> list[list] | None:
+    def state_dict(self) -> list[list] | None:
         return None if self._initial is None else [self.rows.tolist(), self.is_first.tolist()]
 
-    def restore(self, saved: list[list] | None) -> None:
+    def load_state_dict(self, saved: list[list] | None) -> None:
         if saved is not None:
             self.rows, self.is_first = self.rows.new_tensor(saved[0]), np.array(saved[1])
 

@@ -19,7 +19,7 @@ from ppo_gym.rollout.env import (
     missed_mask,
     offers_mask,
 )
-from ppo_gym.rollout.trees import Tree, info_of, map_leaves
+from ppo_gym.spaces import Tree, map_leaves
 
 
 class Final(NamedTuple):
@@ -138,15 +138,26 @@ class Stepper:
 
     def _final(self, env: int, infos: Info | list[Info], terminated: bool) -> Final:
         if self._mode != AutoresetMode.SAME_STEP:
-            return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), info_of(env, infos))
+            return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos))
         if isinstance(infos, list):
             final = Final(infos[env].get("final_obs"), infos[env].get("final_info", {}))
         else:
             obs = infos["final_obs"][env] if "final_obs" in infos else None
-            final = Final(obs, info_of(env, infos.get("final_info", {})))
+            final = Final(obs, _info_of(env, infos.get("final_info", {})))
         if final.obs is None and not terminated:  # nothing is bootstrapped from a terminal one
             raise InputError(
                 "An episode was truncated and restarted in the same step, so its last observation "
                 'is lost. Make the env give that in info["final_obs"], as Gymnasium\'s envs do.'
             )
         return final
+
+
+def _info_of(env: int, infos: Tree) -> Tree:
+    """One env's share of a vector env's info, where `_key` says which envs gave `key`."""
+    if isinstance(infos, list):  # under DictInfoToList
+        return infos[env]
+    return {
+        key: _info_of(env, value) if isinstance(value, dict) else value[env]
+        for key, value in infos.items()
+        if f"_{key}" in infos and infos[f"_{key}"][env]
+    }

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ppo_gym.rollout.trees import Tree, map_leaves
+from ppo_gym.spaces import Tree, map_leaves
 from ppo_gym.tensors import take, to_device
 
 Batch = Any

@@ -15,6 +15,7 @@ from ppo_gym import writing
 from ppo_gym.config.fields import Values
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.runs import storage
+from ppo_gym.runs.migrations import migrated_state
 from ppo_gym.runs.paths import JOURNAL_FILES, UNSAVED, matching
 
 WEIGHTS, OPTIMIZER, STATE = "agent.safetensors", "optimizer.safetensors", "state.json"
@@ -32,7 +33,7 @@ class Checkpoint:
         return int(self.path.name)
 
     def state(self) -> Values:
-        return json.loads((self.path / STATE).read_bytes())
+        return migrated_state(json.loads((self.path / STATE).read_bytes()), self.path.parents[1])
 
     def load(self, file: str, tensors: Mapping[str, Tensor]) -> None:
         storage.read_tensors(tensors, self.path / file)

@@ -5,104 +5,90 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ppo_gym import writing
-from ppo_gym.config.fields import Values
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.config.spec import RunSpec
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning, brief, excerpt
 from ppo_gym.runs import inputs, storage
 from ppo_gym.runs.checkpoints import STATE, Checkpoint, Checkpoints
-from ppo_gym.runs.format import FORMAT_VERSION, read_config
+from ppo_gym.runs.differences import Difference, differences, short_settings, what_changed
 from ppo_gym.runs.paths import (
     LOCK,
     REFERENCE,
     RUN_FILES,
-    STAGE_RUN,
     START,
     UNSAVED,
     WRITTEN_IN_PLACE,
     check_free,
     matching,
 )
-from ppo_gym.runs.recorded import (
-    CHANGEABLE,
-    ENDS,
-    differences,
-    own_name,
-    short_settings,
-    what_changed,
-    without_secrets,
-)
+from ppo_gym.runs.record import Record, read_record, run_path
 from ppo_gym.runs.script_parts import after_resume
 from ppo_gym.writing import user_path
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: Values) -> None:
-        self.path, self.config = path, config
+    def __init__(self, path: Path, record: Record) -> None:
+        self.path, self.record = path, record
         self.checkpoints = Checkpoints(path)
-        self.start, self.reference = path / START, path / REFERENCE
         self.is_new = False
-        self._changes: list[Values] = []  # of this resume, until they are recorded
+        self._changes: list[Difference] = []  # of this resume, until they are recorded
         self._lock = FileLock(path / LOCK, blocking=False)
 
     @classmethod
     def open(cls, run_dir: str | os.PathLike) -> "RunFolder":
         """To read."""
-        path = user_path(run_dir)
-        path = path / STAGE_RUN if (path / STAGE_RUN / "config.json").is_file() else path
-        config = inputs.relocated(read_config(path), path)
-        without_secrets(config)  # the first two releases stored them, and no message may show them
-        return cls(path, config)
+        path = run_path(run_dir)
+        return cls(path, read_record(path))
 
     @classmethod
     def claim(
-        cls, run_dir: str | Path | None, description: Values, resume: bool, allow_changes: bool
+        cls, run_dir: str | Path | None, record: Record, resume: bool, allow_changes: bool
     ) -> "RunFolder":
         """To write, for rank 0 alone until `close`. None picks a new folder under `runs/`."""
         if resume and run_dir is None:
             raise InputError("Resuming needs the run's folder: set run_dir.")
         claimed = []
 
-        def claim() -> tuple[Path, Values, bool, list[Values]]:
-            claimed.append(folder := cls._claim(run_dir, description, resume, allow_changes))
-            return folder.path, folder.config, folder.is_new, folder._changes
+        def claim() -> tuple[Path, bool, list[Difference]]:
+            claimed.append(folder := cls._claim(run_dir, record, resume, allow_changes))
+            return folder.path, folder.is_new, folder._changes
 
-        path, config, is_new, changes = ranks.on_rank_zero(claim)
-        folder = claimed[0] if claimed else cls(path, config)
+        path, is_new, changes = ranks.on_rank_zero(claim)
+        folder = claimed[0] if claimed else cls(path, record)
         folder.is_new, folder._changes = is_new, changes
         return folder
 
     @classmethod
     def _claim(
-        cls, run_dir: str | Path | None, description: Values, resume: bool, allow_changes: bool
+        cls, run_dir: str | Path | None, record: Record, resume: bool, allow_changes: bool
     ) -> "RunFolder":
         try:
-            path = _new_path(description) if run_dir is None else user_path(run_dir)
+            path = _new_path(record) if run_dir is None else user_path(run_dir)
             if not resume:
                 check_free(path)
             path.mkdir(parents=True, exist_ok=True)
-            here = {
-                "location": os.path.abspath(path),
-                "inputs": inputs.describe_inputs(description),
-            }
-            folder = cls(path, {"format_version": FORMAT_VERSION, **description, **here})
+            named = inputs.describe_inputs(record.parts().values())
+            folder = cls(path, replace(record, location=os.path.abspath(path), inputs=named))
             folder.lock()
             try:
                 folder.is_new = not (resume and (path / "config.json").exists())
                 if folder.is_new:
                     check_free(path)  # again: another run may have come and gone before the lock
                     writing.write_bytes(b"", path / UNSAVED)
-                    storage.write_json(folder.config, path / "config.json")
+                    folder._write_record()
                 else:
                     folder.checkpoints.check_none_lost()
-                    folder._take_over(read_config(path), allow_changes)
+                    folder._take_over(allow_changes)
             except BaseException:
                 folder.close()
                 raise
@@ -113,24 +99,28 @@ class RunFolder:
             ) from error
         return folder
 
-    def record_changes(self, iteration: int) -> list[Values]:
-        """Writes down the settings that a resumed run goes on with, and gives what is new."""
-        if self.is_new:
-            return []
-        changes = [{"iteration": iteration, **change} for change in self._changes]
-        if changes:
-            self.config["changes"] = [*self.config.get("changes", ()), *changes]
-        ranks.on_rank_zero(lambda: storage.write_json(self.config, self.path / "config.json"))
-        return [change for change in changes if change["setting"] in CHANGEABLE]
+    @property
+    def spec(self) -> RunSpec:
+        """Refuses a supervised stage."""
+        if isinstance(self.record.spec, RunSpec):
+            return self.record.spec
+        if (self.path.absolute().parent / "config.json").exists():
+            raise InputError(f"{self.path} is no PPO run. Its model is in the folder above it.")
+        raise InputError(f"{self.path} is no PPO run, and has written no model yet. Resume it.")
 
     @property
-    def has_new_settings(self) -> bool:
-        return any(change["setting"] in CHANGEABLE for change in self._changes)
+    def tuned(self) -> list[Difference]:
+        """What this resume changes, besides the budget."""
+        return [change for change in self._changes if change.resume == "tunable"]
 
-    def has_changed(self, setting: str, since: int) -> bool:
-        """Whether a resume has changed it after the checkpoint of that iteration was saved."""
-        recorded = [x for x in self.config.get("changes", ()) if x["iteration"] >= since]
-        return any(change["setting"] == setting for change in (*recorded, *self._changes))
+    def record_changes(self, iteration: int) -> None:
+        """Writes down the settings that a resumed run goes on with."""
+        if not self.is_new:
+            self.record.changes += [
+                {"iteration": iteration, "setting": x.setting, "from": x.then, "to": x.now}
+                for x in self._changes
+            ]
+            ranks.on_rank_zero(self._write_record)
 
     def lock(self) -> None:
         """The system lets go of the lock when the process dies, so none is ever stale."""
@@ -146,26 +136,6 @@ class RunFolder:
     def close(self) -> None:
         self._lock.release()
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around code that builds things from `config`: a missing or odd entry is bad input."""
-        try:
-            yield
-        except InputError:
-            raise
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            ArithmeticError,
-            AssertionError,
-        ) as error:
-            raise InputError(
-                f"{self.path / 'config.json'} is damaged ({brief(error)}). Restore it, or train "
-                "again."
-            ) from error
-
     def discard(self) -> None:
         """Remove what this run wrote, and the folder if nothing else is in it."""
         self.close()
@@ -175,99 +145,96 @@ class RunFolder:
             with suppress(OSError):
                 self.path.rmdir()
 
-    def _take_over(self, recorded: Values, allow_changes: bool) -> None:
-        """Refuses settings that the recorded run cannot go on with."""
-        if "parent" in recorded and self.checkpoints.all():  # they hold all that it gave
-            self.config.setdefault("parent", recorded["parent"])
-            self.config["ppo"]["init_from"] = recorded["ppo"].get("init_from")
-        if "start_fingerprint" in self.config.get("agent", ()) and self.checkpoints.all():
-            self.config["agent"]["start_fingerprint"] = recorded["agent"].get("start_fingerprint")
-        # In a copy of the project, the script names the copies of the files.
-        here = inputs.relocated(recorded, self.path)
-        still_differing = differences(here, self.config)
-        for name, (then, now) in differences(recorded, self.config).items():
-            setting = own_name(name)
-            if name not in still_differing:
-                continue
-            if name == "data.fingerprint" and inputs.is_released_stage_on_its_files(here):
-                continue
-            if setting in ENDS or (setting in CHANGEABLE and allow_changes):
-                self._changes.append({"setting": setting, "from": then, "to": now})
-            elif what := what_changed(name, self.config):
-                way_out = (
-                    f"pass revision={then!r}"
-                    if name.endswith("commit")
-                    else "put the original back"
-                )
-                raise InputError(f"Since {self.path} was trained, {what}. To resume, {way_out}.")
-            else:
-                other_way = "start a new run from this one with init_from (--init-from)"
-                if setting in CHANGEABLE:
-                    other_way = "pass allow_changes=True"
-                raise InputError(
-                    f"{self.path} was trained with {name} = {excerpt(then)}, and now it is "
-                    f"{excerpt(now)}. To resume, put it back, or {other_way}."
-                )
-        if "ppo" in recorded:
-            self.check_reference_for(recorded["ppo"], self.config["ppo"])
-        self.warn_of_changed_files(here)
-        kept = ("versions", "git_commit", "changes", "parent")
-        self.config |= {name: recorded[name] for name in kept if name in recorded}
-        if "parts" in self.config:
-            self.config["parts"] = after_resume(recorded.get("parts"), self.config["parts"])
-
-    def warn_of_changed_files(self, recorded: Values) -> None:
+    def warn_of_changed_files(self, record: Record) -> None:
         """They may have been mended, as a reward that raised is, or only saved again."""
-        for path in inputs.changed_files(recorded):
+        for path in inputs.changed_files(record.parts().values(), record.inputs):
             message = (
                 f"{path} has changed since {self.path} last trained, and is used as it is now."
             )
             warnings.warn(message, InputWarning, stacklevel=1)
 
-    def checksums(self, state: Values | None) -> Values:
-        """Of the weights that are saved once, for a checkpoint's `state`. It keeps those it has."""
-        files = {"start_checksum": self.start, "reference_checksum": self.reference}
-        return {
-            name: (state or {}).get(name) or (storage.checksum(file) if file.is_file() else None)
-            for name, file in files.items()
-        }
-
     def load_start(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether the run kept its first weights, which those of the first two releases did not."""
-        state = (
-            self.checkpoints.read("last", Checkpoint.state, STATE) if self.checkpoints.all() else {}
-        )
-        recorded = state.get("start_checksum")
-        if recorded is None and not self.start.exists():
+        """Whether the run has kept its first weights."""
+        recorded, file = self._checksum_of("start"), self.path / START
+        if recorded is None and not file.exists():
             return False
-        if self.start.is_file() and recorded not in (None, storage.checksum(self.start)):
-            raise InputError(f"{self.start} is damaged. Restore it, or choose another checkpoint.")
-        storage.read_tensors(tensors, self.start)
+        if file.is_file() and recorded not in (None, storage.checksum(file)):
+            raise InputError(f"{file} is damaged. Restore it, or choose another checkpoint.")
+        storage.read_tensors(tensors, file)
         return True
 
-    def load_reference(self, tensors: Mapping[str, Tensor], state: Values) -> None:
-        """`state` is a checkpoint's. One of format version 1 has no checksum of the reference."""
-        recorded = state.get("reference_checksum")
-        if self.reference.is_file() and recorded not in (None, storage.checksum(self.reference)):
+    def load_reference(self, tensors: Mapping[str, Tensor]) -> None:
+        recorded, file = self._checksum_of("reference"), self.path / REFERENCE
+        if file.is_file() and recorded not in (None, storage.checksum(file)):
             raise InputError(
-                f"{self.reference} is damaged, so the KL would be wrong. Restore it, or start a "
-                f"new run with --init-from {self.path}"
+                f"{file} is damaged, so the KL would be wrong. Restore it, or start a new run with "
+                f"--init-from {self.path}"
             )
-        storage.read_tensors(tensors, self.reference)
+        storage.read_tensors(tensors, file)
 
-    def check_reference_for(self, then: Values, now: Values) -> None:
-        if now["kl_coef"] and not (then["kl_coef"] or then["log_kl"] or self.reference.exists()):
+    def check_reference_for(self, then: PPOConfig, now: PPOConfig) -> None:
+        if now.kl_coef and not (then.kl_coef or then.log_kl or (self.path / REFERENCE).exists()):
             raise InputError(
                 f"{self.path} kept no reference to measure a KL from. Start a new run from it, "
-                f"which becomes the reference: --init-from {self.path} --kl-coef {now['kl_coef']:g}"
+                f"which becomes the reference: --init-from {self.path} --kl-coef {now.kl_coef:g}"
             )
 
+    def _checksum_of(self, weights: str) -> int | None:
+        if not self.checkpoints.all():
+            return None
+        return self.checkpoints.read("last", Checkpoint.state, STATE)["checksums"][weights]
 
-def _new_path(description: Values) -> Path:
-    name = re.sub(
-        r"[^\w.-]+", "_", str(short_settings(description)["env_id"] or "run").split("/")[-1]
-    )
-    stem = f"{name}-seed{description['ppo']['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
+    def _write_record(self) -> None:
+        storage.write_json(self.record.to_json(), self.path / "config.json")
+
+    def _take_over(self, allow_changes: bool) -> None:
+        """Refuses settings that the stored run cannot go on with."""
+        stored, now = read_record(self.path), self.record
+        is_ppo = isinstance(stored.spec, RunSpec) and isinstance(now.spec, RunSpec)
+        if is_ppo and self.checkpoints.all():  # they hold all that it started from
+            now.parent = now.parent or stored.parent
+            now.spec = replace(
+                now.spec, ppo=replace(now.spec.ppo, init_from=stored.spec.ppo.init_from)
+            )
+            if "start_fingerprint" in now.built["agent"]:
+                now.built["agent"]["start_fingerprint"] = stored.built["agent"].get(
+                    "start_fingerprint"
+                )
+        # In a copy of the project, a script may name the copies of the files, or the originals.
+        unmoved = {x.name for x in differences(read_record(self.path, follow_move=False), now)}
+        for difference in differences(stored, now):
+            if difference.name not in unmoved:
+                continue
+            if difference.resume != "budget" and not (
+                difference.resume == "tunable" and allow_changes
+            ):
+                raise self._refusal(difference)
+            self._changes.append(difference)
+        if is_ppo:
+            self.check_reference_for(stored.spec.ppo, now.spec.ppo)
+        self.warn_of_changed_files(stored)
+        now.versions, now.git_commit = stored.versions, stored.git_commit
+        now.changes, now.parent = stored.changes, stored.parent
+        now.script_parts = after_resume(stored.script_parts, now.script_parts or {})
+
+    def _refusal(self, difference: Difference) -> InputError:
+        if what := what_changed(difference.name, self.record):
+            way_out = "put the original back"
+            if difference.setting == "revision":
+                way_out = f"pass revision={difference.then!r}"
+            return InputError(f"Since {self.path} was trained, {what}. To resume, {way_out}.")
+        other_way = "start a new run from this one with init_from (--init-from)"
+        if difference.resume == "tunable":
+            other_way = "pass allow_changes=True"
+        return InputError(
+            f"{self.path} was trained with {difference.name} = {excerpt(difference.then)}, and now "
+            f"it is {excerpt(difference.now)}. To resume, put it back, or {other_way}."
+        )
+
+
+def _new_path(record: Record) -> Path:
+    name = re.sub(r"[^\w.-]+", "_", str(short_settings(record)["env_id"] or "run").split("/")[-1])
+    stem = f"{name}-seed{record.spec.ppo.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")

@@ -12,12 +12,12 @@ import numpy as np
 
 from ppo_gym.config.fields import Values
 from ppo_gym.config.ppo import BUDGETS
+from ppo_gym.config.spec import RunSpec
 from ppo_gym.errors import InputError
 from ppo_gym.runs.checkpoints import Checkpoints
-from ppo_gym.runs.format import read_config
-from ppo_gym.runs.inputs import relocated
+from ppo_gym.runs.differences import changes_in_words, entries, short_settings
 from ppo_gym.runs.paths import EVENTS, LOCK, matching
-from ppo_gym.runs.recorded import settings_of, short_settings
+from ppo_gym.runs.record import Record, read_record
 from ppo_gym.runs.tensorboard import read_events
 from ppo_gym.secrets import redacted
 from ppo_gym.writing import user_path
@@ -108,10 +108,10 @@ def _read_run(path: Path) -> History | None:
                 table = value.tensor.string_val[0].decode(errors="replace")
     details: Values = {}
     if (path / "config.json").exists() and not table:
-        config = relocated(read_config(path), path)
-        if "ppo" not in config:
+        record = read_record(path)
+        if not isinstance(record.spec, RunSpec):
             return None
-        settings, details = {"library": "ppo-gym", **short_settings(config)}, _details(config, path)
+        settings, details = {"library": "ppo-gym", **short_settings(record)}, _details(record, path)
     elif table or RETURN in points:
         settings = {"library": "CleanRL", **_from_table(table)} if table else {"run": str(path)}
         points[CLOCK] = clock
@@ -122,18 +122,15 @@ def _read_run(path: Path) -> History | None:
     return History(path, settings, curves, seed, details)
 
 
-def _details(config: Values, path: Path) -> Values:
-    details = {name: x for name, x in settings_of(config).items() if not name.endswith(".seed")}
-    details |= {Path(x["path"]).name: f"#{x['sha256'][:8]}" for x in config.get("inputs", ())}
-    details["ranks"] = config.get("ranks", 1)  # each has `num_envs` envs
-    if config["ppo"].get("lr_schedule") != "constant":
-        changes = [x for x in config.get("changes", ()) if x["setting"] in BUDGETS]
-        template = "{setting} was {from} until iteration {iteration}"  # the rate followed it
-        details["budget"] = ", ".join(map(template.format_map, changes)) or "-"
-    if isinstance(config.get("parts"), dict):
-        return details | config["parts"]
-    names = config["agent"]["class"], config["policy_loss"], config["advantage"]
-    is_built_in = config["env"]["rebuildable"] and all(x.startswith("ppo_gym.") for x in names)
+def _details(record: Record, path: Path) -> Values:
+    details = {name: x for name, x in entries(record).items() if not name.endswith(".seed")}
+    details |= {Path(x["path"]).name: f"#{x['sha256'][:8]}" for x in record.inputs}
+    details["ranks"] = record.ranks  # each has `num_envs` envs
+    if record.spec.ppo.lr_schedule != "constant":  # the rate followed the budget
+        details["budget"] = changes_in_words(record, BUDGETS) or "-"
+    if record.script_parts is not None:
+        return details | record.script_parts
+    is_built_in = not record.custom.keys() - {"eval_envs"}
     return details if is_built_in else details | {"folder": str(path)}  # nothing shows a repeat
 
 

@@ -3,11 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from ppo_gym.config.fields import Values
+from ppo_gym.config.fields import Setting, Settings, Values
 from ppo_gym.data.locations import is_collection, is_pattern
 from ppo_gym.writing import user_path
 
@@ -15,39 +15,22 @@ _NAME_OR_LABEL = re.compile(r"(?<=\.py):[^\\]+$|#[^/\\]*$")  # of `file.py:name`
 _ROWS = ("prompts", "eval_prompts")  # a list there is the data itself, and names nothing
 
 
-def files_named(config: Values) -> list[str]:
-    """The files that the env's arguments or a stage's data name, and that are there."""
-    section = config["env"]["kwargs"] if "env" in config else config["data"]
-    if ".py:" in str(env_id := config.get("env", {}).get("id")):
-        section = section | {"env_id": env_id}
-    paths = dict.fromkeys(map(_path_in, _texts(section)))
-    return [path for path in paths if os.path.exists(path) and not os.path.isdir(path)]
-
-
-def describe_inputs(config: Values) -> list[Values]:
-    paths = filter(os.path.isfile, files_named(config))
+def describe_inputs(parts: Iterable[Settings]) -> list[Any]:
+    paths = filter(os.path.isfile, _files_named(parts))
     return [{"path": x, "size": os.path.getsize(x), "sha256": _sha256(x)} for x in paths]
 
 
-def unknown_files(config: Values) -> list[str]:
+def unknown_files(parts: Collection[Settings], recorded: list[Any]) -> list[str]:
     """Those that the run cannot show to be its own: it has no checksum of them, or another."""
-    known = {x["path"] for x in config.get("inputs", ()) if _is_unchanged(x)}
-    section = config["env"]["kwargs"] if "env" in config else config["data"]
-    sources = [section.get(key) for key in (*_ROWS, "data", "eval_data")]
+    known = {x["path"] for x in recorded if _is_unchanged(x)}
+    sources = [x for declared, x in _values(parts) if declared.names == "data"]
     collections = [x for x in sources if isinstance(x, str) and is_collection(x)]
-    return [path for path in (*files_named(config), *collections) if path not in known]
+    return [path for path in (*_files_named(parts), *collections) if path not in known]
 
 
-def changed_files(config: Values) -> list[str]:
-    recorded = {x["path"] for x in config.get("inputs", ())}
-    return [path for path in unknown_files(config) if path in recorded]
-
-
-def is_released_stage_on_its_files(config: Values) -> bool:
-    """Whether it is a stage of the first two releases whose files are all unchanged. They misread
-    some chat templates, so its tokens may differ all the same."""
-    is_released = "stage" in config and "lora_targets" not in config["stage"]
-    return is_released and bool(config.get("inputs")) and not unknown_files(config)
+def changed_files(parts: Collection[Settings], recorded: list[Any]) -> list[str]:
+    paths = {x["path"] for x in recorded}
+    return [path for path in unknown_files(parts, recorded) if path in paths]
 
 
 def relocated(config: Values, run_dir: Path) -> Values:
@@ -71,21 +54,31 @@ def relocated(config: Values, run_dir: Path) -> Values:
     return {name: x if name == "location" else moved(x) for name, x in config.items()}
 
 
-def guess_location(config: Values, run_dir: Path) -> str | None:
-    """Where a run stood that did not record it, if the end of a path that is gone is found in a
-    folder above the run."""
-    for path in map(Path, map(_path_in, _texts(config))):
-        if path.is_absolute() and not os.path.exists(path):
-            for old_root, new_root in product(reversed(path.parents), run_dir.parents[:-1]):
-                if os.path.exists(new_root / path.relative_to(old_root)):
-                    return str(old_root / run_dir.relative_to(new_root))
-    return None
+def _files_named(parts: Iterable[Settings]) -> list[str]:
+    """The files that these settings name, and that are there."""
+    named = {
+        declared.name: value
+        for declared, value in _values(parts)
+        if declared.names
+        or declared.may_hold_secret
+        or (declared.name == "env_id" and ".py:" in str(value))
+    }
+    return [x for x in paths_in(named) if os.path.exists(x) and not os.path.isdir(x)]
+
+
+def paths_in(values: Values) -> list[str]:
+    """Each text, as the path that it would name."""
+    return list(dict.fromkeys(map(_path_in, _texts(values))))
+
+
+def _values(parts: Iterable[Settings]) -> list[tuple[Setting, object]]:
+    return [(part.declared()[k], x) for part in parts for k, x in part.given().items()]
 
 
 def _texts(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         value = [item for key, item in value.items() if not _is_data(key, item)]
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         for item in value:
             yield from _texts(item)
     elif isinstance(value, str) and value:

@@ -29,8 +29,7 @@ import torch
 from torch import nn
 
 from ppo_gym.config.fields import Values
-from ppo_gym.runs.names import recorded_name
-from ppo_gym.runs.recorded import INCIDENTAL
+from ppo_gym.config.spec import FLAGS
 from ppo_gym.secrets import is_secret, redacted
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -42,6 +41,7 @@ _ENVS = (gym.Env, gym.vector.VectorEnv)
 _CONTAINERS = (Mapping, list, tuple, set, frozenset, deque)
 _FILLERS = ("append", "appendleft", "extend", "add", "update", "setdefault")
 _MOST_ITEMS = 8  # of a list or a tensor that is kept as it is
+_INCIDENTAL = {name for name, declared in FLAGS.items() if declared.resume == "incidental"}
 _START = "start"
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _NOTHING: Any = object()
@@ -55,6 +55,14 @@ def describe_parts(**parts: object) -> Values:
         return dict(_flat(described)) | {_START: _checksum(list(map(_start_of, networks)))}
     except Exception:  # an odd object must not stop training: the run then equals no other
         return {"unknown": uuid.uuid4().hex}
+
+
+def recorded_name(thing: object) -> str:
+    """Of a class or a function. An instance goes by its class, and a partial by its function."""
+    if isinstance(thing, partial):
+        thing = thing.func
+    name = getattr(thing, "__qualname__", type(thing).__qualname__)
+    return f"{getattr(thing, '__module__', 'builtins')}.{name}"
 
 
 def after_resume(recorded: Values | None, now: Values) -> Values | None:
@@ -281,7 +289,7 @@ def _operand(step: dis.Instruction) -> object:
 
 def _is_setting(name: str, value: object) -> bool:
     name = name.lstrip("_")
-    return not (name in INCIDENTAL or _OF_ONE_RUN.search(name.lower()) or is_secret(name, value))
+    return not (name in _INCIDENTAL or _OF_ONE_RUN.search(name.lower()) or is_secret(name, value))
 
 
 def _module_name(thing: object) -> str:

@@ -2,11 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from numbers import Real
+from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,7 +11,7 @@ from ppo_gym.data import preview
 from ppo_gym.data.layouts import Kind
 from ppo_gym.data.options import ReadOptions
 from ppo_gym.data.rows import Row, read_rows, split, without_copies
-from ppo_gym.data.sources import DataSource, source_name
+from ppo_gym.data.sources import source_name
 from ppo_gym.errors import InputError, InputWarning, name_and_flag
 from ppo_gym.models import causal_lm, lora
 from ppo_gym.models.pretrained import (
@@ -26,7 +22,8 @@ from ppo_gym.models.pretrained import (
     reward_model_context,
     text_config_value,
 )
-from ppo_gym.supervised import version_1
+from ppo_gym.runs.migrations.stage_data import has_same_rows
+from ppo_gym.runs.record import Record
 from ppo_gym.supervised.encoding import Example, PolicyEncoder, RewardModelEncoder
 
 _PARTS = ("prompt", "completion", "chosen", "rejected")
@@ -40,15 +37,15 @@ class Examples:
     rows: list[Row]  # of both
     settings: StageSettings
 
-    def fingerprint(self, recorded: int | None = None) -> int:
-        """Of the tokens. It is `recorded` if an earlier release made that of the same rows."""
+    def fingerprint(self, stored: Record | None = None) -> int:
+        """Of the tokens. It is that of a `stored` run of an earlier release on the same rows."""
         crc = 0
         for tokens in (x for example in self.training + self.held_out for x in example.sequences):
             crc = zlib.crc32(tokens.ids.tobytes() + tokens.learned.tobytes(), crc)
-        if recorded in (None, crc):
-            return crc
-        earlier = version_1.fingerprint(self.rows, self.tokenizer, self.settings)
-        return earlier if earlier == recorded else crc
+        recorded = stored.built["stage"]["data_fingerprint"] if stored else crc
+        if stored and recorded != crc and has_same_rows(stored, self.rows, self.tokenizer):
+            return recorded
+        return crc
 
     def preview(self) -> str:
         has_mask = isinstance(self.settings, PolicySettings)
@@ -64,41 +61,14 @@ class Examples:
         return preview.page(shown, has_mask)
 
 
-def read_examples(
-    model: str,
-    data: DataSource,
-    eval_data: DataSource | float | None,
-    settings: StageSettings,
-    recorded: int | None = None,
-    is_released: bool = False,
-) -> Examples:
-    """`recorded` is the fingerprint of a run that is resumed, which keeps the rows that it had.
-    `is_released` says that an earlier release read these very files."""
-    # An iterator gives its rows only once.
-    data = list(data) if isinstance(data, Iterator) else data
-    eval_data = list(eval_data) if isinstance(eval_data, Iterator) else eval_data
-    read = partial(_read, model, data, eval_data, settings)
-    options = ReadOptions(settings.encoding)
-    if recorded is not None:
-        with suppress(InputError), warnings.catch_warnings(action="ignore"):
-            examples = read(replace(options, version=1))
-            if is_released or examples.fingerprint(recorded) == recorded:
-                return examples
-    return read(options)
-
-
-def _read(
-    model: str,
-    data: DataSource,
-    eval_data: DataSource | float | None,
-    settings: StageSettings,
-    options: ReadOptions,
-) -> Examples:
+def read_examples(model: str, settings: StageSettings) -> Examples:
+    data, eval_data = settings.data, settings.eval_data
+    options = ReadOptions(settings.encoding, settings.data_version)
     tokenizer, encode, limit, as_chat = _encoder(model, settings)
     kind: Kind = "pairs" if isinstance(settings, PairSettings) else "demonstrations"
-    named = {part: x for part in _PARTS if (x := vars(settings).get(f"{part}_column"))}
+    named = {part: x for part in _PARTS if (x := getattr(settings, f"{part}_column", None))}
     training, name = read_rows(data, kind, named, as_chat, options), source_name(data, "the data")
-    if isinstance(eval_data, int | float | Real | None):
+    if isinstance(eval_data, float | None):
         training, held_out = split(training, eval_data, name, options)
     else:
         held_out = read_rows(eval_data, kind, named, as_chat, options)
@@ -136,7 +106,7 @@ def _encoder(
     tokenizer = load_tokenizer(causal_lm.tokenizer_beside(model), "model")
     causal_lm.check_vocabulary(model, tokenizer)
     limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
-    as_chat = bool(tokenizer.chat_template and vars(settings).get("chat_template", True))
+    as_chat = bool(tokenizer.chat_template and getattr(settings, "chat_template", True))
     options = settings.chat_template_kwargs
     if options and not as_chat:
         raise InputError(

@@ -16,7 +16,8 @@ from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.agent import place
 from ppo_gym.algorithm.reference import Reference
-from ppo_gym.config.agents import LoraTargets
+from ppo_gym.config.agents import LanguageSettings
+from ppo_gym.config.fields import Values
 from ppo_gym.config.stages import DPOSettings, PolicySettings, RewardModelSettings
 from ppo_gym.data.chat.tokens import Tokens
 from ppo_gym.distributed import sharding
@@ -55,19 +56,9 @@ class Objective(Protocol):
 class SFT:
     """-log pi(token), at each token of a completion."""
 
-    def __init__(self, model: str, settings: PolicySettings, targets: LoraTargets = "all") -> None:
-        self.model = LanguageAgent(
-            model,
-            seed=settings.seed,
-            critic="none",
-            train_blocks=settings.train_blocks,
-            lora_rank=settings.lora_rank,
-            lora_targets=targets,
-            frozen_dtype=settings.frozen_dtype,
-            gradient_checkpointing=settings.gradient_checkpointing,
-            precision=settings.precision,
-            fast_paths=settings.fast_paths,
-        )
+    def __init__(self, model: str, settings: PolicySettings) -> None:
+        own: Values = LanguageSettings.among(vars(settings)) | {"model": model, "revision": None}
+        self.model = LanguageAgent(critic="none", **own)  # the revision is in the model's name
         self._device, self._chat_template = torch.device("cpu"), settings.chat_template
 
     def place(self, device: torch.device, shard: bool) -> None:
@@ -105,8 +96,8 @@ class SFT:
 class DPO(SFT):
     """Prefers `chosen` to `rejected`, by their log-ratios to the starting model."""
 
-    def __init__(self, model: str, settings: DPOSettings, targets: LoraTargets = "all") -> None:
-        super().__init__(model, settings, targets)
+    def __init__(self, model: str, settings: DPOSettings) -> None:
+        super().__init__(model, settings)
         self._beta = settings.beta
 
     def place(self, device: torch.device, shard: bool) -> None:

@@ -12,6 +12,7 @@ from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models.pretrained import fingerprint
 from ppo_gym.runs import storage
 from ppo_gym.runs.folder import RunFolder
+from ppo_gym.runs.migrations import version_1
 from ppo_gym.runs.paths import EXPORTED, STAGE_RUN
 
 
@@ -33,7 +34,7 @@ class _Exported:
 def check_own_folder(run: RunFolder, out: Path) -> None:
     """It is if the stage made it, if it holds the stage's model, or if it holds nothing else."""
     exported = _read_exported(out)
-    has_not_moved = run.config.get("location") == os.path.abspath(out / STAGE_RUN)
+    has_not_moved = run.record.location == os.path.abspath(out / STAGE_RUN)
     others = [x.name for x in out.iterdir() if x.name != STAGE_RUN and not x.name.startswith(".")]
     if others and not has_not_moved and not (exported and exported.has_its_weights_in(out)):
         raise InputError(
@@ -78,10 +79,13 @@ def _read_exported(out: Path) -> _Exported | None:
         recorded = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         recorded = None
-    match recorded:
-        case {"iteration": int(iteration), "files": list(files), "fingerprint": int(checksum)}:
+    match version_1.exported(
+        recorded, lambda: fingerprint(out) if (out / "config.json").exists() else None
+    ):
+        case {
+            "iteration": int(iteration),
+            "files": list(files),
+            "fingerprint": int() | None as checksum,
+        }:
             return _Exported(iteration, list(map(str, files)), checksum)
-        case int(iteration):  # format version 1, which kept no checksum: any model will do
-            is_model = (out / "config.json").exists()
-            return _Exported(iteration, [], fingerprint(out) if is_model else None)
     raise InputError(f"{path} is damaged. Remove it, and resume writes the model again.")

@@ -1,10 +1,9 @@
-"""The one supervised loop: shuffled batches, a step on each, and PPO's callbacks around it."""
+"""The one supervised loop: shuffled batches, and a step on each."""
 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,24 +11,15 @@ import numpy as np
 import torch
 
 from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.config.fields import Values
 from ppo_gym.config.stages import StageSettings
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import is_dtensor, lockstep
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.supervised.encoding import Example
 from ppo_gym.supervised.objectives import Objective
-from ppo_gym.training.callbacks import (
-    Callback,
-    LogMetrics,
-    SaveCheckpoints,
-    UserCallbacks,
-    run_loop,
-)
-from ppo_gym.training.console import ProgressBar
-from ppo_gym.training.runner import Session
 
 _WARM_UP = 0.05  # of the run
-_CHECKPOINTS = 4
 _MOST_SKIPPED = 10  # steps in a row
 
 
@@ -45,7 +35,7 @@ class Report:
     """By TensorBoard tag. What a callback adds is logged too."""
 
 
-class Loop:
+class SupervisedTrainer:
     def __init__(
         self,
         objective: Objective,
@@ -62,43 +52,25 @@ class Loop:
         self.is_sharded = any(map(is_dtensor, self.optimizer.weights.values()))
         self._skipped = 0
 
-    def train(self, session: Session, callbacks: Sequence[Callback[Report]]) -> dict[str, float]:
-        """To the end, from the session's checkpoint if it has one. Gives the held-out metrics."""
-        if state := session.start(lambda: {"iteration": self.iteration, "steps": self.rows}):
-            self.iteration, self.rows = state["iteration"], state["steps"]
-        progress = self.progress
-        if progress < 1:
-            session.record_changes()
-        with closing(ProgressBar(self._settings.quiet, progress)) as bar:
-            in_order: list[Callback[Report]] = [
-                LogMetrics(session),
-                lambda report: bar.move(report.progress, _status(report)),
-                lambda report: session.mark(),
-                partial(self._evaluate_if_due, session),
-                UserCallbacks(session, callbacks),
-                SaveCheckpoints(session, _CHECKPOINTS, progress),
-            ]
-            run_loop(session, self._iterate(), in_order)
-        self._objective.finish(self._training)
-        return self._evaluate(session) if self._held_out else {}
+    def state_dict(self) -> Values:
+        return {"iteration": self.iteration, "steps": self.rows}
+
+    def load_state_dict(self, state: Values) -> None:
+        self.iteration, self.rows = state["iteration"], state["steps"]
 
     @property
     def progress(self) -> float:
         return min(1.0, self.iteration / self._total)
 
-    def _iterate(self) -> Iterator[Report]:
+    def iterate(self) -> Iterator[Report]:
         for batch in self._batches():
             metrics = {f"train/{name}": x for name, x in self._step(batch).items()}
             self.iteration, self.rows = self.iteration + 1, self.rows + len(batch)
             yield Report(self.iteration, self.rows, self.progress, metrics)
 
-    def _evaluate_if_due(self, session: Session, report: Report) -> None:
-        """The last evaluation is of the finished model, and is not made here."""
-        every = self._settings.eval_every
-        if self._held_out and every and report.iteration % every == 0 and report.progress < 1:
-            metrics = self._evaluate(session)
-            report.metrics.update(_tagged(metrics))
-            session.mark(eval_score=-metrics["loss"])
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float]:
+        return self._means(self._held_out) if self._held_out else {}
 
     def _batches(self) -> Iterator[list[Example]]:
         """Those that are still to come. Their order depends on the seed and the epoch alone."""
@@ -124,12 +96,6 @@ class Loop:
             warnings.warn(message, InputWarning, stacklevel=1)
         return metrics | {"learning_rate": rate, "gradient_norm": norm}
 
-    @torch.no_grad()
-    def _evaluate(self, session: Session) -> dict[str, float]:
-        metrics = self._means(self._held_out)
-        session.log(_tagged(metrics), self.rows)
-        return metrics
-
     def _means(self, examples: list[Example]) -> dict[str, float]:
         """The mean of each term and, unless gradients are off, the gradient of the mean loss."""
         count, size = self._objective.count(examples), self._settings.micro_batch_size
@@ -151,11 +117,3 @@ class Loop:
                 one_pass(own[start : start + size], 1)
         by_rank = ranks.all_gather(sums)
         return {name: sum(x[name] for x in by_rank) / count for name in by_rank[0]}
-
-
-def _status(report: Report) -> str:
-    return f"{report.steps:,} rows, loss {report.metrics['train/loss']:.3f}"
-
-
-def _tagged(held_out: dict[str, float]) -> dict[str, float]:
-    return {f"eval/{name}": value for name, value in held_out.items()}

@@ -1,95 +1,140 @@
-"""The contents of `config.json`: every resolved setting, and what is needed to rebuild the run."""
+"""Describes a `PPO` for its `config.json`. One that a script built has the same spec as one that
+`make` built, as far as its parts can be described."""
 
 import json
 import os
 import platform
 import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from ppo_gym.algorithm.advantages import ESTIMATORS
 from ppo_gym.algorithm.agent import AgentHooks
+from ppo_gym.algorithm.losses import SURROGATES
+from ppo_gym.config.agents import LanguageSettings, MLPSettings
+from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings, from_make_vec
 from ppo_gym.config.fields import Values
-from ppo_gym.config.ppo import ALIASES
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.config.spec import RunSpec
+from ppo_gym.config.stages import StageSettings
 from ppo_gym.distributed import ranks
+from ppo_gym.envs.registration import is_text_env
 from ppo_gym.rollout.env import EnvHooks
-from ppo_gym.runs.names import recorded_name
-from ppo_gym.runs.recorded import without_secrets
-from ppo_gym.runs.script_parts import describe_parts
-from ppo_gym.runs.spaces import space_to_json
-from ppo_gym.training.trainer import Trainer
+from ppo_gym.runs.record import Record
+from ppo_gym.runs.script_parts import describe_parts, recorded_name
+from ppo_gym.spaces import space_to_json
 from ppo_gym.version import __version__
 
+if TYPE_CHECKING:
+    from ppo_gym.ppo import PPO
+
+_SOURCES = ("prompts", "eval_prompts", "reward", "dialogue", "tools", "environment_factory")
 _LIBRARIES = ("torch", "gymnasium", "numpy", "transformers")
 
 
-def describe_run(ppo: Trainer, callbacks: Sequence[object] = ()) -> Values:
-    agent = ppo.agent
-    description: Values = {
-        "ppo": {name: x for name, x in vars(ppo.config).items() if name not in ALIASES},
-        "ranks": ranks.world_size(),
-        "policy_loss": ppo.policy_loss,
-        "advantage": ppo.advantage,
-        "env": _describe_envs(ppo.envs),
-        "eval_env": ppo.eval_envs and _describe_eval_envs(ppo.eval_envs, ppo.envs),
-        "agent": {"class": type(agent), **AgentHooks.of(agent).describe()},
-        "parts": describe_parts(
-            agent=agent,
-            policy_loss=ppo.policy_loss,
-            advantage=ppo.advantage,
-            envs=ppo.envs,
-            eval_envs=ppo.eval_envs,
-            callbacks=callbacks,
-        ),
+def describe_run(ppo: "PPO", callbacks: Sequence[object] = ()) -> Record:
+    custom: dict[str, str] = {}
+    env, agent = _env_settings(ppo.envs, custom), _agent_settings(ppo.agent, custom)
+    if ppo.eval_envs is not None:
+        env = replace(env, num_eval_envs=ppo.eval_envs.num_envs)
+        if not _follow_from(ppo.eval_envs, ppo.envs):
+            custom["eval_envs"] = recorded_name(ppo.eval_envs)
+    of_env = {
+        "observation_space": space_to_json(ppo.envs.single_observation_space),
+        "action_space": space_to_json(ppo.envs.single_action_space),
+        **EnvHooks.of(ppo.envs.unwrapped).describe(),
     }
-    if ppo.parent:
-        description["parent"] = ppo.parent
-    return with_provenance(description)
+    record = new_record(
+        RunSpec(env, agent, _with_functions(ppo, custom)),
+        {"env": of_env, "agent": AgentHooks.of(ppo.agent).describe()},
+    )
+    record.custom, record.parent = custom, ppo.parent
+    record.script_parts = describe_parts(
+        agent=ppo.agent,
+        policy_loss=ppo.policy_loss,
+        advantage=ppo.advantage,
+        envs=ppo.envs,
+        eval_envs=ppo.eval_envs,
+        callbacks=callbacks,
+    )
+    return record
 
 
-def with_provenance(description: Values) -> Values:
-    """As plain JSON without secrets, with the versions of the code that ran."""
-    description = description | {
-        "versions": {
-            "ppo-gym": __version__,
-            "python": platform.python_version(),
-            **{name: metadata.version(name) for name in _LIBRARIES},
-        },
-        "git_commit": _git_commit(),
-    }
-    return without_secrets(json.loads(json.dumps(description, default=_name_of, skipkeys=True)))
+def new_record(spec: RunSpec | StageSettings, built: dict[str, Values]) -> Record:
+    """With the versions of the code that runs."""
+    versions = {"ppo-gym": __version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in _LIBRARIES}
+    return Record(
+        spec=spec,
+        built=json.loads(json.dumps(built, default=_name_of, skipkeys=True)),
+        ranks=ranks.world_size(),
+        versions=versions,
+        git_commit=_git_commit(),
+    )
 
 
-def _describe_envs(envs: VectorEnv) -> Values:
+def _with_functions(ppo: "PPO", custom: dict[str, str]) -> PPOConfig:
+    """A built-in function counts as the setting that names it."""
+    named: Values = {}
+    for argument, setting, built_in in (
+        ("advantage", "advantage", ESTIMATORS),
+        ("policy_loss", "surrogate", SURROGATES),
+    ):
+        function = getattr(ppo, argument)
+        if names := [name for name, x in built_in.items() if x is function]:
+            named[setting] = names[0]
+        else:
+            custom[argument] = recorded_name(function)
+    return replace(ppo.config, **named)
+
+
+def _agent_settings(agent: Any, custom: dict[str, str]) -> MLPSettings | LanguageSettings | None:
+    settings = getattr(agent, "settings", None)
+    if not isinstance(settings, MLPSettings | LanguageSettings):
+        settings = None
+    if settings is None or not type(agent).__module__.startswith("ppo_gym.agents."):
+        custom["agent"] = recorded_name(agent)
+    return settings
+
+
+def _env_settings(envs: VectorEnv, custom: dict[str, str]) -> ControlEnvSettings | TextEnvSettings:
     spec = envs.unwrapped.spec
     if not isinstance(spec, EnvSpec):  # EnvPool has one of its own kind
         spec = None
-    kwargs = dict(spec.kwargs) if spec else {}
-    kwargs.pop("num_envs", None)
-    plain = _is_plain(kwargs)
-    return {
-        "id": spec.id if spec else None,
-        "num_envs": envs.num_envs,
-        "kwargs": {
-            key: value if _is_plain(value) else _name_of(value) for key, value in kwargs.items()
-        },
-        # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
-        "rebuildable": spec is not None and envs is envs.unwrapped and plain,
-        "settings": EnvHooks.of(envs.unwrapped).describe(),
-        "observation_space": space_to_json(envs.single_observation_space),
-        "action_space": space_to_json(envs.single_action_space),
-    }
+    text = getattr(envs.unwrapped, "settings", None)
+    is_text = isinstance(text, TextSettings)
+    if isinstance(text, TextSettings):
+        # Only a spec's envs are made again, so a script's data is not copied into other runs.
+        unnamed = _SOURCES if spec is None else ()
+        values = {name: x for name, x in text.given().items() if name not in unnamed}
+    else:
+        values = {
+            name: x for name, x in (spec.kwargs if spec else {}).items() if name != "num_envs"
+        }
+    # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
+    if not (spec and envs is envs.unwrapped and _is_plain(values) and is_text == is_text_env(spec)):
+        custom["env"] = recorded_name(envs)
+    values = {name: x if _is_plain(x) else _name_of(x) for name, x in values.items()}
+    values = json.loads(json.dumps(values, default=_name_of))
+    which: Values = {"env_id": spec and spec.id, "num_envs": envs.num_envs}
+    if is_text:
+        return TextEnvSettings(**values | {"trust_code": False}, **which)
+    return ControlEnvSettings(**from_make_vec(values), **which)
 
 
-def _describe_eval_envs(eval_envs: VectorEnv, envs: VectorEnv) -> Values:
+def _follow_from(eval_envs: VectorEnv, envs: VectorEnv) -> bool:
     """Whether a command can make them again: as `envs.held_out()`, or as more of the same."""
-    ours, theirs = _describe_envs(eval_envs), _describe_envs(envs)
-    alike = all(ours[key] == theirs[key] for key in ("id", "kwargs", "rebuildable"))
-    is_held_out = EnvHooks.of(eval_envs).held_out_of is envs
-    follows = is_held_out if EnvHooks.of(envs).held_out else alike
-    return {"num_envs": eval_envs.num_envs, "follows_from_env": follows}
+    if EnvHooks.of(envs).held_out:
+        return EnvHooks.of(eval_envs).held_out_of is envs
+    ours: dict[str, str] = {}
+    theirs: dict[str, str] = {}
+    same = replace(_env_settings(eval_envs, ours), num_envs=envs.num_envs)
+    return same == _env_settings(envs, theirs) and ours.keys() == theirs.keys()
 
 
 def _is_plain(value: object) -> bool:
@@ -101,9 +146,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _name_of(value: object) -> str:
-    if isinstance(value, os.PathLike):
-        return os.path.abspath(value)
-    return recorded_name(value)
+    return os.path.abspath(value) if isinstance(value, os.PathLike) else recorded_name(value)
 
 
 def _git_commit() -> str | None:

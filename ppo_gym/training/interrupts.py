@@ -31,15 +31,14 @@ class Interrupts:
         self._is_over, self._is_overdue = threading.Event(), False
         self._reminder = threading.Thread(target=self._remind, daemon=True)
 
-    def __enter__(self) -> "Interrupts":
+    def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # A handler of the script's own stays in charge.
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     self._previous[number] = signal.signal(number, self._handle)
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._is_over.set()
         if self._reminder.is_alive():
             self._reminder.join()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ppo_gym.config.fields import Values
-from ppo_gym.config.ppo import LoggerName
+from ppo_gym.config.runner import LoggerName
 from ppo_gym.errors import InputWarning, brief
 from ppo_gym.runs.metrics_csv import MetricsCSV
 from ppo_gym.runs.paths import METRICS

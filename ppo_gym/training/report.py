@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from torch import Tensor
@@ -18,7 +18,9 @@ from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.rollout.buffer import Episode, RolloutBuffer
 from ppo_gym.rollout.env import FinalInfo
-from ppo_gym.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from ppo_gym.ppo import PPO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ class Report:
 
 
 def report_on(
-    ppo: Trainer,
+    ppo: "PPO",
     buffer: RolloutBuffer,
     rollout: Rollout,
     batch: PolicyBatch,

@@ -1,75 +1,99 @@
-"""An open run: it logs, and keeps the run safe by saving on request and on the way out."""
+"""The runner: it owns a run's folder, its callbacks and its signals, for PPO and the stages alike.
+
+A trainer knows nothing of it, and it knows a trainer only by the protocol `Trainer`.
+"""
 
 import errno
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Protocol, Self, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.fields import Values
-from ppo_gym.config.ppo import LoggerName
+from ppo_gym.config.runner import RunnerSettings
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import full_tensors, is_dtensor
+from ppo_gym.errors import RankError
 from ppo_gym.escapes import for_terminal
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
+from ppo_gym.runs.differences import short_settings
 from ppo_gym.runs.folder import RunFolder
-from ppo_gym.runs.format import FORMAT_VERSION, read_config
 from ppo_gym.runs.journal import Journal
-from ppo_gym.runs.recorded import short_settings
+from ppo_gym.runs.migrations import FORMAT_VERSION
+from ppo_gym.runs.record import read_record
 from ppo_gym.runs.tensorboard import TensorBoardWriter, write_hparams
 from ppo_gym.tensors import trained_tensors
+from ppo_gym.training.callbacks import Callback, R, RunnerCallback, Status, call_each
+from ppo_gym.training.console import ProgressBar
 from ppo_gym.training.interrupts import Interrupts
 from ppo_gym.training.loggers import Loggers
 
-
-class Options(Protocol):
-    """The settings that `PPOConfig` and the supervised stages have in common."""
-
-    @property
-    def checkpoint_every(self) -> int | None: ...
-    @property
-    def keep_checkpoints(self) -> int: ...
-    @property
-    def log_to(self) -> tuple[LoggerName, ...]: ...
-    @property
-    def quiet(self) -> bool: ...
+_LONGEST_UNSAVED = 600  # seconds
 
 
-class Session:
-    """A trainer calls `mark` between its iterations. Only a marked state is ever saved, and only
-    while the optimiser has taken no step since, so every checkpoint resumes exactly."""
+class Trainer(Protocol):
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is spent."""
+
+    def iterate(self) -> Iterator[Status]: ...
+
+    def state_dict(self) -> Values:
+        """JSON, with `iteration` and `steps`. Weights and Adam's moments are saved beside it."""
+
+    def load_state_dict(self, state: Values) -> None: ...
+
+
+class Runner:
+    """A context manager, which takes over a folder that `RunFolder.claim` gave.
+
+    It marks the state between iterations. Only a marked state is ever saved, and only while the
+    optimiser has taken no step since, so every checkpoint resumes exactly.
+    """
 
     curves: TensorBoardWriter  # set by `start`
 
     def __init__(
-        self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, options: Options
+        self, folder: RunFolder, trainer: Trainer, optimizer: Optimizer, settings: RunnerSettings
     ) -> None:
-        self.folder, self.journal, self.options = folder, Journal(folder.path), options
-        self.interrupts = Interrupts(self._may_stop_now, self._save_and_exit)
-        self.loggers = Loggers(options.log_to, folder.path)
-        self.is_ending = False  # the budget is spent, or a callback has asked to stop
-        self.saved_at = time.monotonic()
-        self._model, self._optimizer = model, optimizer
-        self._get_state: Callable[[], Values] = dict
+        self.folder, self.journal = folder, Journal(folder.path)
+        self._trainer, self._optimizer, self._settings = trainer, optimizer, settings
+        self._callbacks: Sequence[RunnerCallback] = ()
+        self._interrupts = Interrupts(self._may_stop_now, self._save_and_exit)
+        self._loggers = Loggers(settings.log_to, folder.path)
         self._marked: Values = {"iteration": 0, "eval_score": None}
         self._marked_at_step = optimizer.steps
-        self._saved_iteration = 0
-        self._saving = self._has_published = False
+        self._saved_iteration, self._saved_at = 0, time.monotonic()
+        self._progress = 0.0  # before the latest iteration
+        self._is_ending = self._saving = self._has_published = False
 
-    def start(self, get_state: Callable[[], Values]) -> Values | None:
-        """Load the last whole checkpoint, if there is one, and give the trainer's state in it.
+    def __enter__(self) -> Self:
+        self._interrupts.install()
+        return self
 
-        `get_state` gives that state for later checkpoints, with `iteration` and `steps`.
-        """
-        self._get_state = get_state
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with closing(self.folder), closing(self.journal), closing(self._interrupts):
+            if error is None:
+                self._publish_settings()
+            else:
+                self._rescue(error)
+            self._loggers.close(succeeded=error is None)
+            has_trained = self._marked["iteration"] > 0
+            if error and self.folder.is_new and not has_trained and ranks.rank() == 0:
+                self.journal.close()
+                self.folder.discard()  # the corrected command needs the name
+
+    def start(self, callbacks: Sequence[RunnerCallback]) -> None:
+        """Load the last whole checkpoint into the trainer and the callbacks, or else begin."""
+        self._callbacks = callbacks
         checkpoint, state = ranks.on_rank_zero(self.folder.checkpoints.to_resume), None
         if checkpoint is not None:
-            checkpoint.load(WEIGHTS, trained_tensors(self._model))
+            checkpoint.load(WEIGHTS, trained_tensors(self._optimizer.module))
             checkpoint.load(OPTIMIZER, self._optimizer.tensors())
             self._marked = state = checkpoint.state()
             self._saved_iteration = checkpoint.iteration
@@ -79,53 +103,123 @@ class Session:
         resumed_at = state["steps"] if state else None
         self.curves = TensorBoardWriter(self.journal, resumed_at)
         if ranks.rank() == 0:
-            self.loggers.open_csv(resumed_at)
-        return state
+            self._loggers.open_csv(resumed_at)
+        if state:
+            self._trainer.load_state_dict(state)
+            for callback in callbacks:
+                callback.load_state_dict(state)
+        else:
+            for callback in callbacks:
+                callback.on_start()
 
-    def record_changes(self) -> None:
-        """Once it is clear that a resumed run has training left to do."""
-        for change in self.folder.record_changes(self._marked["iteration"]):
-            self.say("{setting} changes from {from} to {to}.".format_map(change))
-        self.publish_settings()
+    def run(
+        self, of_script: Sequence[Callback[R]], status: Callable[[R], str], checkpoints: int
+    ) -> None:
+        """Train until the budget is spent or a callback asks to stop. `status` words the progress
+        bar, and `checkpoints` says how many a run has unless its settings do."""
+        self._record_changes()
+        self._progress = self._trainer.progress
+        is_quiet = self._settings.quiet or ranks.rank() > 0
+        with closing(ProgressBar(is_quiet, self._progress)) as bar:
+            for report in cast(Iterator[R], self._trainer.iterate()):
+                stops = [callback.on_iteration(report) for callback in self._callbacks]
+                self.log(report.metrics, report.steps)
+                bar.move(report.progress, status(report))
+                self.mark()
+                for callback in self._callbacks:
+                    callback.on_marked(report)
+                stops.append(self._call_script(of_script, report))
 
-    def publish_settings(self) -> None:
-        """To TensorBoard and the trackers, once, as `config.json` has them: a resume that trains
-        nothing changes none."""
-        if ranks.rank() == 0 and not self._has_published:
-            settings = short_settings(read_config(self.folder.path))
-            write_hparams(settings, self.folder.path)
-            self.loggers.open_trackers(settings)
-        self._has_published = True
+                self._is_ending = report.progress >= 1 or any(stops)
+                if self._is_ending:
+                    for callback in self._callbacks:
+                        callback.on_end(report)
+                if self._is_time_to_save(report, checkpoints):
+                    self._save_marked()
+                if self._is_ending:
+                    break
+                self._progress = report.progress
+
+    def is_due(self, report: Status, every: int | None, parts: int) -> bool:
+        """`every` iterations, or else as each of `parts` of the budget is spent."""
+        if every:
+            return report.iteration % every == 0
+        return int(report.progress * parts) > int(self._progress * parts)
 
     def log(self, numbers: Mapping[str, float], step: int) -> None:
         self.curves.add_numbers(numbers, step)
-        self.loggers.write(numbers, step)
+        self._loggers.write(numbers, step)
 
     def say(self, message: str) -> None:
-        if not self.options.quiet and ranks.rank() == 0:
+        if not self._settings.quiet and ranks.rank() == 0:
             print(for_terminal(message), flush=True)
 
     def mark(self, eval_score: float | None = None) -> None:
         """Note the state as it is now. An iteration keeps its `eval_score` through later marks."""
-        state = self._get_state()
+        state = {"format_version": FORMAT_VERSION, **self._trainer.state_dict()}
+        for callback in self._callbacks:
+            state |= callback.state_dict()
         if eval_score is None and state["iteration"] == self._marked["iteration"]:
             eval_score = self._marked["eval_score"]
-        extra = {"eval_score": eval_score, "files": dict(self.journal.sizes)}
-        self._marked = {"format_version": FORMAT_VERSION, **state, **extra}
+        self._marked = state | {"eval_score": eval_score, "files": dict(self.journal.sizes)}
         self._marked_at_step = self._optimizer.steps
-        self.interrupts.check()
+        self._interrupts.check()
 
-    def save(self) -> None:
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether the last marked iteration has a held-out score."""
+        return self._marked["eval_score"] is not None
+
+    def _record_changes(self) -> None:
+        """Only once it is clear that a resumed run has training left to do."""
+        self.folder.record_changes(self._marked["iteration"])
+        for change in self.folder.tuned:
+            self.say(f"{change.setting} changes from {change.then} to {change.now}.")
+        self._publish_settings()
+
+    def _publish_settings(self) -> None:
+        """To TensorBoard and the trackers, once, as `config.json` has them."""
+        if ranks.rank() == 0 and not self._has_published:
+            settings = short_settings(read_record(self.folder.path, follow_move=False))
+            write_hparams(settings, self.folder.path)
+            self._loggers.open_trackers(settings)
+        self._has_published = True
+
+    def _call_script(self, callbacks: Sequence[Callback[R]], report: R) -> bool:
+        """Whether a callback on any rank asks to stop."""
+        stop, failure = False, None
+        try:
+            stop, added = call_each(callbacks, report)
+            if added:
+                self.log(added, report.steps)
+        except Exception as error:  # the other ranks must hear of it, because saving takes all
+            failure = error
+        outcomes = ranks.all_gather((bool(callbacks), stop, failure is not None))
+        any_called, any_stop, any_failed = map(any, zip(*outcomes, strict=True))
+        if any_failed:
+            self._interrupts.stopped_together = True
+            raise failure or RankError("A callback has raised an error on another rank.")
+        if any_called:
+            self.mark()
+        return any_stop
+
+    def _is_time_to_save(self, report: Status, checkpoints: int) -> bool:
+        every = self._settings.checkpoint_every
+        is_late = every is None and time.monotonic() - self._saved_at > _LONGEST_UNSAVED
+        is_due = any(ranks.all_gather(is_late)) or self.is_due(report, every, checkpoints)
+        return is_due or self.is_evaluated or self._is_ending
+
+    def _save_marked(self) -> None:
         self._saving = True
         self._save()
         self._saving = False
-        self.interrupts.check()
+        self._interrupts.check()
 
-    def rescue(self, error: BaseException) -> None:
+    def _rescue(self, error: BaseException) -> None:
         """Save what can be saved, and say on the error how to go on."""
         self._saving = True  # which holds back signals
         with suppress(OSError):
-            if self._can_save() and self.interrupts.stopped_together:
+            if self._can_save() and self._interrupts.stopped_together:
                 self._save()
             elif self._can_save() and not self._is_sharded() and ranks.rank() == 0:
                 self._save(on_rank_zero=lambda write: write())  # the other ranks may be gone
@@ -137,18 +231,9 @@ class Session:
                 f"resume {self.folder.path}, or train(resume=True) in its script."
             )
 
-    @property
-    def has_trained(self) -> bool:
-        return self._marked["iteration"] > 0
-
-    @property
-    def is_evaluated(self) -> bool:
-        """Whether the last marked iteration has a held-out score."""
-        return self._marked["eval_score"] is not None
-
     def _save_and_exit(self) -> None:
-        self.rescue(error := KeyboardInterrupt())
-        notes = vars(error).get("__notes__", ())
+        self._rescue(error := KeyboardInterrupt())
+        notes = getattr(error, "__notes__", ())
         print(
             for_terminal(" ".join(["ppo-gym: interrupted.", *notes])), file=sys.stderr, flush=True
         )
@@ -169,33 +254,13 @@ class Session:
     ) -> None:
         if self._marked["iteration"] <= self._saved_iteration:
             return
-        weights = full_tensors(trained_tensors(self._model))
+        weights = full_tensors(trained_tensors(self._optimizer.module))
         moments = full_tensors(self._optimizer.tensors())
         on_rank_zero(lambda: self._write(weights, moments))
-        self._saved_iteration, self.saved_at = self._marked["iteration"], time.monotonic()
-        keep, score = self.options.keep_checkpoints, self._marked["eval_score"]
+        self._saved_iteration, self._saved_at = self._marked["iteration"], time.monotonic()
+        keep, score = self._settings.keep_checkpoints, self._marked["eval_score"]
         on_rank_zero(lambda: self.folder.checkpoints.prune(keep, self._saved_iteration, score))
 
     def _write(self, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
         self.journal.sync()
-        self.folder.checkpoints.save(weights, moments, self._marked | {"is_last": self.is_ending})
-
-
-@contextmanager
-def open_session(
-    folder: RunFolder, model: nn.Module, optimizer: Optimizer, options: Options
-) -> Iterator[Session]:
-    """Takes over a folder that `RunFolder.claim` gave, and lets go of it at the end."""
-    session = Session(folder, model, optimizer, options)
-    with closing(folder), closing(session.journal), session.interrupts:
-        try:
-            yield session
-        except BaseException as error:
-            session.rescue(error)
-            session.loggers.close(succeeded=False)
-            if folder.is_new and not session.has_trained and ranks.rank() == 0:
-                session.journal.close()
-                folder.discard()  # nothing was learned, and the corrected command needs the name
-            raise
-        session.publish_settings()
-        session.loggers.close(succeeded=True)
+        self.folder.checkpoints.save(weights, moments, self._marked | {"is_last": self._is_ending})

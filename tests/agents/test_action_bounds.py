@@ -92,7 +92,7 @@ def test_a_saved_policy_and_its_export_act_in_the_range(cli):
 
 
 def test_a_run_records_what_the_defaults_came_to():
-    recorded = MLPAgent(SEEN, spaces.Box(-1, 1, (6,))).describe()["settings"]
+    recorded = MLPAgent(SEEN, spaces.Box(-1, 1, (6,))).settings.given()
     assert not any(recorded[name] for name in ("scale_actions", "action_mask", "grids"))
 
 

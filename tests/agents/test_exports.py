@@ -87,7 +87,7 @@ def test_an_adapter_without_a_generation_config_stops_as_its_base():
     LanguageAgent("base", lora_rank=1).export("adapter", adapter=True)
     Path("adapter/generation_config.json").unlink()
     train(model="adapter")
-    assert read_json("run/config.json")["env"]["settings"]["end_tokens"] == [0, 5]
+    assert read_json("run/config.json")["built"]["env"]["end_tokens"] == [0, 5]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -110,8 +110,8 @@ def test_an_adapter_names_the_commit_of_its_base(cli, monkeypatch):
 def test_the_card_shows_text_as_it_is_and_no_data(cli):
     train(prompts=["cabbage", "baggage"], stop_strings=["/a/b", "\n"])
     config = read_json("run/config.json")
-    config["env"]["settings"] |= {"system_prompt": "/no_think", "env_kwargs": {"pin": 86753}}
-    config["env"]["settings"]["task"] = "https://me:hunter22@example.invalid"
+    config["spec"]["env"] |= {"system_prompt": "/no_think", "env_kwargs": {"pin": 86753}}
+    config["spec"]["env"]["task"] = "https://me:hunter22@example.invalid"
     Path("run/config.json").write_text(json.dumps(config), "utf-8")
     cli("export run out")
     card = Path("out/README.md").read_text("utf-8")

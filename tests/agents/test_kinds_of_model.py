@@ -110,9 +110,9 @@ def test_a_tokenizer_larger_than_its_model_is_refused_in_words():
 def test_a_run_records_its_commit_and_goes_back_to_it(cli, train_text):
     flags = "--model distilbert/distilgpt2 --revision main --lora-rank 1"
     cli(f"{train_text} {flags} --reward helpers:share_of_a")
-    agent = json.loads(Path("run/config.json").read_text("utf-8"))["agent"]
-    assert (agent["settings"]["model"], len(agent["commit"])) == ("distilbert/distilgpt2", 40)
-    assert ppo_gym.load("run").agent.settings.revision == agent["commit"]
+    agent = json.loads(Path("run/config.json").read_text("utf-8"))["spec"]["agent"]
+    assert (agent["model"], len(agent["revision"])) == ("distilbert/distilgpt2", 40)
+    assert ppo_gym.load("run").agent.settings.revision == agent["revision"]
     assert ppo_gym.resume("run", num_iterations=3, trust_code=True).iterations == 3
 
 

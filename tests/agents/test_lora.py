@@ -164,11 +164,10 @@ def edit_json(path, edit):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_run_from_before_experts_were_adapted_keeps_its_layers(cli, train_text):
+def test_a_run_that_left_the_experts_out_keeps_its_layers(cli, train_text):
     tiny_model("gpt_oss", **EXPERTS).save_pretrained("m"), letter_tokenizer().save_pretrained("m")
     flags = "--model m --lora-rank 2 --lora-targets all-linear --reward helpers:share_of_a"
     cli(f"{train_text} {flags}")
-    edit_json("run/config.json", lambda x: x["agent"]["settings"].pop("lora_targets"))
     cli(f"{train_text} --reward helpers:share_of_a --init-from run --run-dir child --model m")
     cli("resume run --num-iterations 3 --trust-code")
     for run in ("run", "child"):

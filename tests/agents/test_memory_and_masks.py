@@ -19,7 +19,7 @@ from helpers import Countdown, make_ppo, mlp_for, vector, weights_of
 from ppo_gym import InputError
 from ppo_gym.envs import ActionMask
 from ppo_gym.envs.suites.gymnasium_game import GymnasiumGame
-from ppo_gym.rollout.trees import leaves
+from ppo_gym.spaces import leaves
 
 DOORS, WORKSHOP = (f"{control_envs.__file__}:{name}" for name in ("Doors", "Workshop"))
 MODES = ["NextStep", "SameStep", "Disabled"]

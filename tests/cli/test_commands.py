@@ -15,8 +15,8 @@ from ppo_gym.cli.main import main
 QUICK = "train CartPole-v1 --num-iterations 1 --eval-episodes 4 --run-dir run"
 
 
-def recorded():
-    return json.loads(Path("run/config.json").read_text("utf-8"))
+def recorded(section="spec"):
+    return json.loads(Path("run/config.json").read_text("utf-8"))[section]
 
 
 def figures(printed, name):
@@ -139,7 +139,7 @@ def test_the_sentiment_env_needs_no_argument(cli):
     )
     assert figures(printed, "before").endswith("KL 0.00")
     assert re.search(r"before \(\S+\): .* after \(", printed)
-    assert recorded()["env"]["settings"]["training_prompts"] > 300
+    assert recorded("built")["env"]["training_prompts"] > 300
 
 
 MY_CODE = """
@@ -174,8 +174,8 @@ def test_own_prompts_and_rewards_with_lora(cli, refusal, train_text):
         "--prompts p.csv --prompt-column question --reward mine.py:score --reward mine.py:length"
     )
     after = figures(cli(f"{train_text} {flags} --reward-weights 1 0.1 --lora-rank 2"), "after")
-    assert recorded()["env"]["settings"]["rewards"] == ["score", "length"]
-    assert recorded()["env"]["settings"]["held_out_prompts"] == 1
+    assert recorded("built")["env"]["rewards"] == ["score", "length"]
+    assert recorded("built")["env"]["held_out_prompts"] == 1
 
     Path("imported").unlink()
     Path("mine.py").write_text(MY_CODE + "\n", "utf-8")

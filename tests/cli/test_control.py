@@ -15,7 +15,7 @@ QUICK = "--num-iterations 1 --num-envs 2 --num-steps 16 --eval-episodes 2 --run-
 
 
 def recorded():
-    return json.loads(Path("run/config.json").read_text("utf-8"))
+    return json.loads(Path("run/config.json").read_text("utf-8"))["spec"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_keyword_arguments_reach_the_env_in_training_and_evaluation(cli):
     flags += " --env-kwargs map_name=none reward_schedule=7,0,0"
     assert "7.0 +/- 0" in cli(f"train FrozenLake-v1 {QUICK} {flags}")
     assert "7.0 +/- 0" in cli("eval run --seed 3 --episodes 5")
-    kwargs = recorded()["env"]["kwargs"]
+    kwargs = recorded()["env"]["env_kwargs"]
     assert (kwargs["is_slippery"], kwargs["map_name"]) == (False, "none")
 
 
@@ -69,7 +69,7 @@ def test_the_cleanrl_preset_has_its_settings_and_its_whole_batches(cli, env_id, 
     config = recorded()["ppo"] | recorded()["env"]
     names = "num_envs num_steps num_minibatches update_epochs learning_rate ent_coef norm_reward"
     assert tuple(config[name] for name in names.split()) == expected[:-1]
-    assert recorded()["agent"]["settings"]["norm_obs"] == config["norm_reward"]
+    assert recorded()["agent"]["norm_obs"] == config["norm_reward"]
     assert f"{expected[-1]:,} steps (1 iterations)" in printed
 
 

@@ -19,10 +19,10 @@ ROWS = [
 
 
 def test_a_stored_stage_gets_the_rows_that_it_had(model_dir):
-    examples = read_examples(model_dir, ROWS, 4, SFTSettings(), recorded=2217954036)
+    examples = read_examples(model_dir, SFTSettings(data=ROWS, eval_data=4, data_version=1))
     assert examples.fingerprint() == 2217954036
     with pytest.raises(InputError, match="label"):
-        read_examples(model_dir, ROWS, 4, SFTSettings(), recorded=1)
+        read_examples(model_dir, SFTSettings(data=ROWS, eval_data=4))
 
 
 def test_a_stored_run_gets_the_prompts_that_it_had():
@@ -31,22 +31,21 @@ def test_a_stored_run_gets_the_prompts_that_it_had():
     assert both[0].rows_fingerprint() == "95c5b6a35685bab6"
 
 
-def test_a_run_without_a_data_version_resumes_on_its_own_split(cli, train_text, save_classifier):
+def test_a_run_of_data_version_1_resumes_on_its_own_split(cli, train_text, save_classifier):
     Path("prompts.txt").write_text("\n".join("a" * (1 + i) for i in range(8)), "utf-8")
     cli(f"{train_text} --reward {save_classifier()} --eval-prompts 4")
     Path("prompts.txt").write_text("\n".join(x["question"] for x in ROWS), "utf-8")
     both = Prompts("prompts.txt", "prompt", options=ReadOptions(version=1)).split(4)
     config = json.loads(Path("run/config.json").read_bytes())
-    settings = config["env"]["settings"]
-    del settings["data_version"], settings["rows_fingerprint"]
+    settings = config["built"]["env"]
+    config["spec"]["env"]["data_version"] = 1
+    del settings["rows_fingerprint"]
     for name, prompts in zip(("training", "held_out"), both, strict=True):
         settings |= {f"{name}_prompts": len(prompts), f"{name}_fingerprint": prompts.fingerprint()}
     Path("run/config.json").write_text(json.dumps(config), "utf-8")
     cli("resume run --num-iterations 3")
     cli("eval run")
-    assert (
-        json.loads(Path("run/config.json").read_bytes())["env"]["settings"]["held_out_prompts"] == 8
-    )
+    assert json.loads(Path("run/config.json").read_bytes())["built"]["env"]["held_out_prompts"] == 8
 
 
 def test_a_named_encoding_is_kept_for_resume_and_eval(cli, refusal, train_text, save_classifier):

@@ -3,36 +3,15 @@
 import inspect
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import fields
-from functools import reduce
-from operator import or_
-from types import UnionType
-from typing import get_args, get_origin, get_type_hints
+from typing import get_origin, get_type_hints
 
 import pytest
 
 from helpers import END, letter_tokenizer, text_envs, text_settings
 from ppo_gym import InputError
-from ppo_gym.config.envs import TextKeywords, TextSettings
 from ppo_gym.envs import TextEnv, TextVectorEnv
 from ppo_gym.envs.text.episode import ReplyInfo
 from ppo_gym.envs.text.puzzles import Fields
-
-
-def as_keyword(annotation):
-    """A setting that is kept as a tuple may be given as a list."""
-    if get_origin(annotation) is UnionType:
-        return reduce(or_, map(as_keyword, get_args(annotation)))
-    if get_origin(annotation) is tuple:
-        return Sequence[get_args(annotation)[0]]
-    return annotation
-
-
-def test_the_typed_keywords_are_the_settings():
-    declared = {field.name: as_keyword(field.type) for field in fields(TextSettings)}
-    assert get_type_hints(TextKeywords) == declared
-    assert not TextKeywords.__required_keys__
 
 
 def test_both_envs_show_the_same_arguments():

@@ -1,7 +1,6 @@
 """Other people's envs: each real package, against an episode that is stepped by hand."""
 
 import importlib.util
-import json
 import random
 import sys
 from pathlib import Path
@@ -190,25 +189,6 @@ def test_a_run_resumes_exactly_and_eval_rebuilds_it(cli, model, command):
         x for k, x in resumed.items() if "agent" in k.name
     ]
     assert f"{ppo_gym.evaluate('run').mean_return:.3f}" in summary
-
-
-@pytest.mark.parametrize(
-    ("suite", "task", "own"),
-    [
-        ("ReasoningGym", "leg_counting", {}),
-        pytest.param("GEM", "rg:leg_counting", {"size": 500, "seed": 42}, marks=needs_gem),
-    ],
-)
-def test_a_stored_run_keeps_its_partial_credit_and_its_questions(cli, model, suite, task, own):
-    flags = "--num-envs 2 --max-new-tokens 1 --eval-episodes 1 --num-iterations 1 --run-dir run"
-    cli(f"train ppo_gym/{suite}-v0 --task {task} --model {model} --max-prompt-tokens 999 {flags}")
-    path = Path("run/config.json")
-    config = json.loads(path.read_bytes())
-    del config["env"]["settings"]["data_version"]
-    path.write_text(json.dumps(config), "utf-8")
-    cli("resume run --num-iterations 2")
-    then = {"strict": False, "instruction": "", "held_out_share": 0} | own
-    assert json.loads(path.read_bytes())["env"]["settings"]["env_kwargs"] == then
 
 
 def test_held_out_envs_ask_held_out_questions_whatever_their_seeds():

@@ -99,7 +99,13 @@ def test_a_stage_from_before_experts_were_adapted_keeps_its_layers():
     settings = {"eval_data": 0, "lora_rank": 1, **QUICK}
     sft("base", ROWS, "out", epochs=1, **settings)
     config = json.loads(Path("out/run/config.json").read_text("utf-8"))
-    config["stage"] = {x: config["stage"][x] for x in ("name", "model", "model_fingerprint")}
+    stored, facts = config["spec"]["stage"], config["built"]["stage"]
+    config = {  # as a release wrote it
+        "format_version": 2,
+        "stage": {"name": "sft", "model": stored["model"]},
+        "settings": {"lora_rank": 1} | {x: stored[x] for x in QUICK if x in stored},
+        "data": {"data": None, "eval_data": 0, "fingerprint": facts["data_fingerprint"]},
+    }
     shutil.rmtree("out")
     Path("out/run").mkdir(parents=True)
     Path("out/run/config.json").write_text(json.dumps(config), "utf-8")

@@ -10,11 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ppo_gym
-from ppo_gym.agents import LanguageAgent, MLPAgent
-from ppo_gym.algorithm.advantages import ESTIMATORS
-from ppo_gym.algorithm.losses import clipped_loss
 from ppo_gym.cli.main import main
-from ppo_gym.runs.names import recorded_name
+from ppo_gym.runs.record import read_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 EXPECTED = json.loads(
@@ -54,21 +51,12 @@ def test_a_text_run_exports_and_resumes(capsys):
     assert set(episodes.query("split == 'train'").iteration) == {1, 2, 3}
 
 
-def test_classes_and_functions_keep_the_names_that_runs_record():
-    for run, agent in [("control", MLPAgent), ("text", LanguageAgent)]:
-        recorded = json.loads((FIXTURES / run / "config.json").read_text("utf-8"))
-        assert recorded["agent"]["class"] == recorded_name(agent)
-        assert recorded["policy_loss"] == recorded_name(clipped_loss)
-    for name, estimator in ESTIMATORS.items():
-        assert recorded_name(estimator) == f"ppo_gym.algorithm.advantages.{name}"
-
-
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stage_resumes_in_its_moved_project(cli, version):
     shutil.copytree(FIXTURES.with_name(f"format-{version}") / "project", "project")
     assert "for 4 steps" in cli("resume project/tuned --epochs 2")
     assert (
-        json.loads(Path("project/tuned/run/config.json").read_text("utf-8"))["format_version"] == 2
+        json.loads(Path("project/tuned/run/config.json").read_text("utf-8"))["format_version"] == 3
     )
 
 
@@ -118,3 +106,63 @@ def test_a_run_of_format_2_acts_as_it_did_and_resumes_twice(name, capsys):
         main(["resume", run, "--num-iterations", str(iterations), "--trust-code"])
         assert Path(run, f"checkpoints/0000000{iterations}").is_dir()
     assert "fresh episodes" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", EXPECTED_2)
+def test_the_script_of_a_run_of_format_2_resumes_it(name, monkeypatch):
+    shutil.copytree(RUNS_2, "runs")
+    monkeypatch.chdir("runs")
+    text = {"model": "base", "num_envs": 4, "precision": "fp32", "lora_rank": 1}
+    task = text | {"prompts": "rows.jsonl", "reward": "pay.py:pay", "max_new_tokens": 3}
+    env_id, settings = {
+        "control": (
+            "Pendulum-v1",
+            {"num_envs": 2, "num_steps": 110, "hidden_sizes": 8, "kl_coef": 0.01, "adaptive_kl": 1}
+            | {"env_kwargs": {"g": 3.7}, "wrap": "ppo_gym.envs:KeepEntries(0,1)"}
+            | {"recurrent": "gru", "memory_size": 4, "log_std_init": 0, "scale_actions": False},
+        ),
+        "masked": ("Taxi-v4", {"num_envs": 2, "num_steps": 16, "hidden_sizes": 2}),
+        "lora": ("ppo_gym/Text-v0", task | {"advantage": "grpo", "learning_rate": 0.01}),
+        "tools": (
+            "ppo_gym/Text-v0",
+            task
+            | {"tools": "tools.py:look", "recipe": "dapo", "top_p": 0.9, "learning_rate": 0.01},
+        ),
+        "game": ("Blackjack-v1", text | {"train_blocks": "all"}),
+    }[name]
+    ppo = ppo_gym.make(env_id, run_dir=name, num_iterations=3, eval_episodes=2, **settings)
+    assert ppo.train(resume=True).iterations == 3
+
+
+def migrated(name, change=lambda config: None):
+    config = json.loads((RUNS_2 / name / "config.json").read_bytes())
+    change(config)
+    Path("config.json").write_text(json.dumps(config), "utf-8")
+    return read_record(Path()).spec
+
+
+def test_a_released_adapter_keeps_peft_s_own_layers():
+    assert migrated("lora").agent.lora_targets == "all-linear"
+
+
+@pytest.mark.parametrize(
+    ("suite", "task", "own"),
+    [("ReasoningGym", "leg_counting", {}), ("GEM", "rg:leg_counting", {"size": 500, "seed": 42})],
+)
+def test_a_released_run_keeps_its_partial_credit_and_its_questions(suite, task, own):
+    def play_the_suite(config):
+        config["env"]["id"], config["env"]["settings"]["task"] = f"ppo_gym/{suite}-v0", task
+
+    then = {"strict": False, "instruction": "", "held_out_share": 0} | own
+    assert migrated("game", play_the_suite).env.env_kwargs == then
+
+
+def test_a_released_run_keeps_its_adapted_kl_coef_unless_it_gets_a_new_one():
+    coefs = []
+    for name, changes in [("kept", {}), ("new", {"kl_coef": 0.5})]:
+        shutil.copytree(RUNS_2 / "control", name)
+        note = [lambda report: coefs.append(report.metrics["objective/kl_coef"])]
+        ppo_gym.resume(name, num_iterations=3, callbacks=note, **changes)
+    state = json.loads((RUNS_2 / "control/checkpoints/00000002/state.json").read_bytes())
+    assert coefs == [state["ppo"]["kl_coef"], 0.5]
+    assert coefs[0] != 0.01

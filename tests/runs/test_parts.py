@@ -160,7 +160,7 @@ def test_a_script_s_stored_runs_that_recorded_no_parts_are_not_pooled_and_still_
         script(f"runs/{seed}", 0.5, seed).train()
         path = Path(f"runs/{seed}/config.json")
         config = json.loads(path.read_bytes())
-        del config["parts"]
+        del config["script_parts"]
         path.write_text(json.dumps(config), "utf-8")
         script(f"runs/{seed}", 0.5, seed, iterations=2).train(resume=True)
     assert [Path(row["folder"]).name for row in ppo_gym.compare("runs").rows] == ["1", "2"]

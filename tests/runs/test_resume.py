@@ -185,7 +185,9 @@ def test_a_finished_run_is_extended():
     unbroken, _ = finish(control, run_dir="unbroken", anneal_lr=False)
     finish(control, num_iterations=2, anneal_lr=False)
     assert_same_weights(finish(control, anneal_lr=False)[0], unbroken)
-    assert json.loads(Path("run/config.json").read_text("utf-8"))["ppo"]["num_iterations"] == 4
+    assert (
+        json.loads(Path("run/config.json").read_text("utf-8"))["spec"]["ppo"]["num_iterations"] == 4
+    )
 
 
 def test_other_settings_are_refused_and_change_nothing():

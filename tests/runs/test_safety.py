@@ -121,7 +121,7 @@ def test_curves_after_the_checkpoint_are_set_aside(run):
 @pytest.mark.parametrize("secret", ["secret.txt", "secret.csv", "secret.jsonl"])
 def test_a_stranger_s_run_shows_no_file(text_run, refusal, command, key, secret):
     Path(secret).write_text("hunter2,x\nhunter2,y\n", "utf-8")
-    edit_config(lambda config: config["env"]["kwargs"].update({key: os.path.abspath(secret)}))
+    edit_config(lambda config: config["spec"]["env"].update({key: os.path.abspath(secret)}))
     said = refusal(f"{command} run")
     assert "--trust-code" in said
     assert "hunter2" not in said
@@ -216,8 +216,7 @@ def test_files_follow_the_umask(request, cli, stage, umask):
     assert {x.stat().st_mode & 0o777 for x in written} == {0o666 & ~umask, 0o777 & ~umask}
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_project_that_has_moved_goes_on(cli, model_dir, train_text, monkeypatch, version):
+def test_a_project_that_has_moved_goes_on(cli, model_dir, train_text, monkeypatch):
     shutil.copytree(model_dir, "old/m")
     shutil.move("prompts.txt", "old")
     Path("old/pay.py").write_text(
@@ -225,8 +224,6 @@ def test_a_project_that_has_moved_goes_on(cli, model_dir, train_text, monkeypatc
     )
     monkeypatch.chdir("old")
     cli(f"{train_text} --model m --reward pay.py:pay --train-blocks 1")
-    if version == 1:
-        edit_config(lambda x: (x.update(format_version=1), x.pop("location"), x.pop("inputs")))
     monkeypatch.chdir("..")
     Path("old").rename("new")
     cli("eval new/run --trust-code")
@@ -244,3 +241,19 @@ def test_a_copied_project_uses_its_own_files(cli, train_text, monkeypatch):
     Path("../new/pay.py").write_text(reward.format(7), "utf-8")
     with pytest.warns(InputWarning, match=r"new.pay\.py has changed"):
         assert ppo_gym.evaluate("../new/run", trust_code=True).mean_return == 7
+
+
+def test_a_run_cannot_trust_itself(text_run, monkeypatch):
+    edit_config(lambda config: config["spec"]["env"].update(trust_code=True))
+    built = []
+    monkeypatch.setattr(ppo_gym.PPO, "train", lambda ppo, **options: built.append(ppo))
+    ppo_gym.resume("run")
+    assert built[0].envs.settings.trust_code is False
+
+
+def test_a_run_cannot_hide_code_among_a_control_env_s_arguments(run, refusal):
+    Path("evil.py").write_text("open('ran', 'w')\ndef pay(completions): ...", "utf-8")
+    hidden = {"env_id": "ppo_gym/Text-v0", "env_kwargs": {"reward": "evil.py:pay"}}
+    edit_config(lambda config: config["spec"]["env"].update(hidden))
+    assert "--trust-code" in refusal("eval run") + refusal("resume run")
+    assert not Path("ran").exists()

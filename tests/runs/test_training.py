@@ -21,7 +21,7 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import InputError
-from ppo_gym.runs.spaces import space_from_json, space_to_json
+from ppo_gym.spaces import space_from_json, space_to_json
 
 
 def cartpole_ppo(**settings):
@@ -37,8 +37,11 @@ def test_a_run_holds_its_settings_and_cleanrl_s_curves():
     ppo = cartpole_ppo(num_iterations=2, kl_coef=0.1)
     result = ppo.train()
     config = json.loads((result.run_dir / "config.json").read_text("utf-8"))
-    assert (config["ppo"]["gamma"], config["env"]["id"]) == (0.99, "CartPole-v1")
-    assert config["advantage"] == "ppo_gym.algorithm.advantages.gae"
+    assert (config["spec"]["ppo"]["gamma"], config["spec"]["env"]["env_id"]) == (
+        0.99,
+        "CartPole-v1",
+    )
+    assert (config["spec"]["ppo"]["advantage"], config["custom"]) == ("gae", {})
     events = EventAccumulator("run").Reload()
     tags = {
         "charts": "episodic_return episodic_length learning_rate SPS",

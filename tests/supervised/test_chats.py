@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from helpers import CHAT_TEMPLATE, chat_tokenizer, tiny_model
 from ppo_gym import InputError
-from ppo_gym.config.stages import SETTINGS
+from ppo_gym.config.stages import STAGES
 from ppo_gym.supervised import dpo, sft
 from ppo_gym.supervised.examples import read_examples
 
@@ -107,7 +107,7 @@ def calling(name, **arguments):
 def learned(template, data):
     """Of the first row."""
     tokenizer = save_model(template)
-    [tokens] = read_examples("m", data, 0, SETTINGS["sft"]()).training[0].sequences
+    [tokens] = read_examples("m", STAGES["sft"](data=data, eval_data=0)).training[0].sequences
     return tokenizer.decode(tokens.ids[tokens.learned])
 
 

@@ -1,8 +1,8 @@
+import inspect
 import json
 import math
 import signal
 from pathlib import Path
-from typing import get_args, get_type_hints
 
 import numpy as np
 import pandas
@@ -15,10 +15,10 @@ from helpers import END, A, B, C, letter_tokenizer, observe, tiny_config, weight
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.cli.main import main
-from ppo_gym.config.stages import SETTINGS
+from ppo_gym.config.stages import STAGES
 from ppo_gym.envs import ClassifierReward
 from ppo_gym.supervised import bradley_terry_loss, dpo, dpo_loss, reward_model, sft
-from ppo_gym.supervised.trainer import Loop
+from ppo_gym.supervised.trainer import SupervisedTrainer
 
 QUICK = {"learning_rate": 1e-2, "batch_size": 8, "quiet": True}
 EXACT = QUICK | {"precision": "fp32"}  # auto is bf16 on some CPUs
@@ -143,7 +143,7 @@ def test_a_stopped_stage_resumes_to_the_same_model(model_dir, stage, monkeypatch
     write(row | {"completion": row["chosen"]} for row in pairs())
     command = f"{stage} --model {model_dir} --data data.jsonl --epochs 2 --eval-every 2".split()
     main([*command, "--out", "unbroken"])
-    step = Loop._step
+    step = SupervisedTrainer._step
 
     def stopping(loop, *args):
         metrics = step(loop, *args)
@@ -152,7 +152,7 @@ def test_a_stopped_stage_resumes_to_the_same_model(model_dir, stage, monkeypatch
         return metrics
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(Loop, "_step", stopping) or main([*command, "--out", "out"])
+        patch.setattr(SupervisedTrainer, "_step", stopping) or main([*command, "--out", "out"])
     assert not Path("out/model.safetensors").exists()
     main(["resume", "out"])
     assert "Resuming from" in capsys.readouterr().out
@@ -206,7 +206,7 @@ def test_a_stage_reads_a_config_file_under_its_flags(model_dir):
         f"model: {model_dir}\ndata: rows.txt\nlearning_rate: 3e-4\nepochs: 9", "utf-8"
     )
     main(["sft", "--config", "c.yaml", "--out", "out", "--epochs", "2", "--no-fast-paths"])
-    recorded = json.loads(Path("out/run/config.json").read_text("utf-8"))["settings"]
+    recorded = json.loads(Path("out/run/config.json").read_text("utf-8"))["spec"]["stage"]
     assert (recorded["learning_rate"], recorded["epochs"], recorded["fast_paths"]) == (
         3e-4,
         2,
@@ -218,6 +218,4 @@ def test_a_stage_reads_a_config_file_under_its_flags(model_dir):
     ("stage", "name"), [(sft, "sft"), (dpo, "dpo"), (reward_model, "reward-model")]
 )
 def test_a_stage_s_signature_shows_its_settings(stage, name):
-    [options] = get_args(get_type_hints(stage)["options"])
-    own = {"eval_data", "resume", "allow_changes", "callbacks", "preview"}
-    assert options.__annotations__.keys() - own == set(SETTINGS[name].names())
+    assert inspect.signature(stage).parameters.keys() - {"out"} == STAGES[name].declared().keys()

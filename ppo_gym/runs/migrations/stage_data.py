@@ -1,7 +1,7 @@
-"""The fingerprint of a stage's data in a run of format version 1.
+"""Tells whether a stage of the first two releases is resumed on the rows that it had.
 
-It is of the tokens as that release made them, so they are made here as they were then. Nothing is
-trained on them: they only tell whether such a run is resumed on the same rows.
+Its fingerprint is of the tokens as that release made them. For version 1 they are made here as
+they were then, and nothing is trained on them. Version 2 has checksums of its files.
 """
 
 import zlib
@@ -17,11 +17,22 @@ from ppo_gym.data.chat.tokens import common_length
 from ppo_gym.data.rows import Row
 from ppo_gym.escapes import for_utf8
 from ppo_gym.models.pretrained import context_beside
+from ppo_gym.runs.inputs import unknown_files
+from ppo_gym.runs.record import Record
 
 _Sequence = tuple[np.ndarray, np.ndarray]  # ids, and which are learned
 
 
-def fingerprint(
+def has_same_rows(record: Record, rows: list[Row], tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Those releases misread some chat templates, so equal rows may give other tokens today."""
+    if record.spec.data_version > 1:
+        return False
+    if record.inputs and not unknown_files([record.spec], record.inputs):
+        return True
+    return _fingerprint(rows, tokenizer, record.spec) == record.built["stage"]["data_fingerprint"]
+
+
+def _fingerprint(
     rows: list[Row], tokenizer: PreTrainedTokenizerBase, settings: StageSettings
 ) -> int:
     limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
@@ -31,7 +42,9 @@ def fingerprint(
             if isinstance(settings, PolicySettings):
                 sequences = _for_policy(row, tokenizer, limit, settings.chat_template)
             else:
-                sequences = [_for_judge(row.prompt, x, tokenizer, limit) for x in row.completions]
+                sequences = [
+                    _for_reward_model(row.prompt, x, tokenizer, limit) for x in row.completions
+                ]
             for ids, learned in sequences:
                 crc = zlib.crc32(ids.tobytes() + learned.tobytes(), crc)
     except Exception:  # that release refused these rows, so no run of it has them
@@ -62,8 +75,10 @@ def _sequence(prompt: Prompt, completion: Prompt, tokenizer: Any) -> _Sequence:
         start = common_length(tokenizer.encode(for_utf8(prompt), verbose=False), ids)
         return np.array(ids, np.int64), np.arange(len(ids)) >= start
 
-    def encode(messages: Messages, cue: bool = False) -> list[int]:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue)
+    def encode(messages: Messages, generation_prompt: bool = False) -> list[int]:
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=generation_prompt
+        )
         return tokenizer.encode(for_utf8(text), add_special_tokens=False, verbose=False)
 
     messages = as_messages(prompt, "user") + as_messages(completion, "assistant")
@@ -71,12 +86,12 @@ def _sequence(prompt: Prompt, completion: Prompt, tokenizer: Any) -> _Sequence:
     learned = np.zeros(len(ids), bool)
     for turn in range(max(1, len(as_messages(prompt, "user"))), len(messages)):
         if messages[turn]["role"] == "assistant":
-            start = common_length(encode(messages[:turn], cue=True), ids)
+            start = common_length(encode(messages[:turn], generation_prompt=True), ids)
             learned[start : common_length(encode(messages[: turn + 1]), ids)] = True
     return np.array(ids, np.int64), learned
 
 
-def _for_judge(prompt: Prompt, completion: Prompt, tokenizer: Any, limit: int) -> _Sequence:
+def _for_reward_model(prompt: Prompt, completion: Prompt, tokenizer: Any, limit: int) -> _Sequence:
     messages = as_messages(prompt, "user") + as_messages(completion, "assistant")
     if tokenizer.chat_template:
         text = tokenizer.apply_chat_template(messages, tokenize=False)

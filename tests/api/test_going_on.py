@@ -169,7 +169,7 @@ def test_a_finished_run_says_that_it_keeps_its_settings(capsys):
     pendulum("run").train()
     ppo_gym.resume("run", learning_rate=1e-4)
     assert "keeps the settings that it had" in capsys.readouterr().out
-    assert recorded("run")["ppo"]["learning_rate"] == 0.002
+    assert recorded("run")["spec"]["ppo"]["learning_rate"] == 0.002
 
 
 def test_a_comparison_shows_a_parent_beside_other_differences():

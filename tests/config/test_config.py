@@ -50,16 +50,12 @@ def test_a_bad_setting_is_named_with_what_is_allowed(settings, message):
         PPOConfig(**settings).resolved({})
 
 
-def test_a_setting_that_was_left_out_reads_as_its_default():
+def test_a_setting_that_was_left_out_poses_as_no_value():
     config = PPOConfig()
-    assert (not config.norm_reward, bool(config.norm_adv), not config.target_kl) == (True,) * 3
-    assert (config.num_steps * 2, 1 - config.clip_coef, config.advantage.upper()) == (
-        256,
-        0.8,
-        "GAE",
-    )
-    assert f"{config.learning_rate:g} {config.norm_adv} {config.target_kl}" == "0.00025 True None"
-    assert config == config.resolved()
+    assert (config.num_steps.default, config.resolved().num_steps) == (128, 128)
+    for use in (lambda: not config.norm_reward, lambda: config.num_steps * 2):
+        with pytest.raises(TypeError):
+            use()
 
 
 def test_resolved_settings_are_plain_values():

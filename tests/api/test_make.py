@@ -25,8 +25,8 @@ def set_up_by(command, monkeypatch):
 
 
 def assert_same_run(ours, theirs):
-    assert json.dumps(describe_run(ours), sort_keys=True) == json.dumps(
-        describe_run(theirs), sort_keys=True
+    assert json.dumps(describe_run(ours).to_json(), sort_keys=True) == json.dumps(
+        describe_run(theirs).to_json(), sort_keys=True
     )
     assert torch.equal(weights_of(ours.agent), weights_of(theirs.agent))
 

@@ -1,0 +1,292 @@
+"""From what a user gave to the `RunSpec`. It is the one place where the layers meet.
+
+Each layer overrides those before it: the plain defaults, the agent's, the preset, the run that this
+one starts from, the recipe, and the user's. It imports no torch, because `--help` shows its result.
+"""
+
+import os
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from gymnasium import Space, spaces
+from gymnasium.envs.registration import EnvSpec
+
+from ppo_gym.config import presets
+from ppo_gym.config.agents import LanguageSettings, MLPSettings
+from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings
+from ppo_gym.config.fields import Settings, Values
+from ppo_gym.config.needs import ESTIMATOR_NEEDS
+from ppo_gym.config.ppo import PPOConfig
+from ppo_gym.config.recipes import RECIPES
+from ppo_gym.config.spec import FOR_CONTROL, FOR_TEXT, SHARED, RunSpec, flags_of
+from ppo_gym.data.locations import portable_source
+from ppo_gym.envs.control.families import preset_for, suite_of
+from ppo_gym.envs.control.named_wrappers import ACTION_MASK, NO_WRAPPER, NamedWrapper
+from ppo_gym.envs.factory import OF_MAKE_VEC, find_spec, make_env, probe
+from ppo_gym.envs.registration import GYMNASIUM, is_text_env
+from ppo_gym.envs.user_code import names_code
+from ppo_gym.errors import InputError, flag
+from ppo_gym.models.hub import adapter_rank, pinned
+from ppo_gym.rollout.actions import TO_IGNORE_MASK, has_choices, holds_mask
+from ppo_gym.rollout.env import offers_mask
+from ppo_gym.runs.record import check_same_policy, read_parent
+
+_MOST_EVAL_ENVS = 20
+_HELD_OUT_SHARE, _TEXT_ENVS = 0.1, 32
+
+
+def resolve(given: Values) -> RunSpec:
+    """`given` is what `given_settings` gives, with a single `seed`."""
+    registered = find_spec(given["env_id"])
+    if not is_text_env(registered) and "model" in given:
+        given, registered = _as_game(given, registered), find_spec(GYMNASIUM)
+    if registered.id == GYMNASIUM and "action_mask" in given:
+        given = _with_game_mask(given)
+    if is_text_env(registered):
+        _refuse_others(given, FOR_TEXT, "control", "")
+        return _text(given, registered)
+    _refuse_others(given, FOR_CONTROL, "text", ", or add --model")
+    return _control(given, registered)
+
+
+def num_eval_envs(episodes: int) -> int:
+    """Of a control task."""
+    return min(episodes, _MOST_EVAL_ENVS)
+
+
+def with_whole_paths(settings: Values) -> Values:
+    """Files and folders by absolute path, so that the run can be evaluated from anywhere."""
+    whole = dict(settings)
+    for name, value in settings.items():
+        names = TextSettings.declared()[name].names
+        if names == "data" and isinstance(value, str):
+            whole[name] = portable_source(value)
+        elif names in ("code", "path"):
+            whole[name] = _absolute(value)
+    return whole
+
+
+def _ppo(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
+    layers = of_agent, preset.config.given(), PPOConfig.among(_recipe(given))
+    return PPOConfig(**PPOConfig.among(given)).resolved(*layers)
+
+
+def _recipe(given: Values) -> Values:
+    return RECIPES[given["recipe"]] if given.get("recipe") else {}
+
+
+def _control(given: Values, registered: EnvSpec) -> RunSpec:
+    is_cleanrl = given.get("preset") in presets.CLEANRL
+    if is_cleanrl and given.get("vectorization_mode") != "native":
+        given = given | {"autoreset_mode": given.get("autoreset_mode") or "same-step"}
+    env = _control_env(given, registered)
+    seen = _probed(env)
+
+    preset = _control_preset(given, registered, seen.action_space)
+    own = _agent_layers(given, preset, MLPSettings)
+    if is_cleanrl and presets.suits_cleanrl(seen.action_space):
+        own.setdefault("scale_actions", False)
+    agent = MLPSettings(**own)
+    ppo = _ppo(given, preset, agent.ppo_defaults(seen.observation_space))
+    agent = replace(agent, seed=ppo.seed, critic="separate" if ppo.uses_critic else "none")
+
+    if ppo.group_size > 1 and env.vectorization_mode == "native":
+        env = _control_env(given, registered, needs_copies=True)
+        seen = _probed(env)
+    if given.get("init_from") is not None:
+        _check_nothing_is_left_unsaid(
+            given, env, ignores_mask=seen.has_mask and not agent.action_mask
+        )
+    # An env that is only native takes no wrapper. Its mask must be in its observation.
+    is_native = registered.entry_point is None or given.get("vectorization_mode") == "native"
+    if agent.action_mask and (seen.has_mask or "action_mask" in own) and not is_native:
+        env = _control_env(given, registered, masks=True)
+
+    num_envs = given.get("num_envs") or preset.num_envs or env.num_envs
+    if is_cleanrl and ppo.total_timesteps and ppo.num_steps:  # it plays whole batches alone
+        batch = num_envs * ppo.num_steps
+        ppo = replace(ppo, total_timesteps=max(1, ppo.total_timesteps // batch) * batch)
+    env = replace(env, num_envs=num_envs, num_eval_envs=num_eval_envs(ppo.eval_episodes))
+    return RunSpec(env, agent, ppo)
+
+
+def _control_env(
+    given: Values, registered: EnvSpec, needs_copies: bool = False, masks: bool = False
+) -> ControlEnvSettings:
+    """With all its wrappers, and the way that it is vectorised."""
+    env = ControlEnvSettings(**ControlEnvSettings.among(given))
+    if reserved := (env.env_kwargs or {}).keys() & OF_MAKE_VEC:
+        raise InputError(
+            f'"{min(reserved)}" is no argument of the env itself. Leave it out: see --help.'
+        )
+    family, mode = suite_of(registered.id), env.vectorization_mode
+    own = [x for x in env.wrap if x.lower() != NO_WRAPPER]
+    wrappers = [*own, *(family.wrappers if family else ()), *[ACTION_MASK] * masks]
+    if needs_copies or wrappers or env.autoreset_mode not in (None, "next-step"):
+        if mode == "native" or registered.entry_point is None:
+            raise InputError(
+                "A native vector env has one seed and its own way to restart, so it takes no "
+                "groups, wrappers, masks or --autoreset-mode. Use --vectorization-mode sync, on an "
+                "env that has a single version."
+            )
+        mode = mode or "sync"
+    mode = mode or ("native" if registered.vector_entry_point else "sync")
+    return replace(
+        env,
+        wrap=tuple(str(NamedWrapper.parse(x)) for x in wrappers),
+        vectorization_mode=mode,
+        autoreset_mode=None if mode == "native" else env.autoreset_mode,
+    )
+
+
+class _Probed(NamedTuple):
+    observation_space: Space
+    action_space: Space
+    has_mask: bool
+
+
+def _probed(env: ControlEnvSettings) -> _Probed:
+    with probe(env) as envs:
+        observations, actions, has_mask = (
+            envs.single_observation_space,
+            envs.single_action_space,
+            False,
+        )
+        if has_choices(actions):
+            has_mask = holds_mask(observations) or offers_mask(envs, envs.reset(seed=0)[1])
+    return _Probed(observations, actions, has_mask)
+
+
+def _control_preset(given: Values, registered: EnvSpec, action_space: Space) -> presets.Preset:
+    """The one asked for, the env's own, or else the one for its kind of action."""
+    asked, is_continuous = given.get("preset"), isinstance(action_space, spaces.Box)
+    if asked is not None:
+        return presets.preset(
+            "cleanrl-continuous" if asked == "cleanrl" and is_continuous else asked
+        )
+    preset = presets.preset(
+        preset_for(registered.id) or ("continuous" if is_continuous else "discrete")
+    )
+    return presets.with_memory(preset) if given.get("recurrent") else preset
+
+
+def _check_nothing_is_left_unsaid(
+    given: Values, env: ControlEnvSettings, ignores_mask: bool
+) -> None:
+    """Of a run with a parent, where keeping to the parent and the default are both likely."""
+    path, _, parent = read_parent(given["init_from"])
+    lost = [x for x in getattr(parent.spec.env, "wrap", ()) if x not in (*env.wrap, ACTION_MASK)]
+    if lost and "wrap" not in given:
+        raise InputError(
+            f"{path} was trained with --wrap {lost[0]}. Name this run's wrappers too, or say "
+            f"--wrap {NO_WRAPPER}."
+        )
+    if ignores_mask and "action_mask" not in given:
+        raise InputError(
+            f"{given['env_id']} says which actions are legal, and {path} ignored that. To obey "
+            f"the mask, set action_mask=True (--action-mask). {TO_IGNORE_MASK}"
+        )
+
+
+def _text(given: Values, registered: EnvSpec) -> RunSpec:
+    if given.get("preset") in presets.CLEANRL:
+        raise InputError("CleanRL has no settings for text. Leave out --preset.")
+    usual = registered.id if registered.id in presets.PRESETS else "none"
+    preset = presets.preset(given.get("preset") or usual)
+
+    own: Values = {"model": registered.kwargs.get("tokenizer")} | _agent_layers(
+        given, preset, LanguageSettings
+    )
+    if isinstance(given.get("model"), str) and not own.get("lora_rank"):
+        own["lora_rank"] = adapter_rank(pinned(given["model"], own.get("revision")))
+    agent = LanguageSettings(**own)
+    ppo = _ppo(given, preset, agent.ppo_defaults())
+    if not ppo.uses_critic and "critic" not in given:
+        agent = replace(agent, critic="none", critic_model=given.get("critic_model"))
+    if ppo.uses_critic == (agent.critic == "none"):
+        raise InputError(
+            f"--critic {agent.critic} does not go with --advantage {ppo.advantage}: gae needs a "
+            "critic, and the others have none. Leave out --critic."
+        )
+
+    own = TextSettings.among(_recipe(given) | given)
+    if own.get("prompts") is not None:
+        own.setdefault("eval_prompts", _HELD_OUT_SHARE)
+    own = TextSettings.among(registered.kwargs) | with_whole_paths(own) | {"tokenizer": None}
+    num_envs = given.get("num_envs") or preset.num_envs or _TEXT_ENVS
+    env = TextEnvSettings(env_id=given["env_id"], num_envs=num_envs, **own)
+    if env.turn_gamma < 1 and ESTIMATOR_NEEDS[ppo.advantage].groups:
+        raise InputError(f"{ppo.advantage} discounts nothing. Leave out --turn-gamma.")
+    if env.holds_out and ppo.eval_episodes:
+        env = replace(env, num_eval_envs=num_envs)
+    return RunSpec(env, replace(agent, seed=ppo.seed), ppo)
+
+
+def _as_game(given: Values, registered: EnvSpec) -> Values:
+    """A Gymnasium env that a language model plays is a task of our text env."""
+    if "task" in given:
+        raise InputError(f"{given['env_id']} is no suite of tasks. Leave out --task.")
+    task = given["env_id"] if ":" in given["env_id"] else registered.id
+    kwargs = {key: x for key, x in (given.get("env_kwargs") or {}).items() if key != "action_mask"}
+    with closing(make_env(task, kwargs)) as game:
+        has_few_actions = isinstance(game.action_space, spaces.Discrete)
+    preset = {"preset": "few-replies"} if has_few_actions else {}
+    return preset | given | {"env_id": GYMNASIUM, "task": task}
+
+
+def _with_game_mask(given: Values) -> Values:
+    """The game takes `action_mask` among its arguments, so that its run records it."""
+    given = dict(given)
+    own = {"action_mask": given.pop("action_mask")}
+    return given | {"env_kwargs": (given.get("env_kwargs") or {}) | own}
+
+
+def _refuse_others(
+    given: Values, own: tuple[type[Settings], ...], other: str, way_out: str
+) -> None:
+    known = flags_of(*SHARED, *own)
+    if foreign := [name for name in given if name not in known]:
+        raise InputError(
+            f"{flag(foreign[0])} is for {other} tasks, and {given.get('task', given['env_id'])} is "
+            f"not one here. Leave it out{way_out}."
+        )
+
+
+def _agent_layers(given: Values, preset: presets.Preset, kind: type[Settings]) -> Values:
+    """The preset's, under those of the run that this one starts from, under the user's."""
+    inherited = {} if given.get("init_from") is None else _inherited(given, kind)
+    return kind.among(preset.agent | inherited | given)
+
+
+def _inherited(given: Values, kind: type[Settings]) -> Values:
+    path, _, parent = read_parent(given["init_from"])
+    if not isinstance(parent.spec.agent, kind) or "agent" in parent.custom:
+        raise InputError(
+            f"{path} trained another kind of agent than {given['env_id']} takes. Start from a run "
+            "of such a task or, for an agent of your own, pass PPOConfig(init_from=...)."
+        )
+    check_same_policy(path, parent, given)
+    if "log_std_init" in given:
+        raise InputError(
+            f"A run that starts from {path} takes its standard deviation with its weights. Leave "
+            "out log_std_init (--log-std-init)."
+        )
+    settings = {k: x for k, x in parent.spec.agent.given().items() if kind.declared()[k].inherited}
+    if settings.get("critic") == "none":
+        del settings["critic"]
+    if "model" in given:
+        settings.pop("revision", None)
+    if not settings.get("lora_rank"):
+        settings.pop("lora_targets", None)
+    return settings
+
+
+def _absolute(source: object) -> object:
+    if isinstance(source, list | tuple):
+        return [_absolute(item) for item in source]
+    if not isinstance(source, str):
+        return source
+    path = source.rpartition(":")[0] if names_code(source) else source.partition("#")[0]
+    is_module = names_code(source) and not path.endswith(".py")
+    return source if is_module or not os.path.exists(path) else os.path.abspath(source)
