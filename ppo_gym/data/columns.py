@@ -1,22 +1,63 @@
 """Data as named columns: the one form that every file and dataset is read into."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
+from typing import Any
 
 from ppo_gym import limits
-from ppo_gym.data.packed import PackedColumn
 from ppo_gym.errors import InputError, excerpt
 
 Columns = dict[str, Sequence[object]]
-_Column = list[object] | PackedColumn
 
 _MOST_NAMES_SHOWN = 12
-_SLICE = 1024
+_SLICE = 1024  # cells
+_BLOCK = 64  # cells
 _FEWER = "Give every row the same few keys."
 
 
 class MissingColumnError(InputError):
     found: Sequence[object] = ()  # the names of the columns that are there
+
+
+class PackedColumn(Sequence[object]):
+    """Cells in blocks of bytes. These pickles are made here, and never leave the process."""
+
+    def __init__(self, cells: Iterable[object] = ()) -> None:
+        self._blocks: list[bytes] = []
+        self._rest: list[object] = []
+        self.extend(cells)
+
+    def append(self, cell: object) -> None:
+        self._rest.append(cell)
+        if len(self._rest) == _BLOCK:
+            self._blocks.append(pickle.dumps(self._rest))
+            self._rest = []
+
+    def extend(self, cells: Iterable[object]) -> None:
+        for cell in cells:
+            self.append(cell)
+
+    def __len__(self) -> int:
+        return _BLOCK * len(self._blocks) + len(self._rest)
+
+    def __iter__(self) -> Iterator[object]:
+        for block in self._blocks:
+            yield from pickle.loads(block)
+        yield from self._rest
+
+    def __getitem__(self, index: int | slice) -> Any:
+        rows = range(len(self))[index]
+        if isinstance(rows, int):
+            return self._block(rows // _BLOCK)[rows % _BLOCK]
+        blocks = {number: self._block(number) for number in {row // _BLOCK for row in rows}}
+        return [blocks[row // _BLOCK][row % _BLOCK] for row in rows]
+
+    def _block(self, number: int) -> list[object]:
+        return pickle.loads(self._blocks[number]) if number < len(self._blocks) else self._rest
+
+
+_Column = list[object] | PackedColumn
 
 
 def columns_of(

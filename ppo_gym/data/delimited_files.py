@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ppo_gym import limits
-from ppo_gym.data.columns import Columns, no_such_column, same_name
-from ppo_gym.data.packed import PackedColumn
+from ppo_gym.data.columns import Columns, PackedColumn, no_such_column, same_name
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, InputWarning, excerpt
 

@@ -11,12 +11,11 @@ from typing import BinaryIO, cast
 
 from ppo_gym import limits
 from ppo_gym.data import spreadsheets, version_1
-from ppo_gym.data.columns import Columns, without_padded_arguments
+from ppo_gym.data.columns import Columns, PackedColumn, without_padded_arguments
 from ppo_gym.data.delimited_files import read_delimited
 from ppo_gym.data.json_files import read_json
 from ppo_gym.data.locations import COMPRESSIONS, format_of
 from ppo_gym.data.options import ReadOptions
-from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, brief
 

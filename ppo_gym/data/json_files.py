@@ -9,10 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from ppo_gym import limits
-from ppo_gym.data.columns import Columns, columns_of, normalized_name
+from ppo_gym.data.columns import Columns, PackedColumn, columns_of, normalized_name
 from ppo_gym.data.layouts import is_shown_to_model
 from ppo_gym.data.options import ReadOptions
-from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, InputWarning, excerpt
 

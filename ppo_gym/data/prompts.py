@@ -16,12 +16,17 @@ import numpy as np
 from ppo_gym import limits
 from ppo_gym.data import held_out, version_1
 from ppo_gym.data.chat.messages import Prompt, as_messages, checked_prompt
-from ppo_gym.data.columns import MissingColumnError, cells_of, normalized_name, same_name
+from ppo_gym.data.columns import (
+    MissingColumnError,
+    PackedColumn,
+    cells_of,
+    normalized_name,
+    same_name,
+)
 from ppo_gym.data.options import DEFAULTS, ReadOptions
-from ppo_gym.data.packed import PackedColumn
 from ppo_gym.data.rows import Row, before_last_reply, read_table, row_of
 from ppo_gym.data.sources import DataSource, source_name
-from ppo_gym.data.unused import check_shown, check_text_only
+from ppo_gym.data.unused_columns import check_shown, check_text_only
 from ppo_gym.errors import InputError
 
 _PROMPTS_FINGERPRINTED = 1000

@@ -31,7 +31,7 @@ from ppo_gym.data.columns import (
 from ppo_gym.data.layouts import Kind, Layout, find_layout, key_columns
 from ppo_gym.data.options import DEFAULTS, ReadOptions
 from ppo_gym.data.sources import DataSource, columns_from, source_name
-from ppo_gym.data.unused import check_text_only, check_unused_columns
+from ppo_gym.data.unused_columns import check_text_only, check_unused_columns
 from ppo_gym.errors import InputError
 
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in Anthropic's hh-rlhf

@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ppo_gym import limits
 from ppo_gym.data.columns import (
     Columns,
+    PackedColumn,
     check_equal_lengths,
     columns_of,
     normalized_name,
@@ -17,19 +18,28 @@ from ppo_gym.data.columns import (
     without_padded_arguments,
 )
 from ppo_gym.data.files import read_columns
-from ppo_gym.data.folders import files_by_split, is_data
 from ppo_gym.data.locations import format_of, matches
 from ppo_gym.data.options import ReadOptions
-from ppo_gym.data.packed import PackedColumn
 from ppo_gym.errors import InputError, brief
 
-_SAVED = ("state.json", "dataset_dict.json")  # by `save_to_disk`
+_SAVED = ("state.json", "dataset_dict.json")  # written by `save_to_disk`
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
+}
+_HUB_SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
+_NO_DATA = re.compile(
+    r"(\.|~\$).*|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json|_success|thumbs\.db|"
+    r"desktop\.ini|__macosx|__pycache__",
+    re.IGNORECASE,
+)
 
 
 def read_pattern(pattern: str, keys: Sequence[str], options: ReadOptions) -> Columns:
     paths = [path for path in matches(pattern) if not path.is_dir()]
     if options.version > 1:
-        paths = [path for path in paths if is_data(path.name)]
+        paths = [path for path in paths if _is_data(path.name)]
     if not paths:
         raise InputError(f"No file matches {pattern}. Check the pattern.")
     return _read_shards(paths, keys, pattern, options)
@@ -42,7 +52,7 @@ def read_dataset(
     try:
         if config or options.version == 1 or not _is_plain_folder(Path(place)):
             return _read_with_datasets(place, config, split, keys, options)
-        files = files_by_split(Path(place))
+        files = _files_by_split(Path(place))
     except OSError as error:
         raise _unreadable(error) from error
     return _read_shards(files[_chosen(place, list(files), split)], keys, place, options)
@@ -160,3 +170,55 @@ def _check_alike(names_in: dict[Path, set[str]], keys: Sequence[str]) -> None:
                 f"({shown_names(sorted(everywhere - names))}). Give all files the same columns, or "
                 "name the others by a pattern."
             )
+
+
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+    """Every file is in a split. Without names that say otherwise, that is "train"."""
+    paths = sorted(_files(folder))
+    named = {path: _split_and_stem(path.relative_to(folder)) for path in paths}
+    splits: dict[str, list[Path]] = {}
+    for path, (split, _) in named.items():
+        splits.setdefault(split, []).append(path)
+    if len(splits) < 2:
+        return {next(iter(splits), "") or "train": paths}
+    # A word such as "test" names a split only beside a like name with another split's word.
+    first = "train" if "train" in splits else next(filter(None, splits))
+    stems = {stem for split, stem in named.values() if split == first}
+    for path, (split, stem) in named.items():
+        if not split or stem not in stems:
+            other = next(x for x in paths if named[x][0] and named[x][0] != split)
+            raise InputError(
+                f"The names of {path} and {other} leave open whether they are one set of rows, or "
+                f'splits that must stay apart. Name the files to read by a pattern: "{folder}/**" '
+                "reads all."
+            )
+    return {first: splits[first]} | splits
+
+
+def _is_data(name: str) -> bool:
+    """Not a note about the data, and not a file that a system or a program keeps for itself."""
+    return not _NO_DATA.fullmatch(name)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        folders[:] = filter(_is_data, folders)
+        yield from (Path(parent, name) for name in filter(_is_data, names))
+
+
+def _raise(error: OSError) -> NoReturn:
+    raise error
+
+
+def _split_and_stem(path: Path) -> tuple[str, tuple[str, ...]]:
+    """The split that a path names, or "", and the other words of the name that holds it."""
+    if shard := _HUB_SHARD.fullmatch(path.as_posix()):
+        return shard[1], ()
+    for name in reversed(path.parts):  # training_data/test.jsonl is a test split
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+        name = re.sub(r"(?i)(train|test|val|dev)(set|data)", r"\1_\2", name)
+        stem = re.sub(r"-\d+-of-\d+.*|(\.\w+)(\.(gz|bz2|xz|zst))?$", "", name.lower())
+        words = re.findall(r"[^\W\d_]+", stem)
+        if split := next((_SPLITS[word] for word in words if word in _SPLITS), None):
+            return split, tuple(word for word in words if word not in _SPLITS)
+    return "", ()

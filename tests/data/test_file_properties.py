@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppo_gym import InputError
-from ppo_gym.data.packed import PackedColumn
+from ppo_gym.data.columns import PackedColumn
 from ppo_gym.data.prompts import Prompts
 
 # A file's line ends all become "\n", and a cell's control characters make it a binary file.

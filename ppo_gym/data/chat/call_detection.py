@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from ppo_gym.data.chat.call_formats import FAMILIES, CallFormat
 from ppo_gym.data.chat.encoder import Chat
 from ppo_gym.data.chat.messages import Conversation, Message
 from ppo_gym.data.chat.reasoning import reasoning_fields
 from ppo_gym.data.chat.replies import ReplyReader
 from ppo_gym.data.chat.template import QUESTION, TemplateError
 from ppo_gym.data.chat.tokens import SEAM, TAG, any_of
-from ppo_gym.data.chat.tool_calls import CallParser, FormatParser, ResponseTemplateParser, anchor
+from ppo_gym.data.chat.tool_calls import (
+    FAMILIES,
+    CallFormat,
+    CallParser,
+    FormatParser,
+    ResponseTemplateParser,
+    anchor,
+)
 from ppo_gym.errors import InputError
 
 _TYPES = {"text": "string", "count": "integer", "is_due": "boolean", "items": "array"}

@@ -6,10 +6,9 @@ from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym.data.chat import plain_tools
 from ppo_gym.data.chat.encoder import Chat
 from ppo_gym.data.chat.messages import Conversation, Message, Messages, Prompt, as_messages, as_text
-from ppo_gym.data.chat.template import TemplateError
+from ppo_gym.data.chat.template import TemplateError, with_results_as_text
 from ppo_gym.data.chat.tokens import SEAM, TAG
 from ppo_gym.data.chat.truncation import fit_chat
 from ppo_gym.escapes import for_utf8
@@ -70,4 +69,4 @@ def _well_behaved(chat: Conversation) -> Conversation:
         return {"role": "assistant", "content": text if text.strip() else SEAM}
 
     messages = [plain(x) if x["role"] == "assistant" else x for x in chat.messages]
-    return chat.with_messages(plain_tools.with_results_as_text(messages))
+    return chat.with_messages(with_results_as_text(messages))

@@ -8,8 +8,7 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym.data.chat import plain_tools
-from ppo_gym.data.chat.messages import Conversation, Message, Messages, to_json
+from ppo_gym.data.chat.messages import Conversation, Message, Messages, Tools, to_json
 from ppo_gym.data.chat.tokens import SEAM
 from ppo_gym.errors import InputError, brief
 
@@ -31,6 +30,9 @@ TOOL = {
 }
 # Mistral's templates want nine letters or digits. Kimi's have the tool's name nowhere else.
 _ID_FORMATS = (None, "call{number:05d}", "functions.{name}:{index}")
+# The fallback for a template without tool support: the format of Hermes and Qwen (docs/chats.md).
+_CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
+_HOW_TO_CALL = f'To call one, write {_CALL_START}{{"name": ..., "arguments": {{...}}}}{_CALL_END}'
 
 
 class TemplateError(InputError):
@@ -121,12 +123,12 @@ class Template:
             self._check_drops_calls()
         messages = self._with_calls(chat.messages, self._call_form)
         if not self._shows_results:
-            messages = plain_tools.with_results_as_text(messages)
+            messages = with_results_as_text(messages)
         if not chat.tools or self._shows_tools:
             return chat.with_messages(messages)
         system = {"role": "system", "content": MARK}
         role = "system" if self._shows(Conversation([system, QUESTION]), MARK) else "user"
-        messages = plain_tools.with_tools(messages, chat.tools, role, not self.has_calls)
+        messages = _with_tools_as_text(messages, chat.tools, role, not self.has_calls)
         return replace(chat, messages=messages, tools=None)
 
     def _check_drops_calls(self) -> None:
@@ -167,7 +169,7 @@ class Template:
 
     def _with_calls(self, messages: Messages, form: _CallForm | None) -> Messages:
         if form is None:
-            return [plain_tools.with_calls_as_text(message) for message in messages]
+            return [_with_calls_as_text(message) for message in messages]
         numbers, changed = itertools.count(1), []
         unanswered: list[Message] = []
         for message in messages:
@@ -217,3 +219,38 @@ def _in_form(call: Message, form: _CallForm, number: int) -> Message:
         function = call["function"]
         call = call | {"function": function | {"arguments": to_json(function["arguments"])}}
     return call
+
+
+def _with_tools_as_text(
+    messages: Messages, tools: Tools, role: str, explain_calls: bool
+) -> Messages:
+    """They follow the system prompt or, if `role` is "user", go before the first message."""
+    lines = ["You have these tools:", *(to_json(tool["function"]) for tool in tools)]
+    text = "\n".join([*lines, _HOW_TO_CALL] if explain_calls else lines)
+    first, *others = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
+    if role == "system":
+        return [{"role": role, "content": text}, *messages]
+    return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    message = dict(message)
+    calls = message.pop("tool_calls", ())
+    lines = [f"{_CALL_START}{to_json(call['function'])}{_CALL_END}" for call in calls]
+    return message | {"content": "\n".join(filter(None, [message["content"], *lines]))}
+
+
+def with_results_as_text(messages: Messages) -> Messages:
+    """Results in a row become one message of the user, because many templates insist on turns."""
+    joined: Messages = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        if message["role"] != "tool":
+            joined.append(message)
+            continue
+        text = f"<tool_response>{message['content']}</tool_response>"
+        if previous.get("role") == "tool":
+            text = f"{joined.pop()['content']}\n{text}"
+        joined.append({"role": "user", "content": text})
+    return joined
