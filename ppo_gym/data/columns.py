@@ -1,4 +1,4 @@
-"""Data as named columns: the one form that every file and dataset is read into."""
+"""Data as named columns, the form that every file and dataset is read into."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,41 +10,43 @@ from ppo_gym.errors import InputError, excerpt
 
 Columns = dict[str, Sequence[object]]
 
-_MOST_NAMES_SHOWN = 12
+_MAX_NAMES_SHOWN = 12
 _SLICE = 1024  # cells
 _BLOCK = 64  # cells
-_FEWER = "Give every row the same few keys."
 
 
 class MissingColumnError(InputError):
-    found: Sequence[object] = ()  # the names of the columns that are there
+    found: Sequence[object] = ()  # the column names that the data has
 
 
 class PackedColumn(Sequence[object]):
-    """Cells in blocks of bytes. These pickles are made here, and never leave the process."""
+    """A column that takes about as much memory as its file. A list takes several times that.
+
+    Cells are pickled in blocks. The pickles are made here and never leave the process.
+    """
 
     def __init__(self, cells: Iterable[object] = ()) -> None:
         self._blocks: list[bytes] = []
-        self._rest: list[object] = []
+        self._tail: list[object] = []
         self.extend(cells)
 
     def append(self, cell: object) -> None:
-        self._rest.append(cell)
-        if len(self._rest) == _BLOCK:
-            self._blocks.append(pickle.dumps(self._rest))
-            self._rest = []
+        self._tail.append(cell)
+        if len(self._tail) == _BLOCK:
+            self._blocks.append(pickle.dumps(self._tail))
+            self._tail = []
 
     def extend(self, cells: Iterable[object]) -> None:
         for cell in cells:
             self.append(cell)
 
     def __len__(self) -> int:
-        return _BLOCK * len(self._blocks) + len(self._rest)
+        return _BLOCK * len(self._blocks) + len(self._tail)
 
     def __iter__(self) -> Iterator[object]:
         for block in self._blocks:
             yield from pickle.loads(block)
-        yield from self._rest
+        yield from self._tail
 
     def __getitem__(self, index: int | slice) -> Any:
         rows = range(len(self))[index]
@@ -54,7 +56,7 @@ class PackedColumn(Sequence[object]):
         return [blocks[row // _BLOCK][row % _BLOCK] for row in rows]
 
     def _block(self, number: int) -> list[object]:
-        return pickle.loads(self._blocks[number]) if number < len(self._blocks) else self._rest
+        return pickle.loads(self._blocks[number]) if number < len(self._blocks) else self._tail
 
 
 _Column = list[object] | PackedColumn
@@ -63,22 +65,23 @@ _Column = list[object] | PackedColumn
 def columns_of(
     items: Iterable[object], key: str, new_column: Callable[[Iterable[None]], _Column] = list
 ) -> Columns:
-    """Rows as columns. What a row lacks is None, and an item that is no dict goes under `key`."""
+    """Turns rows into columns. Missing cells are None, and a non-dict item goes under `key`."""
     columns: dict[str, _Column] = {}
     for number, item in enumerate(items):
         # `dict` is named too because it is much quicker to check than `Mapping`.
         row = item if isinstance(item, dict | Mapping) else {key: item}
         if not row.keys() <= columns.keys():
-            row = _spelled_as(columns, row)
+            row = _match_column_names(columns, row)
             columns |= {x: new_column(repeat(None, number)) for x in row if x not in columns}
-            limits.COLUMNS.check(len(columns), f"Up to record {number + 1}, the data has", _FEWER)
+            subject = f"Up to record {number + 1}, the data has"
+            limits.COLUMNS.check(len(columns), subject, "Give every row the same few keys.")
         for name, column in columns.items():
             column.append(row.get(name))
     return dict(columns)
 
 
-def _spelled_as(columns: Iterable[str], row: Mapping[str, object]) -> dict[str, object]:
-    """A key in another letter case is the same column, unless the row has both."""
+def _match_column_names(columns: Iterable[str], row: Mapping[str, object]) -> dict[str, object]:
+    """Renames a row's keys to the columns that match in another case, unless it has both."""
     known = {normalized_name(name): name for name in columns if name not in row}
     return {
         key if key in columns else known.pop(normalized_name(key), key): x for key, x in row.items()
@@ -86,9 +89,15 @@ def _spelled_as(columns: Iterable[str], row: Mapping[str, object]) -> dict[str, 
 
 
 def cells_of(column: Sequence[object]) -> Iterator[object]:
-    """In slices, which a Dataset reads much faster than rows."""
+    """Iterates over a column in slices, which a Dataset reads much faster than single rows."""
     for start in range(0, len(column), _SLICE):
         yield from column[start : start + _SLICE]
+
+
+def records_of(columns: Columns, names: Sequence[str]) -> Iterator[dict[str, object]]:
+    """Iterates over the rows, each as a dict of the named columns."""
+    for cells in zip(*(cells_of(columns[name]) for name in names), strict=True):
+        yield dict(zip(names, cells, strict=True))
 
 
 def normalized_name(name: object) -> str:
@@ -106,7 +115,7 @@ def check_equal_lengths(columns: Sequence[Sequence[object]], source: str) -> Non
 
 
 def shown_names(names: Sequence[object]) -> str:
-    return ", ".join(excerpt(str(name), 40)[1:-1] for name in names[:_MOST_NAMES_SHOWN])
+    return ", ".join(excerpt(str(name), 40)[1:-1] for name in names[:_MAX_NAMES_SHOWN])
 
 
 def no_such_column(
@@ -120,7 +129,7 @@ def no_such_column(
 
 
 def without_padded_arguments(cell: object, in_call: bool = False) -> object:
-    """Arrow gives each tool call the arguments of all the others, as nulls."""
+    """Drops null tool-call arguments. Arrow pads each call with the keys of all other calls."""
     if isinstance(cell, list):
         return [without_padded_arguments(item, in_call) for item in cell]
     if not isinstance(cell, dict):

@@ -12,7 +12,7 @@ from ppo_gym.data.columns import Columns, PackedColumn, no_such_column, same_nam
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, InputWarning, excerpt
 
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 
@@ -26,7 +26,7 @@ class _Line:
     cells: list[str]
 
     def name_count(self) -> int:
-        """Cells of one or two words. Titles and data are wordier than a header."""
+        """Counts cells of one or two words. Titles and data are wordier than a header."""
         return sum(len(cell.split()) in (1, 2) for cell in self.cells)
 
     def filled_count(self) -> int:
@@ -34,7 +34,7 @@ class _Line:
 
 
 def read_delimited(file: TextFile, keys: Sequence[str]) -> Columns:
-    """The columns under the header, which is the line that has a cell called one of `keys`."""
+    """Reads the columns below the header: the line with a cell named one of `keys`."""
     path = file.path
     line_count = sum(1 for _ in file.filled_lines())  # which also checks every line's length
     if line_count == 0:
@@ -49,7 +49,7 @@ def read_delimited(file: TextFile, keys: Sequence[str]) -> Columns:
     key_index = next(i for i, name in enumerate(names) if same_name(name, key))
     columns = [PackedColumn() for _ in names]
     for number, row in _rows(file, header):
-        is_header = row in (header.cells, names)  # joined files repeat it
+        is_header = row in (header.cells, names)  # concatenated files repeat it
         if is_header or not "".join(row).strip():
             continue
         if len(row) != len(names) or not row[key_index].strip():
@@ -60,13 +60,13 @@ def read_delimited(file: TextFile, keys: Sequence[str]) -> Columns:
 
 
 def _find_header(file: TextFile, keys: Sequence[str]) -> tuple[_Line, str]:
-    """Of the lines near the top that have a key, the one most like a header, and its key."""
+    """Returns the most header-like line near the top that has one of `keys`, and that key."""
     path = file.path
     usual = "\t" if file.suffix == ".tsv" else ","
     delimiters = dict.fromkeys(usual + _DELIMITERS)  # the usual one comes first, and wins a tie
     lines = [
         _Line(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
-        for number, line in islice(file.filled_lines(), _MOST_TITLE_ROWS)
+        for number, line in islice(file.filled_lines(), _MAX_TITLE_ROWS)
         for delimiter in delimiters
     ]
     for key in keys:
@@ -85,7 +85,8 @@ def _find_header(file: TextFile, keys: Sequence[str]) -> tuple[_Line, str]:
 
 
 def _is_row_of_data(line: _Line, lines: list[_Line], keys: Sequence[str]) -> bool:
-    """Under another header, or two lines as full as itself, it only happens to hold a key."""
+    """Whether a line only happens to contain a key: it lies below another header, or below two
+    lines with as many filled cells."""
     above = [x for x in lines if x.number < line.number and x.delimiter == line.delimiter]
     for other in (x for x in above if x.name_count() >= line.name_count()):
         if any(same_name(cell, key) for cell in other.cells for key in keys):
@@ -94,7 +95,7 @@ def _is_row_of_data(line: _Line, lines: list[_Line], keys: Sequence[str]) -> boo
 
 
 def _has_full_line_above(header: _Line, lines: list[_Line], distance: int) -> bool:
-    """Whether the line that far up fills as many cells as the header, which a title seldom does."""
+    """Whether the line `distance` above fills as many cells as the header. Titles seldom do."""
     for line in lines:
         if line.number == header.number - distance and line.delimiter == header.delimiter:
             return line.filled_count() >= max(2, header.filled_count())
@@ -102,7 +103,7 @@ def _has_full_line_above(header: _Line, lines: list[_Line], distance: int) -> bo
 
 
 def _rows(file: TextFile, header: _Line) -> Iterator[tuple[int, list[str]]]:
-    """From the header on, each with the number of its last line."""
+    """Yields the rows from the header on, each with the number of its last line."""
     titles = header.number - 1
     later_names = header.cells[1:]
     is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)  # a, b, c
@@ -124,8 +125,8 @@ def _rows(file: TextFile, header: _Line) -> Iterator[tuple[int, list[str]]]:
 
 
 def _is_unquoted_tsv(file: TextFile, header: _Line) -> bool:
-    """Tab-separated files are often written without quoting: every line is then a whole row, and
-    some quote is not one of a pair around a cell."""
+    """Whether a TSV file was written without quoting: every line is a whole row, and some cell has
+    an unbalanced quote."""
     width = len(header.cells)
     if header.delimiter != "\t" or width == 1:
         return False
@@ -141,7 +142,7 @@ def _is_unquoted_tsv(file: TextFile, header: _Line) -> bool:
 
 
 def _fit_to_header(row: list[str], names: list[str], key_index: int, where: str) -> list[str]:
-    """A row with as many cells as the header, where only empty ones are missing or spare."""
+    """Pads or trims a row to the header's width. Only empty cells may be added or dropped."""
     spare_cells = row[len(names) :]
     if "".join(spare_cells).strip():
         raise InputError(

@@ -25,7 +25,7 @@ _TOO_LARGE = "Take a part of it or, in a script, pass a datasets.Dataset, which 
 def read_columns(
     path: Path, keys: Sequence[str], options: ReadOptions, sheet: str | None = None
 ) -> Columns:
-    """The file's columns by name. It must have one of `keys`, and bare items go under the first."""
+    """Reads a file's columns. A table must have one of `keys`; bare items go under the first."""
     suffix = format_of(path)
     try:
         limits.DATA_FILE.check(path.stat().st_size, f"{path} has", _TOO_LARGE)
@@ -38,7 +38,7 @@ def read_columns(
                 f"Cannot read {path}. Name a .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet "
                 "file."
             )
-        file = TextFile(path, suffix, _unpacker(path), options)
+        file = TextFile(path, suffix, _decompressor(path), options)
         if suffix in (".csv", ".tsv"):
             return read_delimited(file, keys)
         if suffix == ".txt":
@@ -50,41 +50,45 @@ def read_columns(
         raise InputError(f"{path} does not fit in memory. {_TOO_LARGE}") from error
 
 
-def _unpacker(path: Path) -> Callable[[], BinaryIO] | None:
-    """Opens a compressed file, which it has found to be whole and within the limit."""
+def _decompressor(path: Path) -> Callable[[], BinaryIO] | None:
+    """Checks that a compressed file is intact and within the size limit, and returns a function
+    that opens it. Returns None for an uncompressed file."""
     if (suffix := path.suffix.lower()) not in COMPRESSIONS:
         return None
-    packed, size = path.read_bytes(), 0
+    compressed = path.read_bytes()
 
-    def unpack() -> BinaryIO:
+    def open_decompressed() -> BinaryIO:
         opener = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}[suffix]
-        return cast(Callable[[BinaryIO], BinaryIO], opener)(io.BytesIO(packed))
+        return cast(Callable[[BinaryIO], BinaryIO], opener)(io.BytesIO(compressed))
 
+    size = 0
     try:
-        with unpack() as file:
+        with open_decompressed() as file:
             while size <= limits.DATA_FILE.most and (block := file.read(2**20)):
                 size += len(block)
     except ImportError as error:
         raise InputError(f"Reading {path} needs pyarrow: pip install pyarrow") from error
-    except Exception as error:  # each format has its own kinds
+    except Exception as error:  # each format raises its own exception types
         raise InputError(f"{path} cannot be unpacked ({brief(error)}). Fetch it again.") from error
     limits.DATA_FILE.check(size, f"Unpacked, {path} has at least", _TOO_LARGE)
-    return unpack
+    return open_decompressed
 
 
 def _open_zstd(file: BinaryIO) -> BinaryIO:
-    """Arrow's reader raises where a file ends early, and zstandard's does not."""
+    """Uses Arrow's reader, which raises on a truncated file. zstandard's does not."""
     import pyarrow
 
     return pyarrow.CompressedInputStream(file, "zstd")
 
 
 def _sheet_as_csv(path: Path, sheet: str | None, options: ReadOptions) -> TextFile:
-    """As the CSV file that a spreadsheet would save, so that both are read by the same rules."""
+    """Converts a sheet to CSV, so that both formats are read by the same rules."""
     text = io.StringIO()
-    writer, is_old = csv.writer(text), options.version == 1
+    writer = csv.writer(text)
     try:
-        for row in version_1.sheet_rows(path) if is_old else spreadsheets.sheet_rows(path, sheet):
+        is_old = options.version == 1
+        rows = version_1.sheet_rows(path) if is_old else spreadsheets.sheet_rows(path, sheet)
+        for row in rows:
             writer.writerow(row)
             limits.DATA_FILE.check(text.tell(), f"Unpacked, {path} has at least", _TOO_LARGE)
     except (OSError, InputError):

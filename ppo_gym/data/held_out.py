@@ -1,4 +1,4 @@
-"""Which prompts or rows are held out. All that ask the same question stay on one side."""
+"""The train/eval split. Rows that ask the same question stay on the same side."""
 
 import unicodedata
 import warnings
@@ -15,14 +15,14 @@ _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 @dataclass(frozen=True)
 class Keys:
-    """Texts that are equal for copies, one for each row."""
+    """Deduplication keys, one for each row. Duplicate rows have equal keys."""
 
     questions: Iterable[str]
-    whole_rows: Callable[[], Iterable[str]]  # for data in which every row asks the same
+    whole_rows: Callable[[], Iterable[str]]  # used if every row has the same question
 
 
 def question_key(prompt: Prompt) -> str:
-    """Whatever its form, its system prompt, its letter case, its spacing and its quotes."""
+    """Normalizes a prompt: ignores its form, system prompt, case, spacing and quote style."""
     if not isinstance(prompt, str):
         prompt = " ".join(as_text(x) for x in prompt if x["role"] not in ("system", "developer"))
     if not prompt.isascii():
@@ -35,8 +35,8 @@ def hashes(texts: Iterable[str]) -> np.ndarray:
 
 
 def fixed_shuffle(total: int) -> np.ndarray:
-    """Row numbers, the first of which are held out. It ignores the run's seed, so that all runs
-    hold out the same rows."""
+    """A permutation of row numbers that ignores the run's seed, so that all runs hold out the same
+    rows."""
     return np.random.default_rng(0).permutation(total)
 
 
@@ -53,10 +53,13 @@ def held_out_count(asked: float, total: int, *, at_least: int, noun: str, settin
     return int(count)
 
 
-def choose(keys: Keys, count: int, name: str, setting: str) -> np.ndarray:
-    """Whether each row is held out: whole groups of copies that fit in `count`, in the shuffled
-    order, or else the smallest group."""
-    [ids] = _ids([keys])
+def held_out_mask(keys: Keys, count: int, name: str, setting: str) -> np.ndarray:
+    """Returns a mask of the held-out rows.
+
+    It takes whole groups of duplicates in shuffled order while they fit in `count`. If none fits,
+    it takes one of the smallest.
+    """
+    [ids] = _hashed_keys([keys])
     _, group_of, sizes = np.unique(ids, return_inverse=True, return_counts=True)
     smallest = sizes.min()
     if smallest == len(ids) or smallest > max(4 * count, len(ids) / 3):
@@ -65,25 +68,27 @@ def choose(keys: Keys, count: int, name: str, setting: str) -> np.ndarray:
             f"together: at least {smallest:,} of {len(ids):,}. Set {name_and_flag(setting)} to a "
             "file, or to 0 for none."
         )
-    is_held, room = np.zeros(len(sizes), bool), max(count, smallest)
+    is_held = np.zeros(len(sizes), bool)  # [groups]
+    room = max(count, smallest)
     for group in group_of[fixed_shuffle(len(ids))]:
         if not is_held[group] and sizes[group] <= room:
-            is_held[group], room = True, room - sizes[group]
+            is_held[group] = True
+            room -= sizes[group]
             if room < smallest:
                 break
     return is_held[group_of]
 
 
-def copies(training: Keys, held_out: Keys, name: str, setting: str) -> np.ndarray:
-    """Whether each training row is a copy of a held-out one, and must be left out."""
-    ours, theirs = _ids([training, held_out])
-    is_copy = np.isin(ours, theirs)
-    if is_copy.all() and not np.isin(theirs, ours).all():
+def duplicate_mask(training: Keys, held_out: Keys, name: str, setting: str) -> np.ndarray:
+    """Returns a mask of the training rows that duplicate a held-out row."""
+    training_ids, held_out_ids = _hashed_keys([training, held_out])
+    is_copy = np.isin(training_ids, held_out_ids)
+    if is_copy.all() and not np.isin(held_out_ids, training_ids).all():
         raise InputError(
             f"Every prompt of {name} is also in {name_and_flag(setting)}, so nothing is left to "
             "train on. Name other rows there, or a share."
         )
-    if is_copy.all():  # the same data was named twice, which is a way to check that it is learned
+    if is_copy.all():  # evaluating on the training data is a way to check that it is learned
         _warn(f"{name_and_flag(setting)} is the training data, so its scores are not held out.")
         return ~is_copy
     if is_copy.any():
@@ -93,7 +98,8 @@ def copies(training: Keys, held_out: Keys, name: str, setting: str) -> np.ndarra
     return is_copy
 
 
-def _ids(sets: Sequence[Keys]) -> list[np.ndarray]:
+def _hashed_keys(sets: Sequence[Keys]) -> list[np.ndarray]:
+    """Hashes each set's questions, or its whole rows if all questions are the same."""
     ids = [hashes(keys.questions) for keys in sets]
     if all((own == ids[0][0]).all() for own in ids):
         return [hashes(keys.whole_rows()) for keys in sets]

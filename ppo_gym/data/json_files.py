@@ -20,7 +20,7 @@ _LIST_START, _COMMA, _LIST_END = map(re.compile, (r"\s*\[\s*", r"\s*,\s*", r"\s*
 _VALUE_PER_LINE = re.compile(r"\s*[\[{].*[\]}][ \t]*\n\s*[\[{]")
 # A list of texts or of rows. A list of messages is one prompt, so it may be a line of JSON Lines.
 _LIST_OF_ROWS = re.compile(r'\s*\[\s*("|\{(?!\s*"(role|content|from)"))')
-_LISTS_OF_ROWS = ("data", "rows", "records", "items", "examples", "instances", "samples", "train")
+_ROW_LIST_KEYS = ("data", "rows", "records", "items", "examples", "instances", "samples", "train")
 
 
 def read_json(file: TextFile, keys: Sequence[str], options: ReadOptions) -> Columns:
@@ -29,7 +29,7 @@ def read_json(file: TextFile, keys: Sequence[str], options: ReadOptions) -> Colu
         items = (_parse(path, line, number) for number, line in file.filled_lines())
         return columns_of(items, key, PackedColumn)
     text = file.read()
-    with suppress(ValueError, RecursionError):  # parsing it whole says what is wrong
+    with suppress(ValueError, RecursionError):  # the full parse below reports the error
         return columns_of(_items_of_list(text), key, PackedColumn)
     data = _parse(path, text, first_line=1)
     if isinstance(data, list):
@@ -39,14 +39,14 @@ def read_json(file: TextFile, keys: Sequence[str], options: ReadOptions) -> Colu
     columns = _from_object(data, keys, path)
     if options.version == 1:
         return columns
-    # Beside a list of rows, a system prompt or a context is that of each.
+    # A top-level system prompt or context applies to every row.
     rows = max(map(len, columns.values()), default=0)
     texts = {x: cell for x, cell in data.items() if isinstance(cell, str) and is_shown_to_model(x)}
     return columns | {name: [cell] * rows for name, cell in texts.items() if name not in columns}
 
 
 def _from_object(data: dict[str, object], keys: Sequence[str], path: Path) -> Columns:
-    """It holds columns, a list of rows beside some notes, or a single row."""
+    """Reads a top-level object: a dict of columns, a list of rows with metadata, or one row."""
     lists = {name: x for name, x in data.items() if isinstance(x, list) and not _is_chat(x)}
     known = set(map(normalized_name, keys))
     has_key = any(normalized_name(name) in known for name in data)
@@ -54,7 +54,7 @@ def _from_object(data: dict[str, object], keys: Sequence[str], path: Path) -> Co
         return dict(lists)
     if len(lists) == 1:
         [(name, items)] = lists.items()
-        is_named = normalized_name(name) in {*_LISTS_OF_ROWS, *known, *(f"{x}s" for x in known)}
+        is_named = normalized_name(name) in {*_ROW_LIST_KEYS, *known, *(f"{x}s" for x in known)}
         has_rows = all(isinstance(item, dict) for item in items)
         if is_named or (has_rows and not has_key):  # {"version": 1, "data": [...]}
             return columns_of(items, keys[0])
@@ -70,7 +70,7 @@ def _is_chat(items: list[object]) -> bool:
 
 
 def _items_of_list(text: str) -> Iterator[object]:
-    """One at a time: all at once, they would take several times the memory of their text."""
+    """Parses a JSON list item by item. All at once would take several times the text's memory."""
     decoder, between = json.JSONDecoder(), _LIST_START.match(text)
     while between:
         item, end = decoder.raw_decode(text, between.end())
@@ -84,7 +84,7 @@ def _items_of_list(text: str) -> Iterator[object]:
 
 
 def _is_json_lines(file: TextFile) -> bool:
-    """The two formats are often saved under each other's suffix, so the content comes first."""
+    """Decides by content first, because .json and .jsonl are often used for each other."""
     text = "".join(islice(filter(str.strip, file), 3))
     if _VALUE_PER_LINE.match(text):
         return True
@@ -106,7 +106,7 @@ def _parse(path: Path, text: str, first_line: int) -> object:
 
 
 def _is_too_deep(data: object, text: str) -> bool:
-    if text.count("[") + text.count("{") < limits.NESTING.most:  # too few to be worth a walk
+    if text.count("[") + text.count("{") < limits.NESTING.most:  # too few brackets to be too deep
         return False
     level = [data]
     for _ in range(limits.NESTING.most):

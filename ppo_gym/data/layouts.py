@@ -1,4 +1,5 @@
-"""Finds which columns hold what, in the layouts that datasets are published in."""
+"""Detects a dataset's format: which columns hold the prompt, the completions, the tools and so
+on."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,17 +10,24 @@ from ppo_gym.data.columns import no_such_column, normalized_name, same_name, sho
 from ppo_gym.errors import InputError, flag
 
 Kind = Literal["prompts", "demonstrations", "pairs"]
-_Find = Callable[[str, Iterable[str]], str | None]  # a part and its usual names, to its column
+_Find = Callable[[str, Iterable[str]], str | None]  # (part, its usual names) -> its column
 _Parts = tuple[str | None, list[str | None]]  # the columns of the prompt and of the completions
 
-# For each part, the names that it goes by. The first that the data has is taken.
+# The usual column names of each part. The first one that the data has is used.
 _PROMPT = ("prompt", "prompts", "instruction", "question", "query", "problem", "input")
 _CHAT = ("messages", "conversations", "conversation")
 _COMPLETION = ("completion", "output", "response", "solution", "answer")
 _CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
 _REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 _ADDITIONS = ("input", "context", "question")  # follow an instruction, as in Alpaca and Dolly
-_CONTEXTS = ("context", "passage", "paragraph", "article", "document", "story")  # go before it
+_CONTEXTS = (
+    "context",
+    "passage",
+    "paragraph",
+    "article",
+    "document",
+    "story",
+)  # precede the prompt
 _HISTORY = ("history", "chat_history", "conversation_history")
 # A reply depends on these too, so the model must read them, or the data is refused.
 _PARTS_OF_PROMPT = (
@@ -34,17 +42,17 @@ _OPTIONS = ("chat_template_kwargs",)
 
 @dataclass(frozen=True)
 class Layout:
-    """Column names, as the data spells them."""
+    """The column that holds each part of a row, spelled as in the data."""
 
     prompt: str | None
     completions: tuple[str, ...]  # without a prompt, they are whole conversations or documents
-    additions: tuple[str, ...]
-    contexts: tuple[str, ...]
+    additions: tuple[str, ...]  # appended to the prompt, like Alpaca's "input"
+    contexts: tuple[str, ...]  # prepended to the prompt
     history: str | None
     system: str | None
     tools: str | None
-    options: str | None
-    unshown: tuple[str, ...]  # none of the above, though a reply may depend on them
+    options: str | None  # chat template kwargs
+    unshown: tuple[str, ...]  # not shown to the model, though a reply may depend on them
 
     @property
     def columns(self) -> list[str]:
@@ -62,7 +70,7 @@ class Layout:
 
 
 def key_columns(kind: Kind, named: Mapping[str, str]) -> tuple[str, ...]:
-    """Data has one of these, which tells a table's header. Bare items go under the first."""
+    """The column names that identify a table's header. Bare items go under the first."""
     if kind == "pairs":
         return (named["chosen"],) if "chosen" in named else _CHOSEN
     if kind == "demonstrations" and "completion" in named:
@@ -77,7 +85,7 @@ def key_columns(kind: Kind, named: Mapping[str, str]) -> tuple[str, ...]:
 def find_layout(
     columns: Sequence[str], kind: Kind, named: Mapping[str, str], source: str
 ) -> Layout:
-    """`named` has the columns that a user has named, by their part."""
+    """Assigns columns to parts. `named` maps a part to the column that the user chose for it."""
     spelled = {normalized_name(name): name for name in reversed(columns)}
     spelled |= {name: name for name in columns if name in spelled}
     for part, name in named.items():
@@ -94,22 +102,24 @@ def find_layout(
 
     prompt, completions = _FINDERS[kind](find, bool(named))
     if None in completions or not (prompt or completions):
-        raise _no_layout(kind, columns, source)
+        raise _no_layout_error(kind, columns, source)
 
     def find_all(names: Iterable[str]) -> tuple[str, ...]:
         return tuple(x for name in names if (x := find("", [name])) and x not in completions)
 
     is_instruction = same_name(prompt, "instruction") and not (kind == "prompts" and named)
     additions = find_all(_ADDITIONS) if is_instruction else ()
-    # Among prompts, a context may be what a reward or a tool hides from the model, and a history
-    # would change the form of the replies that a reward gets.
-    joins = prompt is not None and kind != "prompts"
+    # RL prompts are not extended: a context may be meant for the reward or a tool only, and a
+    # history would turn the completions that a reward gets into messages.
+    extends_prompt = prompt is not None and kind != "prompts"
     layout = Layout(
         prompt=prompt,
         completions=tuple(map(str, completions)),
         additions=additions,
-        contexts=tuple(x for x in find_all(_CONTEXTS) if x not in additions) if joins else (),
-        history=find("history", _HISTORY) if joins else None,
+        contexts=tuple(x for x in find_all(_CONTEXTS) if x not in additions)
+        if extends_prompt
+        else (),
+        history=find("history", _HISTORY) if extends_prompt else None,
         system=find("system", _SYSTEM),
         tools=find("tools", _TOOLS),
         options=find("options", _OPTIONS),
@@ -129,8 +139,8 @@ def is_media(column: str) -> bool:
     return bool(_MEDIA.fullmatch(normalized_name(column)))
 
 
-def _of_prompts(find: _Find, has_names: bool) -> _Parts:
-    """Where the prompt has no column of its own, it is what comes before the last reply."""
+def _prompt_columns(find: _Find, has_names: bool) -> _Parts:
+    """Without a prompt column, the prompt is what precedes a conversation's last reply."""
     prompt, chat, chosen = find("prompt", _PROMPT), find("chat", _CHAT), find("chosen", _CHOSEN)
     if prompt and (has_names or not chat or normalized_name(prompt) == "prompt"):
         return prompt, []
@@ -139,11 +149,14 @@ def _of_prompts(find: _Find, has_names: bool) -> _Parts:
     return find("text", ["text"]), []
 
 
-def _of_demonstrations(find: _Find, has_names: bool) -> _Parts:
+def _demonstration_columns(find: _Find, has_names: bool) -> _Parts:
     prompt, completion = find("prompt", _PROMPT), find("completion", _COMPLETION)
     chat, chosen = find("chat", _CHAT), find("chosen", _CHOSEN)
-    is_trl_s = (normalized_name(prompt), normalized_name(completion)) == ("prompt", "completion")
-    if has_names or is_trl_s:
+    is_trl_format = (normalized_name(prompt), normalized_name(completion)) == (
+        "prompt",
+        "completion",
+    )
+    if has_names or is_trl_format:
         return prompt, [completion or chosen]
     if chat:
         return None, [chat]
@@ -154,15 +167,19 @@ def _of_demonstrations(find: _Find, has_names: bool) -> _Parts:
     return prompt, [chosen]
 
 
-def _of_pairs(find: _Find, has_names: bool) -> _Parts:
+def _pair_columns(find: _Find, has_names: bool) -> _Parts:
     prompt = find("prompt", _PROMPT) or find("chat", _CHAT)
     return prompt, [find("chosen", _CHOSEN), find("rejected", _REJECTED)]
 
 
-_FINDERS = {"prompts": _of_prompts, "demonstrations": _of_demonstrations, "pairs": _of_pairs}
+_FINDERS = {
+    "prompts": _prompt_columns,
+    "demonstrations": _demonstration_columns,
+    "pairs": _pair_columns,
+}
 
 
-def _no_layout(kind: Kind, columns: Sequence[str], source: str) -> InputError:
+def _no_layout_error(kind: Kind, columns: Sequence[str], source: str) -> InputError:
     if kind == "prompts":
         return no_such_column(source, "prompt", columns)
     wanted, flags = '"chosen" and "rejected"', "--chosen-column and --rejected-column"

@@ -1,4 +1,4 @@
-"""Tells what a name of data stands for: a file, shards, a dataset's folder or one on the hub."""
+"""Resolves the name of a data source: a file, a glob pattern, a folder or a dataset on the Hub."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def format_of(path: Path) -> str | None:
-    """The suffix that says how to read a file, if it has one that we read."""
+    """Returns the file's format as a suffix, ignoring compression, or None if unsupported."""
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".xlsx"):
         return suffix
@@ -21,7 +21,7 @@ def format_of(path: Path) -> str | None:
 
 
 def place_and_choice(name: str) -> tuple[str, str | None]:
-    """The two parts of `FOLDER#SPLIT` or `WORKBOOK#SHEET`. A path may have a "#" of its own."""
+    """Splits `FOLDER#SPLIT` or `WORKBOOK#SHEET` in two. The path itself may contain "#"."""
     ends = [match.start() for match in re.finditer(r"#(?=[^/]*$)", name)]
     for end in (len(name), *reversed(ends)):
         place = name[:end]
@@ -36,7 +36,7 @@ def is_pattern(name: str) -> bool:
 
 
 def matches(pattern: str) -> list[Path]:
-    """Brackets in the name of a folder that is there stand for themselves."""
+    """Expands a glob pattern. Brackets in the name of an existing folder are literal."""
     path = Path(pattern)
     folder = next(parent for parent in path.parents if os.path.isdir(parent))
     names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
@@ -44,7 +44,7 @@ def matches(pattern: str) -> list[Path]:
 
 
 def dataset_named(name: str) -> tuple[str, str | None, str | None] | None:
-    """For `DATASET`, `DATASET#SPLIT` or `DATASET#CONFIG:SPLIT`: those three."""
+    """Parses `DATASET[#[CONFIG:]SPLIT]` into (dataset, config, split). None if not a dataset."""
     place, choice = place_and_choice(name)
     if not os.path.exists(place) and "/" not in name.partition("#")[2]:
         place, _, choice = name.partition("#")
@@ -56,13 +56,13 @@ def dataset_named(name: str) -> tuple[str, str | None, str | None] | None:
 
 
 def is_collection(name: str) -> bool:
-    """Whether it stands for files that it does not name one by one."""
+    """Whether the name is a pattern, a folder or a Hub dataset, and not a single file."""
     name = os.path.expanduser(name)
     return is_pattern(name) or dataset_named(name) is not None
 
 
 def portable_source(source: str | os.PathLike) -> str:
-    """As it is found from any folder: a path becomes absolute, and other names stay."""
+    """Makes a local path absolute, so that it works from any folder. Other names are kept."""
     name = os.path.expanduser(source)
     is_local = is_pattern(name) or os.path.exists(place_and_choice(name)[0])
     return os.path.abspath(name) if is_local else os.fspath(source)

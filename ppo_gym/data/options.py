@@ -1,11 +1,11 @@
-"""What decides how data is read, besides the data itself."""
+"""Options for reading data."""
 
 import io
 from dataclasses import dataclass
 
 from ppo_gym.errors import InputError, excerpt, name_and_flag
 
-# Of the rules that turn a source into rows and split them. A stored run keeps its own.
+# The version of the rules for reading and splitting data. A saved run keeps the one it began with.
 DATA_VERSION = 2
 
 

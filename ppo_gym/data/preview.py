@@ -1,4 +1,4 @@
-"""Shows token sequences as text, with what is learned marked."""
+"""Shows token sequences as text, with the tokens that are trained on marked."""
 
 from itertools import groupby
 from typing import cast
@@ -15,18 +15,20 @@ START, END = "[[", "]]"
 def sequence(
     title: str, tokenizer: PreTrainedTokenizerBase, ids: np.ndarray, learned: np.ndarray | None
 ) -> str:
+    """Formats one sequence. `learned` is its loss mask, if it has one."""
     text, start = "", 0
     for is_learned, run in groupby([False] * len(ids) if learned is None else learned):
         end = start + len(list(run))
-        # Each part is decoded behind the one before it, which keeps the space between them.
-        before, both = (
-            cast(str, tokenizer.decode(ids[max(0, start - 1) : x])) for x in (start, end)
-        )
-        part = both.removeprefix(before)
-        text, start = text + (f"{START}{part}{END}" if is_learned else part), end
+        # Decoding from the previous token on keeps the space between two parts.
+        previous = max(0, start - 1)
+        prefix = cast(str, tokenizer.decode(ids[previous:start]))
+        part = cast(str, tokenizer.decode(ids[previous:end])).removeprefix(prefix)
+        text += f"{START}{part}{END}" if is_learned else part
+        start = end
     return f"--- {title}: {len(ids):,} tokens\n{text}"
 
 
 def page(sequences: list[str], has_marks: bool) -> str:
+    """Joins formatted sequences for the terminal."""
     key = f"What the model learns is between {START} and {END}. " if has_marks else ""
     return for_terminal("\n\n".join([*sequences, f"{key}Nothing was trained."]))

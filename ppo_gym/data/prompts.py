@@ -21,6 +21,7 @@ from ppo_gym.data.columns import (
     PackedColumn,
     cells_of,
     normalized_name,
+    records_of,
     same_name,
 )
 from ppo_gym.data.options import DEFAULTS, ReadOptions
@@ -35,10 +36,11 @@ _CELLS_AT_ONCE = 1024
 
 
 class Prompts:
-    """From a list, a dict of columns, a `datasets.Dataset`, a data frame or a file.
+    """A prompt dataset, from a list, a dict of columns, a `datasets.Dataset`, a data frame or a
+    file.
 
-    Indexed by any number: `prompts[seed]` is row `shuffled[seed % n]`, as its prompt and a dict
-    of the other columns. The `column` "prompt" stands for that of any known layout.
+    Any index is valid: `prompts[seed]` is row `shuffled[seed % n]`, as its prompt and a dict of the
+    other columns. With `column="prompt"`, the prompt column is detected.
     """
 
     def __init__(
@@ -48,7 +50,8 @@ class Prompts:
         may_lack_prompt: bool = False,
         options: ReadOptions = DEFAULTS,
     ) -> None:
-        self.name, self.version = source_name(source, "prompts"), options.version
+        self.name = source_name(source, "prompts")
+        self.version = options.version
         named = {} if column == "prompt" else {"prompt": column}
         self._has_prompts = True
         try:
@@ -56,16 +59,15 @@ class Prompts:
         except MissingColumnError as error:
             if named or not may_lack_prompt or not any(error.found):
                 raise
-            named, self._has_prompts = (
-                {"prompt": str(next(filter(None, error.found))).strip()},
-                False,
-            )
+            self._has_prompts = False
+            first_column = str(next(filter(None, error.found))).strip()
+            named = {"prompt": first_column}  # only to find the header
             self._columns, self._layout = read_table(source, "prompts", named, self.name, options)
-        self._prompts = self._take_prompts()
+        self._prompts = self._extract_prompts()
         self._layout = replace(self._layout, prompt="prompt", completions=(), additions=())
-        self._check_other_parts()
+        self._check_optional_columns()
         self._order = held_out.fixed_shuffle(len(self._prompts))
-        self._digest: list[str] = []  # of the rows, once it is known; subsets share the list
+        self._digest: list[str] = []  # caches `rows_fingerprint`; subsets share the list
 
     def __len__(self) -> int:
         return len(self._order)
@@ -75,7 +77,7 @@ class Prompts:
         return row.prompt, columns
 
     def row(self, number: int, as_chat: bool = False) -> tuple[Row, dict[str, object]]:
-        """The prompt with its system prompt and tools, and the columns for a reward."""
+        """Returns the prompt with its system prompt and tools, and the columns for the reward."""
         index = int(self._order[number % len(self)])
         columns = {name: values[index] for name, values in self._columns.items()}
         cells = columns | {"prompt": self._prompts[index] if self._has_prompts else ""}
@@ -83,7 +85,8 @@ class Prompts:
         return row_of(self._layout, cells, f"Record {index + 1} of {self.name}", as_chat), columns
 
     def check_shown(self, taken: Collection[str]) -> None:
-        """Refuses a part of a prompt that the model would not read, unless it is among `taken`."""
+        """Refuses columns that belong in the prompt but would not reach the model, except those in
+        `taken`."""
         for number, prompt in enumerate(islice(self._each_prompt(), _PROMPTS_CHECKED), 1):
             check_text_only([prompt], f"Record {number} of {self.name}")
         for column in self._layout.unshown:
@@ -104,23 +107,25 @@ class Prompts:
             hashes = held_out.hashes(map(str, cells_of(self._prompts)))
             training, held = version_1.split_prompts(self._order, count, hashes)
         else:
-            is_held = held_out.choose(self._keys(), count, self.name, "eval_prompts")[self._order]
+            mask = held_out.held_out_mask(self._keys(), count, self.name, "eval_prompts")
+            is_held = mask[self._order]
             training, held = self._order[~is_held], self._order[is_held]
         return self._subset(training), self._subset(held)
 
     def without_copies(self, held: "Prompts") -> "Prompts":
+        """Drops the prompts that are also in `held`."""
         if self.version == 1:
             return self
-        is_copy = held_out.copies(self._keys(), held._keys(), self.name, "eval_prompts")
+        is_copy = held_out.duplicate_mask(self._keys(), held._keys(), self.name, "eval_prompts")
         return self._subset(self._order[~is_copy[self._order]])
 
     def fingerprint(self) -> str:
-        """Changes if the prompts that come first do."""
+        """A hash of the number of prompts and of the first ones in shuffled order."""
         first = [self._prompts[row] for row in self._order[:_PROMPTS_FINGERPRINTED].tolist()]
         return hashlib.sha256(ascii([len(self), first]).encode()).hexdigest()[:16]
 
     def rows_fingerprint(self) -> str:
-        """Changes if any cell of the source does. Held-out prompts have that of all the rows."""
+        """A hash of every cell of the source. All subsets of one source have the same."""
         if not self._digest:
             columns = {normalized_name(name): cells for name, cells in self._columns.items()}
             digest = hashlib.sha256()
@@ -128,12 +133,12 @@ class Prompts:
                 digest.update(ascii(name).encode())
                 for start in range(0, len(cells), _CELLS_AT_ONCE):
                     part = list(cells[start : start + _CELLS_AT_ONCE])
-                    digest.update(json.dumps(part, default=_stand_in, skipkeys=True).encode())
+                    digest.update(json.dumps(part, default=_json_default, skipkeys=True).encode())
             self._digest.append(digest.hexdigest()[:16])
         return self._digest[0]
 
     def _each_prompt(self) -> Iterator[Prompt]:
-        """Of all the rows, in the source's order."""
+        """Yields the prompts of the whole source, in its original order."""
         for cell in cells_of(self._prompts):
             if isinstance(cell, Mapping) and "messages" in cell:
                 cell = cell["messages"]
@@ -155,12 +160,13 @@ class Prompts:
         subset._order = rows
         return subset
 
-    def _take_prompts(self) -> Sequence[object]:
+    def _extract_prompts(self) -> Sequence[object]:
+        """Returns the validated prompt column, or builds it from other columns."""
         layout = self._layout
         self._is_derived = bool(layout.completions)
         column = layout.prompt or layout.completions[0]
         cells = self._columns[column]
-        if not self._has_prompts:  # a dialogue makes them. Whole rows then tell what is a repeat
+        if not self._has_prompts:  # a dialogue writes them, so deduplicate by whole rows
             return PackedColumn(_as_json(self._columns.values()))
         if layout.completions or layout.additions or isinstance(cells[0], dict):
             return PackedColumn(self._derived_prompts())
@@ -174,10 +180,9 @@ class Prompts:
 
     def _derived_prompts(self) -> Iterator[object]:
         layout = replace(self._layout, system=None, tools=None, options=None)
-        records = zip(*(cells_of(self._columns[key]) for key in layout.columns), strict=True)
-        for number, cells in enumerate(records, 1):
+        for number, record in enumerate(records_of(self._columns, layout.columns), 1):
             where = f"Record {number} of {self.name}"
-            row = row_of(layout, dict(zip(layout.columns, cells, strict=True)), where)
+            row = row_of(layout, record, where)
             prompt = before_last_reply(row.completions[0]) if row.completions else row.prompt
             if row.completions and not prompt:
                 raise InputError(
@@ -185,22 +190,20 @@ class Prompts:
                 )
             yield {"messages": prompt, "tools": row.tools} if row.tools else prompt
 
-    def _check_other_parts(self) -> None:
-        """Now, and not when a row's turn comes."""
+    def _check_optional_columns(self) -> None:
+        """Validates system prompts, tools and template kwargs up front, not during training."""
         layout = replace(self._layout, prompt=None, completions=())
-        records = zip(*(cells_of(self._columns[key]) for key in layout.columns), strict=True)
-        for number, cells in enumerate(records, 1):
-            own = dict(zip(layout.columns, cells, strict=True)) | {"prompt": ""}
-            row_of(self._layout, own, f"Record {number} of {self.name}")
+        for number, record in enumerate(records_of(self._columns, layout.columns), 1):
+            row_of(self._layout, record | {"prompt": ""}, f"Record {number} of {self.name}")
 
 
 def _as_json(columns: Iterable[Sequence[object]]) -> Iterator[str]:
     rows = zip(*map(cells_of, columns), strict=True)
-    return (json.dumps(row, default=_stand_in, skipkeys=True) for row in rows)
+    return (json.dumps(row, default=_json_default, skipkeys=True) for row in rows)
 
 
-def _stand_in(cell: object) -> object:
-    """For a cell that JSON cannot hold. The text of other objects may differ between processes."""
+def _json_default(cell: object) -> object:
+    """A JSON value for a cell that is the same in every process, which a `repr` may not be."""
     if isinstance(cell, np.ndarray | np.generic):
         return cell.tolist()
     if isinstance(cell, set | frozenset):

@@ -1,4 +1,4 @@
-"""One record of any layout as a prompt and its completions, and a whole table of them."""
+"""Converts records of any layout into rows: a prompt and its completions."""
 
 import os
 import re
@@ -27,6 +27,7 @@ from ppo_gym.data.columns import (
     MissingColumnError,
     cells_of,
     check_equal_lengths,
+    records_of,
 )
 from ppo_gym.data.layouts import Kind, Layout, find_layout, key_columns
 from ppo_gym.data.options import DEFAULTS, ReadOptions
@@ -36,12 +37,13 @@ from ppo_gym.errors import InputError
 
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in Anthropic's hh-rlhf
 _SHARED_START = re.compile(r"(?s).*[.?!:\n]|.*\S\s")  # whole sentences, or else whole words
-_OTHER_PARTS = {"system": checked_text, "tools": checked_tools, "options": checked_options}
+_OPTIONAL_PART_CHECKS = {"system": checked_text, "tools": checked_tools, "options": checked_options}
 
 
 @dataclass(frozen=True)
 class Row:
-    """All of it is text, or all is messages. A demonstration has one completion; a pair has two."""
+    """One example, either all text or all messages. A demonstration has one completion, and a
+    preference pair has two."""
 
     prompt: Prompt
     completions: list[Prompt]
@@ -56,12 +58,12 @@ class Row:
         return Conversation(messages, self.tools, self.options)
 
     def texts(self) -> list[str]:
-        """All that is said in it."""
+        """The text of every message, beginning with the system prompt."""
         said = [x for part in (self.prompt, *self.completions) for x in as_messages(part, "user")]
         return [self.system or "", *(message["content"] for message in said)]
 
     def question(self) -> Prompt:
-        """What comes before the first reply that is learned. A document is its own question."""
+        """What precedes the first reply that is trained on. For a document, its whole text."""
         first = self.completions[0]
         if isinstance(first, list):
             asked = as_messages(self.prompt, "user") if self.prompt else []
@@ -76,33 +78,34 @@ class Row:
         return start[0] if start else first
 
     def plain_prompt(self) -> str:
-        """For a model without a chat template."""
+        """The system prompt and the prompt as text, for a model without a chat template."""
         return "\n\n".join(filter(None, [self.system, cast(str, self.prompt)]))
 
 
 def read_table(
     source: DataSource, kind: Kind, named: Mapping[str, str], name: str, options: ReadOptions
 ) -> tuple[Columns, Layout]:
+    """Reads a source's columns and detects their layout."""
     try:
         columns = columns_from(source, key_columns(kind, named), name, options)
     except MissingColumnError as error:
-        find_layout(list(map(str, error.found)), kind, named, name)  # which says it better
+        find_layout(list(map(str, error.found)), kind, named, name)  # raises a more specific error
         raise
     if not any(map(len, columns.values())):
         raise InputError(
             f"{name} is empty. Give at least one {'prompt' if kind == 'prompts' else 'row'}."
         )
     check_equal_lengths(list(columns.values()), name)
-    layout = _without_strays(find_layout(list(columns), kind, named, name), columns)
+    layout = _without_misnamed_columns(find_layout(list(columns), kind, named, name), columns)
     if options.version == 1:
         return columns, version_1.plain_layout(layout)
     limits.COLUMNS.check(len(columns), f"{name} has", "Keep those that training needs.")
     return columns, layout
 
 
-def _without_strays(layout: Layout, columns: Columns) -> Layout:
-    """A column such as "tools" may hold something else than its name suggests."""
-    for part, check in _OTHER_PARTS.items():
+def _without_misnamed_columns(layout: Layout, columns: Columns) -> Layout:
+    """Ignores a system, tools or kwargs column whose first value is not what its name suggests."""
+    for part, check in _OPTIONAL_PART_CHECKS.items():
         if column := getattr(layout, part):
             try:
                 check(next(filter(None, cells_of(columns[column])), None), column)
@@ -119,29 +122,15 @@ def read_rows(
     as_chat: bool = False,
     options: ReadOptions = DEFAULTS,
 ) -> list[Row]:
-    """Demonstrations or pairs. With `as_chat`, text that spells out a chat becomes messages."""
+    """Reads demonstrations or pairs. With `as_chat`, hh-rlhf transcripts become messages."""
     name = source_name(source, "the data")
     columns, layout = read_table(source, kind, named or {}, name, options)
-    records = zip(*(cells_of(columns[key]) for key in layout.columns), strict=True)
     rows = [
-        row_of(
-            layout,
-            dict(zip(layout.columns, cells, strict=True)),
-            f"Record {number} of {name}",
-            as_chat,
-        )
-        for number, cells in enumerate(records, 1)
+        row_of(layout, record, f"Record {number} of {name}", as_chat)
+        for number, record in enumerate(records_of(columns, layout.columns), 1)
     ]
     for row in rows:
-        for completion in row.completions:
-            if isinstance(completion, list) and any(
-                x.get("weight", 1) not in (0, 1) for x in completion
-            ):
-                raise InputError(f'{row.where} has a "weight" between all and nothing. Use 0 or 1.')
-            if isinstance(completion, list) and all(x["role"] != "assistant" for x in completion):
-                raise InputError(
-                    f'{row.where} has no message with the role "assistant". Add one to learn.'
-                )
+        _check_completions(row)
     if options.version > 1:
         for row in rows:
             _check_prompt(row, layout)
@@ -160,44 +149,50 @@ def split(
     if count == 0 or options.version == 1:
         is_held = held_out.fixed_shuffle(len(rows)).argsort() < count
     else:
-        is_held = held_out.choose(_keys(rows), count, name, "eval_data")
+        is_held = held_out.held_out_mask(_keys(rows), count, name, "eval_data")
     return list(compress(rows, ~is_held)), list(compress(rows, is_held))
 
 
 def without_copies(rows: list[Row], held: list[Row], name: str) -> list[Row]:
-    return list(compress(rows, ~held_out.copies(_keys(rows), _keys(held), name, "eval_data")))
+    """Drops the rows that duplicate one in `held`."""
+    is_copy = held_out.duplicate_mask(_keys(rows), _keys(held), name, "eval_data")
+    return list(compress(rows, ~is_copy))
 
 
 def row_of(layout: Layout, cells: Mapping[str, object], where: str, as_chat: bool = False) -> Row:
-    def under(key: str | None) -> tuple[object, str]:
+    """Validates one record and converts it. `where` names the record in error messages."""
+
+    def cell_and_place(key: str | None) -> tuple[object, str]:
         return cells[key] if key else None, f'{where}, under "{key}",'
 
-    tools = checked_tools(*under(layout.tools))
-    cell, place = under(layout.prompt)
+    tools = checked_tools(*cell_and_place(layout.tools))
+    cell, place = cell_and_place(layout.prompt)
     if isinstance(cell, Mapping) and "messages" in cell:  # in OpenAI's pairs
-        cell, tools = cell["messages"], checked_tools(cell.get("tools"), place) or tools
+        tools = checked_tools(cell.get("tools"), place) or tools
+        cell = cell["messages"]
     prompt: Prompt = ""
     if cell not in (None, []) or not layout.completions:
         prompt = checked_prompt(cell, place)
-    if additions := [x for key in layout.additions if (x := checked_text(*under(key)))]:
+    if additions := [x for key in layout.additions if (x := checked_text(*cell_and_place(key)))]:
         prompt = "\n\n".join(filter(None, [checked_text(prompt, place), *additions]))
     for key in reversed(layout.contexts):
-        prompt = _with_context(prompt, *under(key))
-    if history := checked_history(*under(layout.history)):
+        prompt = _with_context(prompt, *cell_and_place(key))
+    if history := checked_history(*cell_and_place(layout.history)):
         prompt = history + (as_messages(prompt, "user") if prompt else [])
-    completions = [_completion(*under(key), layout) for key in layout.completions]
+    completions = [_completion(*cell_and_place(key), layout) for key in layout.completions]
     if as_chat:
         prompt, completions = _from_transcripts(prompt, completions)
-    prompt, completions = _in_one_form(prompt, completions, where)
-    system, options = checked_text(*under(layout.system)), checked_options(*under(layout.options))
+    prompt, completions = _unify_format(prompt, completions, where)
+    system = checked_text(*cell_and_place(layout.system))
+    options = checked_options(*cell_and_place(layout.options))
     return Row(prompt, completions, where, system, tools, options)
 
 
 def before_last_reply(whole: Prompt) -> Prompt:
     """The prompt of a whole conversation, or of a transcript of one."""
     if isinstance(whole, str):
-        start, cue, _ = whole.rpartition("\n\nAssistant:")
-        return start + cue if _HH_TURN.match(whole) else ""
+        start, marker, _ = whole.rpartition("\n\nAssistant:")
+        return start + marker if _HH_TURN.match(whole) else ""
     end = len(whole)
     while end and whole[end - 1]["role"] in ("assistant", "tool"):
         end -= 1
@@ -205,7 +200,7 @@ def before_last_reply(whole: Prompt) -> Prompt:
 
 
 def _with_context(prompt: Prompt, cell: object, where: str) -> Prompt:
-    """It goes before the last question, unless the prompt has it already."""
+    """Prepends a context to the last user message, unless the prompt already contains it."""
     if isinstance(cell, list) and all(isinstance(passage, str) for passage in cell):
         cell = "\n\n".join(cell)
     context, messages = checked_text(cell, where), as_messages(prompt, "user")
@@ -218,8 +213,20 @@ def _with_context(prompt: Prompt, cell: object, where: str) -> Prompt:
     return [*messages[:last], messages[last] | {"content": text}, *messages[last + 1 :]]
 
 
+def _check_completions(row: Row) -> None:
+    for messages in row.completions:
+        if isinstance(messages, str):
+            continue
+        if any(message.get("weight", 1) not in (0, 1) for message in messages):
+            raise InputError(f'{row.where} has a "weight" between all and nothing. Use 0 or 1.')
+        if all(message["role"] != "assistant" for message in messages):
+            raise InputError(
+                f'{row.where} has no message with the role "assistant". Add one to learn.'
+            )
+
+
 def _check_prompt(row: Row, layout: Layout) -> None:
-    """A whole conversation has its own. Text needs none only where no column is for one."""
+    """Refuses an empty prompt. Whole conversations and documents need no separate one."""
     question = row.question()
     if isinstance(question, list):
         is_whole = len(row.completions) == 1 and not layout.prompt
@@ -238,7 +245,8 @@ def _keys(rows: list[Row]) -> held_out.Keys:
 
 
 def _completion(cell: object, where: str, layout: Layout) -> Prompt:
-    """Beside a prompt it may be a number. There, text that spells a chat may be meant as text."""
+    """Validates a completion. Beside a prompt column, an integer becomes text, and text that parses
+    as messages stays text unless they end with an assistant's."""
     if layout.prompt and type(cell) is int:
         return str(cell)
     completion = checked_prompt(cell, where, "That")
@@ -248,6 +256,8 @@ def _completion(cell: object, where: str, layout: Layout) -> Prompt:
 
 
 def _from_transcripts(prompt: Prompt, completions: list[Prompt]) -> tuple[Prompt, list[Prompt]]:
+    """Converts hh-rlhf's "Human: ... Assistant: ..." text into messages."""
+
     def messages(text: str) -> Messages:
         _, *parts = _HH_TURN.split(text)
         roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[::2]]
@@ -263,9 +273,10 @@ def _from_transcripts(prompt: Prompt, completions: list[Prompt]) -> tuple[Prompt
     return prompt, completions
 
 
-def _in_one_form(
+def _unify_format(
     prompt: Prompt, completions: list[Prompt], where: str
 ) -> tuple[Prompt, list[Prompt]]:
+    """Makes the prompt and completions all text or all messages, without overlap between them."""
     if len(set(map(type, completions))) > 1:
         raise InputError(f"{where} has one completion as text and one as messages. Use one form.")
     if not completions or (isinstance(prompt, str) and isinstance(completions[0], str)):
@@ -273,19 +284,20 @@ def _in_one_form(
     chats = [as_messages(completion, "assistant") for completion in completions]
     asked = as_messages(prompt, "user") if prompt else []
     if asked and chats[0][0]["role"] != "assistant":
-        asked = _not_repeated(asked, chats[0], is_text=isinstance(prompt, str))
-    if len(chats) == 2:  # what both begin with is part of the prompt
+        asked = _without_overlap(asked, chats[0], is_text=isinstance(prompt, str))
+    if len(chats) == 2:  # the common prefix of a pair belongs to the prompt
         both = zip(chats[0][:-1], chats[1][:-1], strict=False)
         shared = [first for first, _ in takewhile(lambda pair: pair[0] == pair[1], both)]
-        asked, chats = asked + shared, [messages[len(shared) :] for messages in chats]
+        asked = asked + shared
+        chats = [messages[len(shared) :] for messages in chats]
     return asked, list(chats)
 
 
-def _not_repeated(asked: Messages, chat: Messages, is_text: bool) -> Messages:
-    """The part of a prompt that a whole conversation does not begin with anyway."""
+def _without_overlap(asked: Messages, chat: Messages, is_text: bool) -> Messages:
+    """Drops the part of a prompt that the conversation `chat` already begins with."""
     said = [(message["role"], message["content"].strip()) for message in chat]
     own = [(message["role"], message["content"].strip()) for message in asked]
-    if is_text:  # it may be any of the conversation's questions, or the heart of one
+    if is_text:  # it may be any user message of the conversation, or a part of one
         return [] if any(role == "user" and own[0][1] in text for role, text in said) else asked
     overlap = max(n for n in range(len(own) + 1) if own[len(own) - n :] == said[:n])
     return asked[: len(own) - overlap]

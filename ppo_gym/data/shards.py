@@ -1,4 +1,5 @@
-"""Reads data that comes in several files: shards by a pattern, or a dataset with its splits."""
+"""Reads data that comes in several files: a glob pattern, a folder with splits, or a Hub
+dataset."""
 
 import os
 import re
@@ -22,14 +23,14 @@ from ppo_gym.data.locations import format_of, matches
 from ppo_gym.data.options import ReadOptions
 from ppo_gym.errors import InputError, brief
 
-_SAVED = ("state.json", "dataset_dict.json")  # written by `save_to_disk`
+_SAVE_TO_DISK_FILES = ("state.json", "dataset_dict.json")
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
 _HUB_SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
-_NO_DATA = re.compile(
+_NOT_DATA = re.compile(
     r"(\.|~\$).*|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json|_success|thumbs\.db|"
     r"desktop\.ini|__macosx|__pycache__",
     re.IGNORECASE,
@@ -37,6 +38,7 @@ _NO_DATA = re.compile(
 
 
 def read_pattern(pattern: str, keys: Sequence[str], options: ReadOptions) -> Columns:
+    """Reads and concatenates the files that a glob pattern matches."""
     paths = [path for path in matches(pattern) if not path.is_dir()]
     if options.version > 1:
         paths = [path for path in paths if _is_data(path.name)]
@@ -48,27 +50,31 @@ def read_pattern(pattern: str, keys: Sequence[str], options: ReadOptions) -> Col
 def read_dataset(
     place: str, config: str | None, split: str | None, keys: Sequence[str], options: ReadOptions
 ) -> Columns:
-    """A folder, or a name on the hub."""
+    """Reads one split of a local folder or of a dataset on the Hub."""
     try:
         if config or options.version == 1 or not _is_plain_folder(Path(place)):
             return _read_with_datasets(place, config, split, keys, options)
         files = _files_by_split(Path(place))
     except OSError as error:
         raise _unreadable(error) from error
-    return _read_shards(files[_chosen(place, list(files), split)], keys, place, options)
+    return _read_shards(files[_choose_split(place, list(files), split)], keys, place, options)
 
 
 def _is_plain_folder(folder: Path) -> bool:
-    """`save_to_disk` did not write it, and no dataset card lists its files."""
+    """Whether it is a folder that neither `save_to_disk` wrote nor a dataset card describes."""
     card = folder / "README.md"
     lists_files = card.is_file() and re.match(rb'(?s)---.*\bconfigs"?:', card.read_bytes())
-    return folder.is_dir() and not lists_files and not any((folder / x).exists() for x in _SAVED)
+    return folder.is_dir() and not lists_files and not _is_saved_dataset(folder)
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _SAVE_TO_DISK_FILES)
 
 
 def _read_with_datasets(
     place: str, config: str | None, split: str | None, keys: Sequence[str], options: ReadOptions
 ) -> Columns:
-    """`datasets` runs no code of a dataset."""
+    """Reads through the `datasets` library, which runs no code from the dataset."""
     try:
         import datasets
     except ImportError as error:
@@ -76,10 +82,10 @@ def _read_with_datasets(
             f"{place} is no file, and reading it as a dataset needs datasets: pip install datasets"
         ) from error
     try:
-        if any(Path(place, name).exists() for name in _SAVED):
+        if _is_saved_dataset(Path(place)):
             saved = datasets.load_from_disk(place)
             splits = saved if isinstance(saved, dict) else {"train": saved}
-            return dataset_columns(splits[_chosen(place, list(splits), split)], options)
+            return dataset_columns(splits[_choose_split(place, list(splits), split)], options)
         is_local = os.path.isdir(place)
         if is_local and "[" in os.path.abspath(place):
             raise InputError(
@@ -89,13 +95,13 @@ def _read_with_datasets(
         builder = datasets.load_dataset_builder(
             os.path.abspath(place) if is_local else place, config
         )
-        split = _chosen(place, list(builder.config.data_files), split)
+        split = _choose_split(place, list(builder.config.data_files), split)
         paths = list(map(Path, builder.config.data_files[split]))
         if not (is_local and all(map(format_of, paths))):
             return dataset_columns(datasets.load_dataset(place, config, split=split), options)
     except InputError:
         raise
-    except Exception as error:  # the hub and each format raise their own kinds
+    except Exception as error:  # the Hub and each format raise their own exception types
         raise InputError(
             f'Cannot read "{place}" as a dataset ({brief(error)}). Name a file, a folder of data '
             "files, or a dataset on huggingface.co as OWNER/NAME#SPLIT or OWNER/NAME#CONFIG:SPLIT."
@@ -104,7 +110,8 @@ def _read_with_datasets(
 
 
 def dataset_columns(dataset: Any, options: ReadOptions) -> Columns:
-    if options.version > 1 and dataset.format["type"] == "custom":  # it may add and rename columns
+    """Returns the columns of a `datasets.Dataset`, lazily where possible."""
+    if options.version > 1 and dataset.format["type"] == "custom":  # a transform may change columns
         return columns_of(dataset, "")
     plain = dataset.with_format(None)
     columns = {name: plain[name] for name in dataset.column_names}  # lazy: nothing is read
@@ -114,7 +121,8 @@ def dataset_columns(dataset: Any, options: ReadOptions) -> Columns:
     return columns
 
 
-def _chosen(place: str, splits: list[str], asked: str | None) -> str:
+def _choose_split(place: str, splits: list[str], asked: str | None) -> str:
+    """Returns the requested split. The default is the only split, or else "train"."""
     splits = list(map(str, splits))
     if asked is None and len(splits) == 1:
         return splits[0]
@@ -155,12 +163,12 @@ def _read_shards(
         rows = max(map(len, joined.values()), default=0)
         for column in joined.values():
             column.extend(repeat(None, rows - len(column)))
-    _check_alike(names_in, keys)
+    _check_key_column(names_in, keys)
     return dict(joined)
 
 
-def _check_alike(names_in: dict[Path, set[str]], keys: Sequence[str]) -> None:
-    """Files may differ in their other columns, but a note or an index among them is no data."""
+def _check_key_column(names_in: dict[Path, set[str]], keys: Sequence[str]) -> None:
+    """Refuses a file without the key column, such as a note or an index among the shards."""
     everywhere = set().union(*names_in.values())
     key = next((x for x in map(normalized_name, keys) if x in everywhere), None)
     for path, names in names_in.items():
@@ -173,15 +181,15 @@ def _check_alike(names_in: dict[Path, set[str]], keys: Sequence[str]) -> None:
 
 
 def _files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """Every file is in a split. Without names that say otherwise, that is "train"."""
-    paths = sorted(_files(folder))
+    """Groups a folder's files by the split that their names indicate. The default is "train"."""
+    paths = sorted(_data_files(folder))
     named = {path: _split_and_stem(path.relative_to(folder)) for path in paths}
     splits: dict[str, list[Path]] = {}
     for path, (split, _) in named.items():
         splits.setdefault(split, []).append(path)
     if len(splits) < 2:
         return {next(iter(splits), "") or "train": paths}
-    # A word such as "test" names a split only beside a like name with another split's word.
+    # "x_test" counts as a split only if another split has the same stem, as in "x_train".
     first = "train" if "train" in splits else next(filter(None, splits))
     stems = {stem for split, stem in named.values() if split == first}
     for path, (split, stem) in named.items():
@@ -196,11 +204,11 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
 
 
 def _is_data(name: str) -> bool:
-    """Not a note about the data, and not a file that a system or a program keeps for itself."""
-    return not _NO_DATA.fullmatch(name)
+    """False for a README, a licence, dataset metadata, and hidden or system files."""
+    return not _NOT_DATA.fullmatch(name)
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _data_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         folders[:] = filter(_is_data, folders)
         yield from (Path(parent, name) for name in filter(_is_data, names))
@@ -211,7 +219,7 @@ def _raise(error: OSError) -> NoReturn:
 
 
 def _split_and_stem(path: Path) -> tuple[str, tuple[str, ...]]:
-    """The split that a path names, or "", and the other words of the name that holds it."""
+    """Returns the split that a path names (or ""), and the other words in that name."""
     if shard := _HUB_SHARD.fullmatch(path.as_posix()):
         return shard[1], ()
     for name in reversed(path.parts):  # training_data/test.jsonl is a test split

@@ -1,4 +1,4 @@
-"""Takes the columns from whatever a user passes as data."""
+"""Reads any data source that a user can pass into columns."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,14 +37,14 @@ class _DataFrame(Protocol):
 
 
 def source_name(source: DataSource, otherwise: str) -> str:
-    """What a message calls it: a file goes by its path."""
+    """The source's name in error messages: its path, or else `otherwise`."""
     return str(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
 def columns_from(
     source: DataSource, keys: Sequence[str], name: str, options: ReadOptions
 ) -> Columns:
-    """The columns by name. Bare items go under the first of `keys`; messages call it `name`."""
+    """Reads a source's columns. Bare items go under the first of `keys`; errors use `name`."""
     if isinstance(source, str | os.PathLike):
         return _read_named(os.path.expanduser(source), keys, options)
     if isinstance(source, _Dataset) and source.column_names is not None:
@@ -73,7 +73,7 @@ def _read_named(name: str, keys: Sequence[str], options: ReadOptions) -> Columns
 
 
 def _without_array(cell: object) -> object:
-    """Where Parquet had a list, such as one of messages or of calls, a data frame has an array."""
+    """Converts NumPy arrays to lists. pandas reads Parquet lists, such as messages, as arrays."""
     if isinstance(cell, dict):
         return {key: _without_array(item) for key, item in cell.items()}
     if isinstance(cell, np.ndarray):

@@ -1,4 +1,4 @@
-"""Reads a sheet of an .xlsx workbook as it is shown, or refuses the cell that it cannot."""
+"""Reads a sheet of an .xlsx workbook as it is displayed, and refuses cells where it cannot."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from zipfile import ZipFile
 from ppo_gym import limits
 from ppo_gym.errors import InputError
 
-_PLACE = re.compile(r"([A-Z]+)(\d+)")
+_CELL_REFERENCE = re.compile(r"([A-Z]+)(\d+)")
 _BUILT_IN_FORMATS = {
     **{"0": "General", "49": "@", "1": "0", "2": "0.00", "3": "#,##0", "4": "#,##0.00"},
     **{"9": "0%", "10": "0.00%", "21": "h:mm:ss", "46": "[h]:mm:ss"},
@@ -22,7 +22,7 @@ _DECIMAL_FORMAT = re.compile(r"(?:#(,)##)?(0+)(?:\.(0+))?(%?)")
 
 
 def sheet_rows(path: Path, sheet: str | None) -> Iterator[Sequence[object]]:
-    """Of the named sheet, or of the only one that is not empty."""
+    """Reads the named sheet, or the only one that is not empty."""
     try:
         from python_calamine import CalamineWorkbook
     except ImportError as error:
@@ -51,7 +51,7 @@ def sheet_rows(path: Path, sheet: str | None) -> Iterator[Sequence[object]]:
         for (y, x), text in formatted.items():
             rows[y][x] = text
         for (top, left), (bottom, _) in table.merged_cell_ranges or ():
-            for row in rows[top + 1 : bottom + 1]:  # a merged cell stands beside each of its rows
+            for row in rows[top + 1 : bottom + 1]:  # repeat a merged cell in each of its rows
                 row[left : left + 1] = rows[top][left : left + 1]
     return (list(map(_as_text, row)) for row in rows)
 
@@ -68,8 +68,11 @@ def _as_text(cell: object) -> str:
 
 
 def _formatted_cells(archive: ZipFile, part: str, path: Path) -> dict[tuple[int, int], str]:
-    """The numbers that have a format, by row and column. calamine knows no formats, gives an error
-    or a formula without a value as an empty cell, and takes memory for all cells up to the last."""
+    """Validates a sheet's XML, and returns its formatted numbers as text, by (row, column).
+
+    calamine ignores number formats, reads errors and formulas without a value as empty cells, and
+    allocates every cell up to the last one.
+    """
     formats = _number_formats(archive)
     # XlsxWriter, which pandas uses, sets this and gives every formula the value 0.
     is_stale = re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
@@ -85,28 +88,29 @@ def _formatted_cells(archive: ZipFile, part: str, path: Path) -> dict[tuple[int,
                 f"{where} has a formula without a saved value. Open the file in a spreadsheet "
                 "program and save it, or write the value itself."
             )
-        if place := _place(cell):
-            height, width = max(height, place[0] + 1), max(width, place[1] + 1)
+        if position := _position(cell):
+            height, width = max(height, position[0] + 1), max(width, position[1] + 1)
         code = formats.get(cell.get("s", "0"), "general")
         if kind == "n" and value and not _PLAIN_FORMAT.fullmatch(code):
-            if not (place and (digits := _DECIMAL_FORMAT.fullmatch(code))):
+            if not (position and (digits := _DECIMAL_FORMAT.fullmatch(code))):
                 raise InputError(
                     f"{where} has a number format that cannot be read as it is shown. Save the "
                     "sheet as CSV, or format such cells as General or as yyyy-mm-dd."
                 )
-            formatted[place] = _in_format(value, *digits.groups(""))
+            formatted[position] = _format_number(value, *digits.groups(""))
     limits.SHEET.check(height * width, f"The sheet of {path} spans", "Clear its farthest cells.")
     return formatted
 
 
-def _place(cell: ElementTree.Element) -> tuple[int, int] | None:
-    if not (place := _PLACE.fullmatch(cell.get("r", ""))):
+def _position(cell: ElementTree.Element) -> tuple[int, int] | None:
+    """Converts a cell reference such as "B3" to a zero-based (row, column)."""
+    if not (position := _CELL_REFERENCE.fullmatch(cell.get("r", ""))):
         return None
-    column = sum(26**i * (ord(x) - ord("@")) for i, x in enumerate(reversed(place[1])))
-    return int(place[2]) - 1, column - 1
+    column = sum(26**i * (ord(x) - ord("@")) for i, x in enumerate(reversed(position[1])))
+    return int(position[2]) - 1, column - 1
 
 
-def _in_format(value: str, comma: str, zeros: str, decimals: str, percent: str) -> str:
+def _format_number(value: str, comma: str, zeros: str, decimals: str, percent: str) -> str:
     number = Decimal(_as_text(float(value))) * (100 if percent else 1)
     with localcontext(rounding=ROUND_HALF_UP):
         whole, point, rest = f"{abs(number):{comma}.{len(decimals)}f}".partition(".")
@@ -114,7 +118,7 @@ def _in_format(value: str, comma: str, zeros: str, decimals: str, percent: str) 
 
 
 def _cells(archive: ZipFile, part: str) -> Iterator[ElementTree.Element]:
-    """Those that hold something."""
+    """Yields the non-empty cells."""
     with archive.open(part) as file:
         for _, element in ElementTree.iterparse(file):
             if element.tag.endswith("}row"):
@@ -134,7 +138,7 @@ def _sheet_parts(archive: ZipFile) -> dict[str, str]:
 
 
 def _number_formats(archive: ZipFile) -> dict[str, str]:
-    """By the number of a cell's style."""
+    """Maps each cell style's index to its number format."""
     if "xl/styles.xml" not in archive.namelist():
         return {}
     styles = ElementTree.fromstring(archive.read("xl/styles.xml"))

@@ -18,11 +18,11 @@ _ENCODINGS = [
 ]
 # Text in Latin letters is mostly ASCII, so chardet's confidence is low even where it is right.
 _LATIN = ("Windows-1250", "Windows-1252", "Windows-1254")
-_LEAST_CONFIDENCE = 0.04
+_MIN_CONFIDENCE = 0.04
 
 
 class TextFile:
-    """Read line by line, so that a large one is never in memory as text. May raise `OSError`."""
+    """A text file that is decoded line by line, to save memory. May raise `OSError`."""
 
     def __init__(
         self,
@@ -31,12 +31,12 @@ class TextFile:
         open_bytes: Callable[[], BinaryIO] | None = None,
         options: ReadOptions = DEFAULTS,
     ) -> None:
-        """`suffix` and `open_bytes` are for text that is packed inside the file at `path`."""
+        """`suffix` and `open_bytes` are for text inside a compressed file or a workbook."""
         self.path, self.suffix = path, suffix or path.suffix.lower()
         self._open_bytes = open_bytes or (lambda: path.open("rb"))
         self._options = options
         self._is_guess = False
-        self._encoding = options.encoding or self._detect()
+        self._encoding = options.encoding or self._detect_encoding()
 
     def __iter__(self) -> Iterator[str]:
         """Every line, with `\\n` for its end."""
@@ -44,11 +44,11 @@ class TextFile:
             with io.TextIOWrapper(self._open_bytes(), self._encoding) as file:
                 for line in file:
                     if "\0" in line:
-                        raise self._not_text()
-                    # Each of several joined files had a byte-order mark, and DOS marks the end.
+                        raise self._decoding_error()
+                    # Concatenated files each have a byte-order mark, and DOS files end in ^Z.
                     yield line.removeprefix("\ufeff").removesuffix("\x1a")
         except UnicodeError as error:
-            raise self._not_text() from error
+            raise self._decoding_error() from error
         if self._is_guess:
             self._is_guess = False
             message = (
@@ -61,7 +61,7 @@ class TextFile:
         return "".join(self)
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, with their numbers and without their ends."""
+        """Yields (line number, line) for each non-blank line, without its line end."""
         for number, line in enumerate(self, 1):
             line = line.removesuffix("\n")
             if len(line) > limits.LINE.most:
@@ -70,23 +70,23 @@ class TextFile:
             if line and not line.isspace():
                 yield number, line
 
-    def _detect(self) -> str:
-        import chardet  # here, so that a command that reads no file does not wait for it
+    def _detect_encoding(self) -> str:
+        import chardet  # imported late, to keep commands that read no file fast
 
         with self._open_bytes() as file:
             data = file.read()
         whole_file = max(1, len(data))  # chardet refuses a limit of 0
-        among = version_1.ENCODINGS if self._options.version == 1 else _ENCODINGS
-        found = chardet.detect(data, max_bytes=whole_file, include_encodings=among)
+        candidates = version_1.ENCODINGS if self._options.version == 1 else _ENCODINGS
+        found = chardet.detect(data, max_bytes=whole_file, include_encodings=candidates)
         encoding = found["encoding"]
-        if encoding is None or (encoding not in _LATIN and found["confidence"] < _LEAST_CONFIDENCE):
-            raise self._not_text()
+        if encoding is None or (encoding not in _LATIN and found["confidence"] < _MIN_CONFIDENCE):
+            raise self._decoding_error()
         self._is_guess = not (data.isascii() or encoding.lower().startswith("utf"))
         if self._is_guess and self._options.version > 1 and _is_damaged_utf8(data):
-            raise self._not_text()
+            raise self._decoding_error()
         return encoding
 
-    def _not_text(self) -> InputError:
+    def _decoding_error(self) -> InputError:
         if named := self._options.encoding:
             return InputError(
                 f"{self.path} cannot be read as text in {named}. Name its own encoding with "
@@ -99,7 +99,7 @@ class TextFile:
 
 
 def _is_damaged_utf8(data: bytes) -> bool:
-    """As a code page, all its good letters would be wrong for the sake of a few bad bytes."""
+    """Whether it is UTF-8 with a few bad bytes. A code page would garble all its valid letters."""
     text = data.decode(errors="replace")
     bad = text.count("\ufffd")
     return len(text) - len(text.encode("ascii", "ignore")) - bad > 4 * bad

@@ -1,4 +1,4 @@
-"""Refuses data whose meaning is in a column that training would leave out."""
+"""Refuses data whose meaning depends on a column that training would ignore."""
 
 import math
 import re
@@ -13,18 +13,20 @@ from ppo_gym.data.layouts import Layout, is_media
 from ppo_gym.errors import InputError, InputWarning, excerpt
 
 _ROWS_SAMPLED = 1000
-_VERDICTS = ("label", "kto_tag", "correct", "is_correct", "weight")
-_BAD = re.compile(r"false|0(\.0)?|-1(\.0)?|no|bad|wrong|incorrect|negative|rejected|undesirable")
+_LABEL_COLUMNS = ("label", "kto_tag", "correct", "is_correct", "weight")
+_NEGATIVE_LABEL = re.compile(
+    r"false|0(\.0)?|-1(\.0)?|no|bad|wrong|incorrect|negative|rejected|undesirable"
+)
 
-Texts = list[str]  # all that is said in one row: its system prompt first, and its last reply last
+Texts = list[str]  # a row's message texts, from the system prompt to the last reply
 
 
 def check_shown(
     column: str, cells: Sequence[object], rows: Iterable[Texts], name: str, way_out: str
 ) -> None:
-    """Every text in the column must be in its row's prompt or conversation anyway."""
+    """Refuses a column that the model is not shown, unless its text is in the row's messages."""
     for number, (cell, texts) in enumerate(zip(cells_of(cells), rows, strict=True), 1):
-        if all(any(part in text for text in texts) for part in _parts(cell)):
+        if all(any(part in text for text in texts) for part in _texts_in(cell)):
             continue
         remedy = "Only text can be trained on." if is_media(column) else "Put it into the prompt."
         raise InputError(
@@ -34,14 +36,14 @@ def check_shown(
 
 
 def check_text_only(parts: Iterable[Prompt], where: str) -> None:
-    """Ollama's messages have their images beside their content."""
+    """Refuses messages with media keys, such as Ollama's "images"."""
     messages = (message for part in parts if isinstance(part, list) for message in part)
     if key := next((key for x in messages for key in x if is_media(key) and x[key]), None):
         raise InputError(f'{where} has a message with "{key}". Only text can be trained on.')
 
 
 def check_unused_columns(columns: Columns, layout: Layout, rows: list[Texts], name: str) -> None:
-    """Of demonstrations or pairs."""
+    """Refuses or warns of the columns of demonstrations or pairs that the layout leaves out."""
     lettered = [key for key in columns if normalized_name(key) in ("a", "b", "c", "d")]
     options = [key for key in lettered if key not in layout.columns and len(lettered) > 1]
     for column in (*layout.unshown, *options):
@@ -50,8 +52,8 @@ def check_unused_columns(columns: Columns, layout: Layout, rows: list[Texts], na
         check_shown(column, columns[column], prompts, name, way_out)
     unused = [key for key in columns if key not in (*layout.columns, *layout.unshown, *options)]
     for column in unused:
-        if len(layout.completions) == 1 and normalized_name(column) in _VERDICTS:
-            _check_all_good(column, columns[column], layout, name)
+        if len(layout.completions) == 1 and normalized_name(column) in _LABEL_COLUMNS:
+            _check_no_negative_labels(column, columns[column], layout, name)
     with_text = [key for key in unused if _has_text(key, columns[key])]
     if with_text and len(layout.completions) == 2 and not layout.prompt and _lack_prompts(rows):
         raise InputError(
@@ -63,11 +65,16 @@ def check_unused_columns(columns: Columns, layout: Layout, rows: list[Texts], na
         warnings.warn(message, InputWarning, stacklevel=1)
 
 
-def _check_all_good(column: str, cells: Sequence[object], layout: Layout, name: str) -> None:
+def _check_no_negative_labels(
+    column: str, cells: Sequence[object], layout: Layout, name: str
+) -> None:
+    """Refuses rows that a label marks as bad, because SFT would imitate them too."""
     is_document = not layout.prompt and normalized_name(layout.completions[0]) == "text"
     for number, cell in enumerate(cells_of(cells), 1):
         word = normalized_name(cell)
-        if word == "false" or (_BAD.fullmatch(word) and not is_document):  # there it is a class
+        if word == "false" or (
+            _NEGATIVE_LABEL.fullmatch(word) and not is_document
+        ):  # there, 0 is a class
             raise InputError(
                 f'Record {number} of {name} has {excerpt(cell)} under "{column}", and sft learns '
                 "every row. Remove the bad rows or, if that is no verdict, rename the column."
@@ -80,13 +87,13 @@ def _lack_prompts(rows: list[Texts]) -> bool:
     return sum(not is_shared for is_shared in starts) > len(rows) / 2
 
 
-def _parts(cell: object) -> Iterator[str]:
+def _texts_in(cell: object) -> Iterator[str]:
     if isinstance(cell, Mapping):
         cell = [part for key, part in cell.items() if key not in ("role", "from")]
     if isinstance(cell, list | tuple):
         for part in cell:
-            yield from _parts(part)
-    elif not (cell is None or (isinstance(cell, float) and math.isnan(cell))):  # a data frame's
+            yield from _texts_in(part)
+    elif not (cell is None or (isinstance(cell, float) and math.isnan(cell))):  # pandas' empty cell
         text = str(cell).strip()
         yield "" if text in ("[]", "{}") else text  # as a table spells an empty list
 

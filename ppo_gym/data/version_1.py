@@ -1,4 +1,4 @@
-"""How data was read and split for runs of data version 1, which resume with the rows they had."""
+"""The reading and splitting rules of data version 1, so that old runs resume with the same rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", 
 
 
 def sheet_rows(path: Path) -> list[Sequence[object]]:
-    """Of the first sheet that is not empty, with the cells as openpyxl gives them."""
+    """Reads the first non-empty sheet, with the cell values that openpyxl gives."""
     try:
         import openpyxl
     except ImportError as error:
@@ -25,7 +25,7 @@ def sheet_rows(path: Path) -> list[Sequence[object]]:
 
 
 def plain_layout(layout: Layout) -> Layout:
-    """Only an instruction's input, or else its context, was joined to a prompt."""
+    """Restricts a layout to version 1, which appended only an instruction's input or context."""
     additions = [x for x in layout.additions if normalized_name(x) in ("input", "context")]
     return replace(layout, additions=tuple(additions[:1]), contexts=(), history=None, unshown=())
 
@@ -33,7 +33,7 @@ def plain_layout(layout: Layout) -> Layout:
 def split_prompts(
     order: np.ndarray, count: int, hashes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first `count` prompts were held out, and then their exact repeats."""
+    """Holds out the first `count` prompts and their exact duplicates. Returns (train, eval)."""
     held, rest = order[:count], order[count:]
     is_repeat = np.isin(hashes[rest], hashes[held])
     return rest[~is_repeat], np.concatenate([held, rest[is_repeat]])
