@@ -136,7 +136,7 @@ def test_any_reply_is_survived_and_followed_by_what_the_template_renders(name):
         assert len(ran) <= min(text.count("note"), text.count("milk"))
         if episode is not None:
             shown = model.tokenizer.decode(episode.tokens)
-            rendered = model.chat.template.render(episode.shown, cue=True)
+            rendered = model.chat.template.render(episode.shown, add_generation_prompt=True)
             assert shown.replace("< |", "<|") == rendered.replace(
                 "< |", "<|"
             )  # Muse's way to keep markup as text

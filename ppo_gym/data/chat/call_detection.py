@@ -1,4 +1,4 @@
-"""Chooses the parser for a template's tool calls: the one that reads back what it renders."""
+"""Detects a chat template's tool-call format: renders sample calls, and finds a parser for them."""
 
 import copy
 import re
@@ -14,7 +14,7 @@ from ppo_gym.data.chat.messages import Conversation, Message
 from ppo_gym.data.chat.reasoning import reasoning_fields
 from ppo_gym.data.chat.replies import ReplyReader
 from ppo_gym.data.chat.template import QUESTION, TemplateError
-from ppo_gym.data.chat.tokens import SEAM, TAG, any_of
+from ppo_gym.data.chat.tokens import ESCAPE, TAG, any_of
 from ppo_gym.data.chat.tool_calls import (
     FAMILIES,
     CallFormat,
@@ -40,11 +40,12 @@ _NO_CALLS = ("Yes, take_note(text='a') would do.", '{"name": "Lisbon", "rivers":
 class _Example(NamedTuple):
     text: str
     end: str  # the token that ends it
-    functions: list[Message]  # that it calls
+    functions: list[Message]  # the calls that a parser must find
 
 
 def reader_with_calls(chat: Chat, response_template: Mapping[str, Any] | None) -> ReplyReader:
-    """`response_template` is a user's, and then no other is tried."""
+    """Returns the chat's reader with tool-call parsers. If the user gives a `response_template`, no
+    other format is tried."""
     plain = _example(chat, [{"text": "milk", "count": 2}])
     if _TOOL["name"] not in plain.text:
         raise InputError(
@@ -53,7 +54,7 @@ def reader_with_calls(chat: Chat, response_template: Mapping[str, Any] | None) -
         )
     written = f"{chat.template.name} writes a tool call as {plain.text!r}"
     if response_template is not None:
-        if not _reads(reader := _users_reader(chat.reader, response_template), plain):
+        if not _round_trips(reader := _custom_reader(chat.reader, response_template), plain):
             raise InputError(
                 f"{written}, which the response template does not read back. Correct its field "
                 '"tool_calls", or leave it out to have the known formats tried.'
@@ -61,13 +62,13 @@ def reader_with_calls(chat: Chat, response_template: Mapping[str, Any] | None) -
         return reader
 
     harder = list(_harder_examples(chat, plain))
-    best, fewest = None, len(harder) + 1
+    best, fewest_misread = None, len(harder) + 1
     for parsers in _candidates(chat, plain.text):
-        if _reads(reader := replace(chat.reader, parsers=parsers), plain):
-            misread = sum(not _reads(reader, example) for example in harder)
-            if misread < fewest:
-                best, fewest = reader, misread
-        if fewest == 0:
+        if _round_trips(reader := replace(chat.reader, parsers=parsers), plain):
+            misread = sum(not _round_trips(reader, example) for example in harder)
+            if misread < fewest_misread:
+                best, fewest_misread = reader, misread
+        if fewest_misread == 0:
             break
     if best is None:
         raise InputError(
@@ -78,7 +79,7 @@ def reader_with_calls(chat: Chat, response_template: Mapping[str, Any] | None) -
     return best
 
 
-def _users_reader(reader: ReplyReader, given: Mapping[str, Any]) -> ReplyReader:
+def _custom_reader(reader: ReplyReader, given: Mapping[str, Any]) -> ReplyReader:
     try:
         unanchored = {key: x for key, x in given.items() if key != "start_anchor_pattern"}
         load_response_template(unanchored | {"start_anchor": "\0"})
@@ -98,7 +99,7 @@ def _users_reader(reader: ReplyReader, given: Mapping[str, Any]) -> ReplyReader:
 
 
 def _harder_examples(chat: Chat, plain: _Example) -> Iterator[_Example]:
-    """They decide among parsers that all read the plain one."""
+    """Edge cases that rank the parsers which all read the plain example."""
     tags = "".join(TAG.findall(plain.text)[-2:])
     replies: list[tuple[list[dict[str, object]], str]] = [
         ([{"text": "12", "is_due": True, "items": ["a", "b"]}], ""),
@@ -110,30 +111,32 @@ def _harder_examples(chat: Chat, plain: _Example) -> Iterator[_Example]:
     for calls, content in replies:
         with suppress(TemplateError):
             example = _example(chat, calls, content)
-            if example.text.count(_TOOL["name"]) >= len(calls):  # some show only the first
+            if example.text.count(_TOOL["name"]) >= len(
+                calls
+            ):  # some templates render only one call
                 yield example
     yield from (_Example(text, chat.end, []) for text in _NO_CALLS)
 
 
 def _example(chat: Chat, calls: Sequence[Mapping[str, object]], content: str = "") -> _Example:
-    """As a model would write it: sampling stops at the first end token."""
+    """Renders a reply with `calls` as a model would sample it: up to the first end token."""
     functions = [{"name": _TOOL["name"], "arguments": arguments} for arguments in calls]
     tool_calls = [{"type": "function", "function": function} for function in functions]
     message = {"role": "assistant", "content": content, "tool_calls": tool_calls}
     context, text = chat.reply_text(Conversation([QUESTION, message], _TOOLS))
     end = any_of(filter(None, [chat.end, chat.call_end])).search(text)
     text = chat.reader.reasoning.begun_by(context, text) + text[: end.start() if end else None]
-    return _Example(text.replace(SEAM, ""), end[0] if end else "", functions)
+    return _Example(text.replace(ESCAPE, ""), end[0] if end else "", functions)
 
 
-def _reads(reader: ReplyReader, example: _Example) -> bool:
+def _round_trips(reader: ReplyReader, example: _Example) -> bool:
     reply = reader(example.text, example.end, _TOOLS)
     return not reply.is_malformed and [x["function"] for x in reply.calls] == example.functions
 
 
 def _candidates(chat: Chat, example: str) -> Iterator[Sequence[CallParser]]:
-    """Ours go first, so that a run does not depend on what else is installed, and because they also
-    read the forms that a model writes and its template does not."""
+    """Yields the parsers to try. The built-in ones come first, so that a run does not depend on
+    what else is installed. They also read variants that models write and templates do not."""
     for family in FAMILIES.values():
         yield list(map(FormatParser, family))
     if between_tags := _json_between_tags(chat, example):
@@ -148,6 +151,7 @@ def _candidates(chat: Chat, example: str) -> Iterator[Sequence[CallParser]]:
 
 
 def _json_between_tags(chat: Chat, example: str) -> CallFormat | None:
+    """Derives a format from an example whose call is JSON after a tag, or between two."""
     if not (found := re.search(r"(\[\s*)?\{.*\}(\s*\])?", example, re.DOTALL)):
         return None
     before, after = example[: found.start()].rstrip(), example[found.end() :].lstrip()

@@ -1,4 +1,4 @@
-"""A chat as sequences to learn from: each reply in the context that inference would give it."""
+"""Tokenizes a chat for SFT and DPO, with each reply in the context that it has at inference."""
 
 from collections import Counter
 from itertools import pairwise
@@ -7,15 +7,16 @@ import numpy as np
 
 from ppo_gym.data.chat.encoder import BEGUN, Chat
 from ppo_gym.data.chat.messages import REASONING_KEYS, Conversation, Message, Messages, with_reply
-from ppo_gym.data.chat.tokens import SEAM, TAG, Tokens
+from ppo_gym.data.chat.tokens import ESCAPE, TAG, Tokens
 
-Pieces = list[str]  # of one sequence: context and reply in turns
+Pieces = list[str]  # one sequence as text: [context, reply, context, reply, ...]
 
-_MANY_REPLIES = 8
+_WINDOWS_ABOVE_REPLIES = 8
 
 
 def learned_turns(conversation: Conversation, first: int) -> list[int]:
-    """The replies from the message `first` on. One that opens a chat has no context to follow."""
+    """The indices of the assistant messages to train on, from `first` on. It skips those of weight
+    0, and one that opens the chat and so has no context."""
     messages = conversation.messages
     replies = [i for i in range(max(1, first), len(messages)) if messages[i]["role"] == "assistant"]
     return [i for i in replies if messages[i].get("weight") != 0]
@@ -24,33 +25,38 @@ def learned_turns(conversation: Conversation, first: int) -> list[int]:
 def sequences(
     chat: Chat, conversation: Conversation, turns: list[int]
 ) -> tuple[list[Tokens], bool]:
-    """One sequence if the template only appends, and else one for each reply that it rewrites.
-    Also tells whether the template has left out a part of a reply."""
-    several = None
-    if len(turns) > _MANY_REPLIES:
-        several = _by_windows(chat, conversation, turns)
-    several = several or _pieces(chat, conversation, turns)
-    replies = [reply for pieces in several for reply in pieces[1::2]]
-    is_whole = all(map(_has_all_of, (conversation.messages[turn] for turn in turns), replies))
-    return [_tokens(chat, pieces) for pieces in several], not is_whole
+    """Returns the training sequences, and whether the template dropped part of a reply.
+
+    A template that only appends gives one sequence. A new one starts wherever the template rewrites
+    earlier turns.
+    """
+    rendered = None
+    if len(turns) > _WINDOWS_ABOVE_REPLIES:
+        rendered = _pieces_by_windows(chat, conversation, turns)
+    rendered = rendered or _pieces(chat, conversation, turns)
+    replies = [reply for pieces in rendered for reply in pieces[1::2]]
+    is_whole = all(
+        map(_is_fully_rendered, (conversation.messages[turn] for turn in turns), replies)
+    )
+    return [_tokens(chat, pieces) for pieces in rendered], not is_whole
 
 
 def _pieces(chat: Chat, conversation: Conversation, turns: list[int]) -> list[Pieces]:
-    several: list[Pieces] = []
+    rendered: list[Pieces] = []
     so_far = ""
     for turn in turns:
-        messages = _joined(conversation.messages[: turn + 1])
+        messages = _merge_prefill(conversation.messages[: turn + 1])
         context, reply = chat.reply_text(conversation.with_messages(messages))
-        if several and context.startswith(so_far):
-            several[-1] += [context.removeprefix(so_far), reply]
+        if rendered and context.startswith(so_far):
+            rendered[-1] += [context.removeprefix(so_far), reply]
         else:
-            several.append([context, reply])
+            rendered.append([context, reply])
         so_far = context + reply
-    return several
+    return rendered
 
 
-def _joined(messages: Messages) -> Messages:
-    """Once it is in the past, a reply that was begun in the prompt is one message."""
+def _merge_prefill(messages: Messages) -> Messages:
+    """Merges an earlier prefill and its continuation into one message."""
     for i, message in enumerate(messages[:-2]):
         if message.get(BEGUN):
             whole = with_reply([message], messages[i + 1] | {BEGUN: False})
@@ -58,9 +64,11 @@ def _joined(messages: Messages) -> Messages:
     return messages
 
 
-def _by_windows(chat: Chat, conversation: Conversation, turns: list[int]) -> list[Pieces] | None:
-    """Rendering the whole chat for each reply takes quadratic time. This renders each with the one
-    before it, and gives None unless that adds up to what the whole chat renders as."""
+def _pieces_by_windows(
+    chat: Chat, conversation: Conversation, turns: list[int]
+) -> list[Pieces] | None:
+    """Like `_pieces`, in linear time: renders each reply with only the previous one as context.
+    Returns None if the result differs from rendering the whole chat."""
     messages = conversation.messages
     first_question = next((i for i, x in enumerate(messages) if x["role"] == "user"), 0)
     [pieces] = _pieces(chat, conversation, turns[:1])
@@ -78,9 +86,10 @@ def _by_windows(chat: Chat, conversation: Conversation, turns: list[int]) -> lis
     return [pieces] if "".join(pieces) == "".join(last) else None
 
 
-def _has_all_of(message: Message, reply: str) -> bool:
+def _is_fully_rendered(message: Message, reply: str) -> bool:
+    """Whether the rendered `reply` has the message's content, reasoning and tool calls."""
     texts = [message["content"], *(str(message.get(key, "")) for key in REASONING_KEYS)]
-    reply = reply.replace(SEAM, "")
+    reply = reply.replace(ESCAPE, "")
     names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
     if any(reply.count(name) < count for name, count in names.items()):
         return False

@@ -1,4 +1,4 @@
-"""What a prompt is: text, or chat messages. Those of other libraries become transformers' own."""
+"""Prompt and message types. Validates messages, and converts other libraries' to transformers'."""
 
 import ast
 import json
@@ -26,13 +26,13 @@ _ROLES = {
 REASONING_KEYS = ("thinking", "reasoning_content", "reasoning")
 _CALLS = ("tool_calls", "function_call")
 _BEGINS_WITH_KEY = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human)["']""")
+_KNOWN_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human)["']""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """All that a chat template is given."""
+    """The inputs of a chat template: messages, tools and template kwargs."""
 
     messages: Messages
     tools: Tools | None = None
@@ -50,14 +50,14 @@ def as_messages(prompt: Prompt, role: str) -> Messages:
 
 
 def with_system(messages: Messages, system: str | None) -> Messages:
-    """A chat that has a system prompt of its own keeps that."""
+    """Prepends a system prompt, unless the chat has one."""
     if system is None or (messages and messages[0]["role"] in ("system", "developer")):
         return list(messages)
     return [{"role": "system", "content": system}, *messages]
 
 
 def with_reply(messages: Messages, reply: Message) -> Messages:
-    """If the assistant had begun its reply in the prompt, the two are one message."""
+    """Appends a reply. After a prefill, the two are merged into one message."""
     *earlier, last = messages
     if last["role"] == "assistant":
         return [*earlier, last | reply | {"content": last["content"] + reply["content"]}]
@@ -65,12 +65,12 @@ def with_reply(messages: Messages, reply: Message) -> Messages:
 
 
 def reasoning_of(message: Message) -> object:
-    """Under whichever key it stands, or None."""
+    """The message's reasoning under any of the known keys, or None."""
     return next((message[key] for key in REASONING_KEYS if message.get(key)), None)
 
 
 def as_text(message: Message) -> str:
-    """All of it, for a person or for a model without a template."""
+    """A message with its reasoning and calls as text, for display or a model without a template."""
     thought = f"<think>{reasoning}</think>" if (reasoning := reasoning_of(message)) else ""
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     lines = [f"{call['name']}({to_json(call['arguments'])})" for call in calls]
@@ -82,7 +82,7 @@ def to_json(value: object) -> str:
 
 
 def checked_prompt(value: object, where: str, noun: str = "A prompt") -> Prompt:
-    """`value` as text or as messages, or else an error that begins with `where`."""
+    """Validates `value` as text or messages. An error message begins with `where`."""
     if isinstance(value, str):
         limits.LINE.check(len(value), f"{where} has", "Shorten it.")
         if not (chat := _chat_in_text(value, where)):
@@ -97,14 +97,14 @@ def checked_prompt(value: object, where: str, noun: str = "A prompt") -> Prompt:
         )
     # Parquet gives every message the keys of all others, and every call their arguments too.
     is_padded = any(message.get("tool_calls", ()) is None for message in value)
-    messages = [_message(message, where, is_padded) for message in value]
+    messages = [_normalized_message(message, where, is_padded) for message in value]
     limits.LINE.check(sum(len(x["content"]) for x in messages), f"{where} has", "Shorten it.")
     return messages
 
 
 def checked_text(value: object, where: str) -> str | None:
-    """None for an empty cell."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # a data frame's
+    """Validates a text cell. Returns None for an empty one."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas' empty cell
         return None
     if not isinstance(value, str):
         raise InputError(f"{where} has {excerpt(value)}. Make it text, or rename the column.")
@@ -121,7 +121,7 @@ def checked_history(value: object, where: str) -> Messages:
 
 
 def checked_tools(value: object, where: str) -> Tools | None:
-    """JSON schemas, with or without OpenAI's wrapper, and perhaps saved as text."""
+    """Validates tool schemas, with or without OpenAI's wrapper, as objects or as JSON text."""
     value = _parsed_cell(value, where)
     if not value:
         return None
@@ -140,7 +140,7 @@ def checked_tools(value: object, where: str) -> Tools | None:
 
 
 def checked_options(value: object, where: str) -> dict[str, object]:
-    """Keywords for a chat template."""
+    """Validates a cell of chat template kwargs."""
     value = _parsed_cell(value, where)
     if not isinstance(value, dict | None):
         raise InputError(f"{where} has {excerpt(value)}. Give it an object of keys and values.")
@@ -148,14 +148,16 @@ def checked_options(value: object, where: str) -> dict[str, object]:
 
 
 def _chat_in_text(text: str, where: str) -> list[object] | None:
-    """A table's cell can hold a chat only as text. Other text that begins like JSON stays text."""
+    """Parses messages that a table's cell holds as text. Returns None for any other text."""
     if not _BEGINS_WITH_KEY.match(text):
         return None
     try:
         value = _parsed(text, where)
     except InputError:
-        goes_on = re.search(r"\]\s*[^\s\]]", text[text.rfind("}") :])  # as a question about it
-        if goes_on or not _SPEAKER.search(text):
+        has_trailing_text = re.search(
+            r"\]\s*[^\s\]]", text[text.rfind("}") :]
+        )  # a question about it
+        if has_trailing_text or not _KNOWN_ROLE.search(text):
             return None
         raise
     return value if isinstance(value, list) and all(map(_is_message, value)) else None
@@ -168,7 +170,7 @@ def _is_message(value: object) -> bool:
     return has_body and isinstance(value.get("role") or value.get("from"), str)
 
 
-def _message(given: Mapping[str, Any], where: str, is_padded: bool) -> Message:
+def _normalized_message(given: Mapping[str, Any], where: str, is_padded: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from")
     content = message.pop("content" if "content" in message else "value", "")
@@ -176,28 +178,28 @@ def _message(given: Mapping[str, Any], where: str, is_padded: bool) -> Message:
     if role == "function_call":  # ShareGPT's
         content, calls = "", content
     role = _ROLES.get(role.strip().lower(), role)
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+    if role == "tool" and not isinstance(content, str) and not _is_content_parts(content):
         content = to_json(content)
     message = {"role": role, "content": _content(content, where), **message}
-    if calls := _calls(calls, where):
+    if calls := _normalized_calls(calls, where):
         message["tool_calls"] = _without_none(calls) if is_padded else calls
     return message
 
 
-def _is_parts(content: object) -> bool:
+def _is_content_parts(content: object) -> bool:
     return isinstance(content, list) and all(isinstance(x, dict) and "type" in x for x in content)
 
 
 def _content(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
-    if _is_parts(content) and all(isinstance(part.get("text"), str) for part in content):
+    if _is_content_parts(content) and all(isinstance(part.get("text"), str) for part in content):
         return "".join(part["text"] for part in content)
     raise InputError(f'{where} has the "content" {excerpt(content)}. Only text can be trained on.')
 
 
-def _calls(calls: object, where: str) -> list[Message]:
-    """Each with its arguments as a dict. OpenAI has them as text."""
+def _normalized_calls(calls: object, where: str) -> list[Message]:
+    """Normalizes tool calls to have their arguments as a dict. OpenAI's are JSON strings."""
     calls = _parsed_cell(calls, where)
     checked = []
     for call in calls if isinstance(calls, list) else filter(None, [calls]):
@@ -224,7 +226,7 @@ def _parsed_cell(value: object, where: str) -> object:
 
 
 def _parsed(text: str, where: str) -> Any:
-    """JSON or, as pandas writes a cell, Python. It writes an array without commas."""
+    """Parses JSON, or the Python literal that pandas writes, whose arrays lack commas."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

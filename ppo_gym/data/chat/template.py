@@ -1,4 +1,4 @@
-"""Renders a chat template so that nothing is lost. What a template can do is found by trying it."""
+"""Renders a chat template without losing any message. Its capabilities are found by probing it."""
 
 import itertools
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from typing import Any, cast
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.data.chat.messages import Conversation, Message, Messages, Tools, to_json
-from ppo_gym.data.chat.tokens import SEAM
+from ppo_gym.data.chat.tokens import ESCAPE
 from ppo_gym.errors import InputError, brief
 
-# Marks that stand for text, to see where a template puts it.
+# Placeholders and probe messages, rendered to see where a template puts each part.
 ASKED, REPLIED, MARK = "xASKEDx", "xREPLIEDx", "xMARKx"
 _NAME = "xNAMEx"
 QUESTION: Message = {"role": "user", "content": ASKED}
@@ -36,11 +36,11 @@ _HOW_TO_CALL = f'To call one, write {_CALL_START}{{"name": ..., "arguments": {{.
 
 
 class TemplateError(InputError):
-    """The template cannot show a conversation. Whoever knows its place in the data adds that."""
+    """The template cannot render a conversation. The caller adds which row of data it was."""
 
 
 @dataclass(frozen=True)
-class _CallForm:
+class _CallRequirements:
     """What a template demands of tool calls, beyond what transformers documents."""
 
     id_format: str | None
@@ -52,40 +52,49 @@ class Template:
         self._tokenizer, self._options = tokenizer, options
         self.name = f'The chat template of "{tokenizer.name_or_path or "the tokenizer"}"'
         self.source = str(tokenizer.chat_template)
-        self._roles = {"user": True, "assistant": True}  # whether each is shown
-        for self._wants_tools, self._wants_parts in itertools.product((False, True), repeat=2):
+        self._roles = {"user": True, "assistant": True}  # whether the template renders each role
+        # Some templates fail without a list of tools, or need the content as a list of parts.
+        for needs_tools, needs_parts in itertools.product((False, True), repeat=2):
+            self._needs_tool_list, self._needs_content_parts = needs_tools, needs_parts
             if self._shows_a_chat():
                 return
-        self._wants_tools = self._wants_parts = False
-        self._apply(Conversation([QUESTION, REPLY, QUESTION]))  # it may say why
+        self._needs_tool_list = self._needs_content_parts = False
+        self._apply(
+            Conversation([QUESTION, REPLY, QUESTION])
+        )  # raises the template's own error, if any
         raise TemplateError(
             f"{self.name} does not show what a user and an assistant say. Give the tokenizer "
             "another template, or pass --no-chat-template."
         )
 
-    def render(self, chat: Conversation, *, cue: bool = False, prefill: bool = False) -> str:
-        """With `cue`, it ends where a reply begins. With `prefill`, the last message goes on."""
+    def render(
+        self, chat: Conversation, *, add_generation_prompt: bool = False, prefill: bool = False
+    ) -> str:
+        """Renders a chat as text. With `prefill`, the last message is left open to be continued."""
         roles = {message["role"] for message in chat.messages}
         if chat.tools or "tool" in roles or any("tool_calls" in x for x in chat.messages):
             chat = self._with_tools(chat)
         for role in sorted(roles - {"tool"}):
             chat = self._with_role(chat, role)
-        return self._apply(chat, add_generation_prompt=cue, continue_final_message=prefill)
+        return self._apply(
+            chat, add_generation_prompt=add_generation_prompt, continue_final_message=prefill
+        )
 
-    def try_render(self, chat: Conversation, *, cue: bool = False) -> str:
-        """Empty if it refuses the chat."""
+    def try_render(self, chat: Conversation, *, add_generation_prompt: bool = False) -> str:
+        """Like `render`, but returns "" if the template refuses the chat."""
         try:
-            return self.render(chat, cue=cue)
+            return self.render(chat, add_generation_prompt=add_generation_prompt)
         except TemplateError:
             return ""
 
     @property
     def has_calls(self) -> bool:
-        """Whether it has a format of its own for tool calls."""
-        return self._call_form is not None
+        """Whether the template has its own format for tool calls."""
+        return self._call_requirements is not None
 
     def _with_role(self, chat: Conversation, role: str) -> Conversation:
-        """Many templates skip a role that they do not know, and say nothing."""
+        """Checks that the template renders `role`, since many silently skip unknown roles.
+        "developer" falls back to "system"."""
         if role not in self._roles:
             first = next(i for i, message in enumerate(chat.messages) if message["role"] == role)
             messages = [QUESTION, {"role": role, "content": MARK}]
@@ -118,10 +127,10 @@ class Template:
         return self._shows(chat, MARK) and self._shows(chat, "xFIRSTx")
 
     def _with_tools(self, chat: Conversation) -> Conversation:
-        """Each of tools, calls and results is in the template's own format, or else plain."""
+        """Adapts tools, calls and results to the template. Each falls back to plain text."""
         if not self.has_calls and "tool_calls" in self.source:
-            self._check_drops_calls()
-        messages = self._with_calls(chat.messages, self._call_form)
+            self._check_renders_calls()
+        messages = self._with_calls(chat.messages, self._call_requirements)
         if not self._shows_results:
             messages = with_results_as_text(messages)
         if not chat.tools or self._shows_tools:
@@ -131,9 +140,12 @@ class Template:
         messages = _with_tools_as_text(messages, chat.tools, role, not self.has_calls)
         return replace(chat, messages=messages, tools=None)
 
-    def _check_drops_calls(self) -> None:
-        """One that fails on a call has a format of its own, and the model would not know ours."""
-        messages = self._with_calls([QUESTION, CALL, RESULT], _CallForm(_ID_FORMATS[1], False))
+    def _check_renders_calls(self) -> None:
+        """Refuses a template that raises on a tool call. It has a format of its own, so the model
+        would not know the plain-text fallback."""
+        messages = self._with_calls(
+            [QUESTION, CALL, RESULT], _CallRequirements(_ID_FORMATS[1], False)
+        )
         try:
             self._apply(Conversation(messages, [TOOL]))
         except TemplateError as error:
@@ -147,15 +159,17 @@ class Template:
         return self._shows(Conversation([QUESTION], [TOOL]), "xTOOLx")
 
     @cached_property
-    def _call_form(self) -> _CallForm | None:
-        forms = [_CallForm(ids, as_text) for as_text in (False, True) for ids in _ID_FORMATS]
-        shown = [form for form in forms if self._shows_call(form, [])]
-        # Some want more of a call once it is in the past.
-        answered = (form for form in shown if self._shows_call(form, [RESULT, REPLY]))
+    def _call_requirements(self) -> _CallRequirements | None:
+        candidates = [
+            _CallRequirements(ids, as_text) for as_text in (False, True) for ids in _ID_FORMATS
+        ]
+        shown = [needs for needs in candidates if self._shows_call(needs, [])]
+        # Some templates need more fields once a call has a result.
+        answered = (needs for needs in shown if self._shows_call(needs, [RESULT, REPLY]))
         return next(answered, shown[0] if shown else None)
 
-    def _shows_call(self, form: _CallForm, later: Messages) -> bool:
-        messages = self._with_calls([QUESTION, CALL, *later], form)
+    def _shows_call(self, needs: _CallRequirements, later: Messages) -> bool:
+        messages = self._with_calls([QUESTION, CALL, *later], needs)
         try:
             text = self._apply(Conversation(messages, [TOOL])).partition(ASKED)[2]
         except TemplateError:
@@ -164,21 +178,22 @@ class Template:
 
     @cached_property
     def _shows_results(self) -> bool:
-        messages = self._with_calls([QUESTION, CALL, RESULT], self._call_form)
+        messages = self._with_calls([QUESTION, CALL, RESULT], self._call_requirements)
         return self._shows(Conversation(messages, [TOOL]), MARK)
 
-    def _with_calls(self, messages: Messages, form: _CallForm | None) -> Messages:
-        if form is None:
+    def _with_calls(self, messages: Messages, needs: _CallRequirements | None) -> Messages:
+        """Adds the ids and names that the template needs, or writes calls as plain text."""
+        if needs is None:
             return [_with_calls_as_text(message) for message in messages]
         numbers, changed = itertools.count(1), []
         unanswered: list[Message] = []
         for message in messages:
             if "tool_calls" in message:
-                unanswered = [_in_form(x, form, next(numbers)) for x in message["tool_calls"]]
+                unanswered = [_adapt_call(x, needs, next(numbers)) for x in message["tool_calls"]]
                 message = message | {"tool_calls": list(unanswered)}
             elif message["role"] == "tool" and unanswered:
                 call = unanswered.pop(0)
-                if form.id_format:
+                if needs.id_format:
                     message = {"tool_call_id": call["id"]} | message
                 if "tool_call_id" not in message:
                     message = {"name": call["function"]["name"]} | message
@@ -197,9 +212,9 @@ class Template:
 
     def _apply(self, chat: Conversation, **flags: bool) -> str:
         messages = chat.messages
-        if self._wants_parts:
+        if self._needs_content_parts:
             messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
-        tools = chat.tools or ([] if self._wants_tools else None)
+        tools = chat.tools or ([] if self._needs_tool_list else None)
         keywords: dict[str, Any] = {**self._options, **chat.options, **flags, "tools": tools}
         try:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False, **keywords)
@@ -208,14 +223,14 @@ class Template:
                 f"{self.name} refuses the conversation ({brief(error)}). Change its roles, or "
                 "leave out the system prompt."
             ) from error
-        return cast(str, text).replace(ascii(SEAM)[1:-1], SEAM)  # as JSON may have written it
+        return cast(str, text).replace(ascii(ESCAPE)[1:-1], ESCAPE)  # undo JSON's \u escape
 
 
-def _in_form(call: Message, form: _CallForm, number: int) -> Message:
-    if form.id_format:
-        own = form.id_format.format(number=number, index=number - 1, name=call["function"]["name"])
-        call = call | {"id": own if "{name}" in form.id_format else call.get("id", own)}
-    if form.arguments_as_text:
+def _adapt_call(call: Message, needs: _CallRequirements, number: int) -> Message:
+    if needs.id_format:
+        own = needs.id_format.format(number=number, index=number - 1, name=call["function"]["name"])
+        call = call | {"id": own if "{name}" in needs.id_format else call.get("id", own)}
+    if needs.arguments_as_text:
         function = call["function"]
         call = call | {"function": function | {"arguments": to_json(function["arguments"])}}
     return call
@@ -224,7 +239,7 @@ def _in_form(call: Message, form: _CallForm, number: int) -> Message:
 def _with_tools_as_text(
     messages: Messages, tools: Tools, role: str, explain_calls: bool
 ) -> Messages:
-    """They follow the system prompt or, if `role` is "user", go before the first message."""
+    """Lists the tools after the system prompt or, if `role` is "user", in the first message."""
     lines = ["You have these tools:", *(to_json(tool["function"]) for tool in tools)]
     text = "\n".join([*lines, _HOW_TO_CALL] if explain_calls else lines)
     first, *others = messages
@@ -243,7 +258,7 @@ def _with_calls_as_text(message: Message) -> Message:
 
 
 def with_results_as_text(messages: Messages) -> Messages:
-    """Results in a row become one message of the user, because many templates insist on turns."""
+    """Joins consecutive tool results into one user message, as many templates need alternation."""
     joined: Messages = []
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] != "tool":

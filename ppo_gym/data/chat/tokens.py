@@ -1,4 +1,4 @@
-"""Between text and token ids, where text continues other text or must stay text."""
+"""Tokenizes text that continues other text, and escapes special tokens."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.escapes import for_utf8
 
-SEAM = "\ufdd0"
-"""A noncharacter of Unicode. No token reaches across it, and it is not encoded itself."""
+ESCAPE = "\ufdd0"
+"""Escapes a special token when put inside it. `TokenCoder` splits text at this Unicode noncharacter
+and encodes the pieces separately, so the special token is encoded as ordinary text."""
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
 
 
@@ -22,6 +23,8 @@ class Tokens:
 
 
 class TokenCoder:
+    """Wraps a tokenizer to encode and decode continuations, and to honour `ESCAPE`."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
@@ -31,16 +34,16 @@ class TokenCoder:
         self._added_pattern = any_of(self.added)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        first, *others = text.split(SEAM)
+        first, *others = text.split(ESCAPE)
         ids = self._encode(first, add_special_tokens)
         for piece in others:
             ids += self.encode_after(ids, piece)
         return ids
 
     def encode_after(self, before: Sequence[int], text: str) -> list[int]:
-        """The ids that go on from `before` with `text`."""
+        """Encodes `text` as a continuation of the ids `before`."""
         ids = list(before[-1:])
-        for piece in filter(None, text.split(SEAM)):
+        for piece in filter(None, text.split(ESCAPE)):
             ids += self._continuation(ids[-1:], piece)
         return ids[len(before[-1:]) :]
 
@@ -48,16 +51,17 @@ class TokenCoder:
         return cast(str, self.tokenizer.decode(list(ids), skip_special_tokens=not keep_special))
 
     def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """Decoded alone, SentencePiece ids would lose the space that joins them to `before`."""
+        """Decodes `ids` as a continuation. Alone, SentencePiece would drop their leading space."""
         start, joined = self.decode(before[-1:]), self.decode([*before[-1:], *ids])
         return joined[len(start) :] if joined.startswith(start) else self.decode(ids)
 
     def added_in(self, text: str) -> list[str]:
+        """The tokenizer's added tokens that occur in `text`, in order."""
         return self._added_pattern.findall(text)
 
     def _continuation(self, last: list[int], text: str) -> list[int]:
-        """SentencePiece puts a space before any text that it is given alone. So the text is encoded
-        behind something, whose ids are then taken off."""
+        """Encodes `text` after an anchor and drops the anchor's ids, because SentencePiece adds a
+        leading space to text that it encodes alone."""
         plain = self._encode(text)
         if not last:
             return plain
@@ -77,18 +81,18 @@ class TokenCoder:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
-class Disarmer:
-    """Puts a seam inside each of some tokens, so that they are encoded as the text they spell."""
+class SpecialTokenEscaper:
+    """Inserts `ESCAPE` into each of the given tokens, so that they are encoded as plain text."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         tokens = [token for token in tokens if len(token) > 1]
-        first = any_of({token[0] for token in tokens}).pattern  # spares most places the long list
+        first = any_of({token[0] for token in tokens}).pattern  # a fast first-character test
         self._pattern = re.compile(f"(?=(?:{first}))(?=(?:{any_of(tokens).pattern})).", re.DOTALL)
 
     def __call__(self, value: Any) -> Any:
-        """Of text, or of all the text in lists and dicts."""
+        """Escapes a string, or all strings in nested lists and dicts."""
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{SEAM}", value)
+            return self._pattern.sub(rf"\g<0>{ESCAPE}", value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -97,29 +101,30 @@ class Disarmer:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A regex that matches any of the literal texts, preferring the longest."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def after_prefix(text: str, prefix: str) -> str | None:
-    """The rest of `text` if it begins with `prefix`, wherever either has its seams."""
-    prefix = prefix.replace(SEAM, "")
-    if not text.replace(SEAM, "").startswith(prefix):
+    """Returns `text` without `prefix`, ignoring escapes in both. None if it is not a prefix."""
+    prefix = prefix.replace(ESCAPE, "")
+    if not text.replace(ESCAPE, "").startswith(prefix):
         return None
     end = len(prefix)
-    while missing := len(prefix) - end + text.count(SEAM, 0, end):
+    while missing := len(prefix) - end + text.count(ESCAPE, 0, end):
         end += missing
     return text[end:]
 
 
 def common_start(first: str, second: str) -> str:
-    """In whole tags and words."""
+    """The common prefix of two texts, in whole tags and words."""
     ours, theirs = (re.findall(rf"(?s){TAG.pattern}|\w+|.", text) for text in (first, second))
     return "".join(ours[: common_length(ours, theirs)])
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the prefix that both have."""
+    """The length of the common prefix."""
     for i, (a, b) in enumerate(zip(first, second, strict=False)):
         if a != b:
             return i

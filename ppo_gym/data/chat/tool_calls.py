@@ -1,4 +1,7 @@
-"""Reads one tool call out of text: by one of our formats, or by a response template."""
+"""Tool-call formats and their parsers. `call_detection.py` picks one for a chat template.
+
+JSON between two tags needs no entry in `FAMILIES`: its tags are taken from the template.
+"""
 
 import ast
 import json
@@ -20,10 +23,10 @@ class CallFormat:
     """Regular expressions for the parts of a call, in their order."""
 
     begins: str
-    """Wherever this stands outside the reasoning, the model has begun a call."""
+    """Marks the start of a call, anywhere outside the reasoning."""
     head: str = ""
-    """What comes before the arguments. Its group `name` is the tool's. Without that group, the
-    arguments are whole calls with their names."""
+    """What precedes the arguments. The group `name` captures the tool's name. Without that group,
+    `arguments` parses whole calls, names included."""
     arguments: str = "json"
     """"json", "python", "gemma", or one argument with the groups `key` and `value`."""
     ends: str = ""
@@ -33,13 +36,13 @@ _NAME = r"(?P<name>[^\s<>\[\]{}()\"]+?)"
 _KEY = r"(?P<key>[^<>\"\n]+)"
 
 
-def _value(closer: str, next_one: str, end: str) -> str:
-    """A closing tag inside a value is text, unless the next argument or the call's end follows. A
-    value that runs into the next argument lacks its closing tag."""
+def _value_pattern(closer: str, next_one: str, end: str) -> str:
+    """The regex for an argument's value. A closing tag ends it only if the next argument or the
+    call's end follows. A value that runs into the next argument does not match."""
     return rf"(?P<value>(?:(?!{next_one}).)*?){closer}(?=\s*(?:{next_one}|{end}))"
 
 
-_BAR = "\uff5c"  # DeepSeek's, which is not ASCII's
+_BAR = "\uff5c"  # DeepSeek's full-width vertical bar
 _DEEPSEEK = f"<{_BAR}tool\u2581{{}}{_BAR}>".format
 _DSML = f"{_BAR}DSML{_BAR} ?"
 _HARMONY = r"(?:<\|end\|>)?(?:<\|start\|>assistant)?"
@@ -53,7 +56,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             begins=r"<(?:\w+:)?tool_call>",
             head=rf"\s*<function={_NAME}>",
             arguments=rf"<parameter={_KEY}>\n?"
-            + _value(r"\n?</parameter>", "<parameter=", "</function>"),
+            + _value_pattern(r"\n?</parameter>", "<parameter=", "</function>"),
             ends=r"</function>\s*</(?:\w+:)?tool_call>",
         ),
     ),
@@ -61,7 +64,8 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
         CallFormat(
             begins=r"<(?:\w+:)?tool_call>",
             head=rf"\s*<function={_NAME}>",
-            arguments=f"<parameter={_KEY}>" + _value("</parameter>", "<parameter=", "</function>"),
+            arguments=f"<parameter={_KEY}>"
+            + _value_pattern("</parameter>", "<parameter=", "</function>"),
             ends=r"</function>\s*</(?:\w+:)?tool_call>",
         ),
     ),
@@ -71,7 +75,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             head=rf"\s*{_NAME}(?:<tool_sep:\w+>)?(?=\s*<)",
             arguments=rf"(?:<tool_sep:\w+>\s*)?<arg_key(?::\w+)?>{_KEY}</arg_key(?::\w+)?>\s*"
             + r"<arg_value(?::\w+)?>"
-            + _value(r"</arg_value(?::\w+)?>", "<arg_key", "</tool_call"),
+            + _value_pattern(r"</arg_value(?::\w+)?>", "<arg_key", "</tool_call"),
             ends=r"</tool_call(?::\w+)?>(?:\s*</tool_calls:\w+>)?",
         ),
     ),
@@ -89,7 +93,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             head=rf'\s*<{_DSML}invoke name="{_NAME}">',
             arguments=rf'<{_DSML}parameter name="{_KEY}" '
             + 'string="(?:(?P<text>true)|(?P<json>false))">'
-            + _value(f"</{_DSML}parameter>", f"<{_DSML}parameter", f"</{_DSML}"),
+            + _value_pattern(f"</{_DSML}parameter>", f"<{_DSML}parameter", f"</{_DSML}"),
             ends=rf"</{_DSML}invoke>(?:\s*</{_DSML}\w*calls>)?",
         ),
     ),
@@ -107,7 +111,9 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             head=rf'tool="{_NAME}"[^<]*<\|sep\|>',
             arguments=rf'<\|open\|>argument key="{_KEY}" type="(?:(?P<text>string)|(?P<json>\w+))"'
             + r"<\|sep\|>"
-            + _value(r"<\|close\|>argument<\|sep\|>", r"<\|open\|>argument", r"<\|close\|>call"),
+            + _value_pattern(
+                r"<\|close\|>argument<\|sep\|>", r"<\|open\|>argument", r"<\|close\|>call"
+            ),
             ends=r"<\|close\|>call<\|sep\|>(?:<\|close\|>(?:tools|message)<\|sep\|>)*",
         ),
     ),
@@ -159,7 +165,9 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             r"<\w+:(?:tool_call|function_calls)>|(?=<(?:\w+:)?invoke name=)",
             head=rf'\s*<(?:\w+:)?invoke name="{_NAME}">',
             arguments=rf'<(?:\w+:)?parameter name="{_KEY}">'
-            + _value(r"</(?:\w+:)?parameter>", r"<(?:\w+:)?parameter ", r"</(?:\w+:)?invoke>"),
+            + _value_pattern(
+                r"</(?:\w+:)?parameter>", r"<(?:\w+:)?parameter ", r"</(?:\w+:)?invoke>"
+            ),
             ends=r"</(?:\w+:)?invoke>(?:\s*</\w+:(?:tool_call|function_calls)>)?",
         ),
     ),
@@ -168,7 +176,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
             begins='<function name="',
             head=f'{_NAME}">',
             arguments=rf'<param name="{_KEY}">(?:<!\[CDATA\[)?'
-            + _value(r"(?:\]\]>)?</param>", "<param ", "</function>"),
+            + _value_pattern(r"(?:\]\]>)?</param>", "<param ", "</function>"),
             ends="</function>",
         ),
     ),
@@ -189,7 +197,7 @@ FAMILIES: dict[str, tuple[CallFormat, ...]] = {
 }
 
 
-# Models write line feeds into strings as they are, and servers take that.
+# Models write raw line feeds in JSON strings, and inference servers accept them.
 _JSON = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _BETWEEN_OBJECTS = re.compile(r"\s*[;,]?\s*(?=\{)")
@@ -206,27 +214,34 @@ class CallParser(Protocol):
     begins: regex.Pattern[str]
 
     def read(self, begun: regex.Match[str], tools: Tools, end: str) -> tuple[list[Message], int]:
-        """The calls that begin at a match of `begins`, and where they end. It raises if they are
-        malformed or cut off. `end` is the token that ends the text, or "" if it was cut."""
+        """Parses the calls at a match of `begins`, and returns them with their end position. Raises
+        if they are malformed or truncated. `end` is the reply's end token, or "" if the reply was
+        truncated."""
 
 
 class FormatParser:
+    """Parses the calls of one `CallFormat`."""
+
     def __init__(self, form: CallFormat) -> None:
-        self.begins, self._head, self._argument = (
-            regex.compile(x, regex.DOTALL) for x in (form.begins, form.head, form.arguments)
-        )
-        self._ends, self._kind = regex.compile(rf"\s*(?:{form.ends})"), form.arguments
+        self.begins = regex.compile(form.begins, regex.DOTALL)
+        self._head = regex.compile(form.head, regex.DOTALL)
+        self._argument = regex.compile(form.arguments, regex.DOTALL)
+        self._ends = regex.compile(rf"\s*(?:{form.ends})")
+        self._kind = form.arguments
 
     def read(self, begun: regex.Match[str], tools: Tools, end: str) -> tuple[list[Message], int]:
         text = begun.string
         head = _required(self._head.match(text, begun.end()))
-        named, position = head.groupdict(), _required(_SPACE.match(text, head.end())).end()
+        named = head.groupdict()
+        position = _required(_SPACE.match(text, head.end())).end()
         if self._kind == "python":
             calls, position = _python_calls(text, position)
         elif "name" not in named:
             calls, position = _json_calls(text, position)
         else:
-            arguments, position = self._arguments(text, position, _types(tools, named["name"]))
+            arguments, position = self._arguments(
+                text, position, _argument_types(tools, named["name"])
+            )
             calls = [_call(named["name"], arguments, named.get("id"))]
         if closed := self._ends.match(text, position):
             return calls, closed.end()
@@ -243,20 +258,23 @@ class FormatParser:
             return _JSON.decode(quoted), found.end()
         arguments = {}
         while found := self._argument.match(text, position):
-            key, value, said = found["key"].strip(), found["value"], found.groupdict()
-            is_text = said.get("text") or "string" in types.get(key, "string")
-            arguments[key] = _literal(value) if said.get("json") or not is_text else value
+            groups = found.groupdict()
+            key, value = groups["key"].strip(), groups["value"]
+            is_text = groups.get("text") or "string" in types.get(key, "string")
+            arguments[key] = _literal(value) if groups.get("json") or not is_text else value
             position = _required(_SPACE.match(text, found.end())).end()
         return arguments, position
 
 
 class ResponseTemplateParser:
-    """transformers reads the call. It would also read half of one, so we find where it ends."""
+    """Parses calls with a transformers response template. transformers would accept a truncated
+    call, so this finds the call's end first."""
 
     def __init__(self, template: Mapping[str, Any]) -> None:
         field = dict(template["fields"]["tool_calls"])
         self.begins, self._ends = anchor(field, "open"), anchor(field, "close")
-        field.pop("close", None), field.pop("close_pattern", None)
+        field.pop("close", None)
+        field.pop("close_pattern", None)
         self._template = {"start_anchor": "\0", "fields": {"tool_calls": field}}
 
     def read(self, begun: regex.Match[str], tools: Tools, end: str) -> tuple[list[Message], int]:
@@ -272,14 +290,14 @@ class ResponseTemplateParser:
 
 
 def anchor(field: Mapping[str, Any], side: str) -> regex.Pattern[str]:
-    """The "open" or the "close" of a response template's field."""
+    """The regex for the "open" or "close" side of a response template's field."""
     texts = field.get(side, [])
     literal = "|".join(map(regex.escape, [texts] if isinstance(texts, str) else texts))
     return regex.compile(field.get(f"{side}_pattern") or literal or r"\Z", regex.DOTALL)
 
 
 def _json_calls(text: str, position: int) -> tuple[list[Message], int]:
-    """A list of calls, or one after another."""
+    """Parses a JSON list of calls, or several JSON objects in a row."""
     value, position = _JSON.raw_decode(text, position)
     values = [value]
     while more := _BETWEEN_OBJECTS.match(text, position):
@@ -289,7 +307,7 @@ def _json_calls(text: str, position: int) -> tuple[list[Message], int]:
 
 
 def _calls_in(value: Any) -> Iterator[Message]:
-    """Under the names that various models give their parts."""
+    """Yields the calls in parsed JSON, accepting the key names of various models."""
     match value:
         case list():
             for item in value:
@@ -305,7 +323,7 @@ def _calls_in(value: Any) -> Iterator[Message]:
 
 
 def _python_calls(text: str, position: int) -> tuple[list[Message], int]:
-    """As in `[f(x=1), g()]`, or one a line. They are parsed, and never run."""
+    """Parses `[f(x=1), g()]`, or one call per line. Nothing is executed."""
     calls = []
     while found := _BRACKETS.match(text, position):
         parsed = ast.parse(_with_escaped_line_ends(found[0].strip()), mode="eval").body
@@ -319,13 +337,13 @@ def _python_calls(text: str, position: int) -> tuple[list[Message], int]:
 
 
 def _with_escaped_line_ends(source: str) -> str:
-    """Some templates write them into a string as they are, which Python does not take."""
+    """Escapes raw line ends in string literals, which some templates write and Python rejects."""
     strings = r"""(?s)'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
     return re.sub(strings, lambda x: x[0].replace("\n", r"\n").replace("\r", r"\r"), source)
 
 
 def _constant(node: ast.expr) -> object:
-    """A literal of Python, in which JSON's true, false and null may stand."""
+    """Evaluates a Python literal that may also contain JSON's true, false and null."""
 
     class Names(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.Constant:
@@ -335,7 +353,7 @@ def _constant(node: ast.expr) -> object:
 
 
 def _literal(text: str) -> object:
-    """A value that is no text by its schema. One that cannot be read stays text."""
+    """Parses a non-string argument as JSON or Python. If both fail, it stays text."""
     with suppress(ValueError):
         return _JSON.decode(text)
     with suppress(ValueError, SyntaxError, KeyError, TypeError):
@@ -347,8 +365,8 @@ def _quoted(found: re.Match[str]) -> str:
     return json.dumps(found[2] if found[1] is None else found[1])
 
 
-def _types(tools: Tools, name: str) -> dict[str, str]:
-    """Of a tool's arguments. Each is text in which its types can be searched for."""
+def _argument_types(tools: Tools, name: str) -> dict[str, str]:
+    """Maps each argument of a tool to a string that contains its JSON schema types."""
     schemas = [
         x["function"].get("parameters") or {} for x in tools if x["function"]["name"] == name
     ]
@@ -360,7 +378,7 @@ def _types(tools: Tools, name: str) -> dict[str, str]:
 
 
 def _call(name: object, arguments: object, call_id: object = None) -> Message:
-    if isinstance(arguments, str):  # as OpenAI's API has them
+    if isinstance(arguments, str):  # OpenAI's API encodes them as a JSON string
         arguments = _JSON.decode(arguments)
     arguments = {} if arguments is None else arguments
     _required(name and isinstance(name, str) and isinstance(arguments, dict))

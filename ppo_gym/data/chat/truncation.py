@@ -1,4 +1,4 @@
-"""Cuts a prompt to a number of tokens, and keeps the template and the system prompt whole."""
+"""Truncates a prompt from the left, and keeps the template's markup and the system prompt."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,17 +9,17 @@ _LONGEST_TOKEN = 64  # characters; only bounds the search for where to cut
 
 
 def fit_chat(messages: Messages, limit: int, count: Callable[[Messages], int]) -> Messages | None:
-    """A chat loses its oldest exchanges, then the beginnings of its tools' results, and then
-    that of its last question.
+    """Truncates a chat to `limit` tokens, as measured by `count`.
 
-    `count` gives the tokens of a chat. The result is `messages` itself if that fits, and None if
-    no cut is enough.
+    It drops the oldest exchanges, then the beginnings of tool results, then the beginning of the
+    last user message. Returns `messages` itself if it fits, and None if no cut is enough.
     """
-    is_modest = sum(len(x["content"]) + 1 for x in messages) <= limit * _LONGEST_TOKEN
-    if is_modest and count(messages) <= limit:
+    may_fit = sum(len(x["content"]) + 1 for x in messages) <= limit * _LONGEST_TOKEN
+    if may_fit and count(messages) <= limit:
         return messages
     questions = [i for i, x in enumerate(messages) if x["role"] == "user"] or [len(messages) - 1]
-    head, starts = messages[: questions[0]], questions[-limit:]  # an exchange has a token or more
+    head = messages[: questions[0]]
+    starts = questions[-limit:]  # an exchange has at least one token
 
     def fits_from(start: int) -> bool:
         return count(head + messages[start:]) <= limit
@@ -30,18 +30,18 @@ def fit_chat(messages: Messages, limit: int, count: Callable[[Messages], int]) -
     results.sort(key=lambda i: -len(kept[i]["content"]))
     for i in [*results, len(head)]:
 
-        def saying(text: str, i: int = i, chat: Messages = kept) -> Messages:
+        def with_content(text: str, i: int = i, chat: Messages = kept) -> Messages:
             return [*chat[:i], chat[i] | {"content": text}, *chat[i + 1 :]]
 
-        text = fit_text(kept[i]["content"], limit, lambda text: count(saying(text)))
+        text = fit_text(kept[i]["content"], limit, lambda text: count(with_content(text)))
         if text is not None:
-            return messages if saying(text) == messages else saying(text)
-        kept = saying(kept[i]["content"][-1:])
+            return messages if with_content(text) == messages else with_content(text)
+        kept = with_content(kept[i]["content"][-1:])
     return None
 
 
 def fit_text(text: str, limit: int, count: Callable[[str], int]) -> str | None:
-    """The longest end of `text` that fits, or None if not even one character does."""
+    """The longest suffix of `text` that fits, or None if not even one character does."""
     tail = text[-limit * _LONGEST_TOKEN :]
     if count(tail) <= limit:
         return tail
