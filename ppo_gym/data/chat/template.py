@@ -59,9 +59,8 @@ class Template:
             if self._shows_a_chat():
                 return
         self._needs_tool_list = self._needs_content_parts = False
-        self._apply(
-            Conversation([QUESTION, REPLY, QUESTION])
-        )  # raises the template's own error, if any
+        # This raises the template's own error, if it has one.
+        self._apply(Conversation([QUESTION, REPLY, QUESTION]))
         raise TemplateError(
             f"{self.name} does not show what a user and an assistant say. Give the tokenizer "
             "another template, or pass --no-chat-template."
