@@ -20,14 +20,8 @@ _COMPLETION = ("completion", "output", "response", "solution", "answer")
 _CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
 _REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 _ADDITIONS = ("input", "context", "question")  # follow an instruction, as in Alpaca and Dolly
-_CONTEXTS = (
-    "context",
-    "passage",
-    "paragraph",
-    "article",
-    "document",
-    "story",
-)  # precede the prompt
+# These precede the prompt.
+_CONTEXTS = ("context", "passage", "paragraph", "article", "document", "story")
 _HISTORY = ("history", "chat_history", "conversation_history")
 # A reply depends on these too, so the model must read them, or the data is refused.
 _PARTS_OF_PROMPT = (

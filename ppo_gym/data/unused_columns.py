@@ -72,9 +72,8 @@ def _check_no_negative_labels(
     is_document = not layout.prompt and normalized_name(layout.completions[0]) == "text"
     for number, cell in enumerate(cells_of(cells), 1):
         word = normalized_name(cell)
-        if word == "false" or (
-            _NEGATIVE_LABEL.fullmatch(word) and not is_document
-        ):  # there, 0 is a class
+        # Beside a document, a label such as 0 is a class and not a rating.
+        if word == "false" or (_NEGATIVE_LABEL.fullmatch(word) and not is_document):
             raise InputError(
                 f'Record {number} of {name} has {excerpt(cell)} under "{column}", and sft learns '
                 "every row. Remove the bad rows or, if that is no verdict, rename the column."

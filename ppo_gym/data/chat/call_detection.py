@@ -111,9 +111,8 @@ def _harder_examples(chat: Chat, plain: _Example) -> Iterator[_Example]:
     for calls, content in replies:
         with suppress(TemplateError):
             example = _example(chat, calls, content)
-            if example.text.count(_TOOL["name"]) >= len(
-                calls
-            ):  # some templates render only one call
+            # Some templates render only the first call.
+            if example.text.count(_TOOL["name"]) >= len(calls):
                 yield example
     yield from (_Example(text, chat.end, []) for text in _NO_CALLS)
 

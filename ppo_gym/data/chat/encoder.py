@@ -107,9 +107,8 @@ class Chat:
             return self.end
         if self._closes_replies:
             return self._find_end_token(closing, "")
-        return self._find_end_token(
-            "", following.removeprefix(closing)
-        )  # it opens the result's turn
+        # The token that opens the result's turn ends the call.
+        return self._find_end_token("", following.removeprefix(closing))
 
     def check_options(self, options: Mapping[str, object]) -> None:
         """Refuses kwargs that the template does not use, which it would silently ignore."""

@@ -154,9 +154,8 @@ def _chat_in_text(text: str, where: str) -> list[object] | None:
     try:
         value = _parsed(text, where)
     except InputError:
-        has_trailing_text = re.search(
-            r"\]\s*[^\s\]]", text[text.rfind("}") :]
-        )  # a question about it
+        # Text after the list, such as a question about it, makes the whole cell text.
+        has_trailing_text = re.search(r"\]\s*[^\s\]]", text[text.rfind("}") :])
         if has_trailing_text or not _KNOWN_ROLE.search(text):
             return None
         raise
