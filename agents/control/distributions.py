@@ -10,8 +10,15 @@ from torch import Tensor, nn
 
 from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
 from ppo_gym.errors import InputError
-from ppo_gym.rollout.actions import center_and_scale, split_rows
-from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
+from ppo_gym.rollout.actions import (
+    MASK,
+    TO_IGNORE_MASK,
+    center_and_scale,
+    checked_mask_size,
+    parts_of,
+    split_rows,
+)
+from ppo_gym.rollout.trees import Tree, leaves, map_leaves
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
 _FEWEST_FLOATS = 64  # between the middle of a range and its end
@@ -188,3 +195,25 @@ def distribution_for(space: Space, log_std: float, scale_actions: bool) -> Distr
         f"floats or of up to {_MAX_INTEGERS} integers, and a Dict or Tuple of those. Wrap the env "
         "to change its actions, or write an agent of your own."
     )
+
+
+def check_can_mask(observation_space: Space, action_space: Space) -> None:
+    size, mask = checked_mask_size(action_space), parts_of(observation_space)[MASK]
+    if math.prod(getattr(mask, "shape", None) or ()) != size:
+        raise InputError(
+            f"The mask is {mask}. Give it one entry for each of the {size} choices of "
+            f"{action_space}, as ppo_gym.envs.ActionMask does. {TO_IGNORE_MASK}"
+        )
+
+
+def check_mask_values(mask: Tensor, counts: list[int]) -> None:
+    """`counts` are the choices of each entry of an action."""
+    if (mask < 0).any():  # as in a mask to add to logits, where 0 is legal
+        raise InputError(f"An action mask is negative. Make it true or false. {TO_IGNORE_MASK}")
+    for entry, part in enumerate(mask.reshape(len(mask), -1).split(counts, 1)):
+        if not part.any(1).all():
+            where = f" in entry {entry}" if len(counts) > 1 else ""
+            raise InputError(
+                f"An action mask allows no action{where}. End the episode there, or make one "
+                "action legal, such as passing."
+            )

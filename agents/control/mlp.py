@@ -17,11 +17,12 @@ from ppo_gym.agents.control.distributions import (
     Categorical,
     Gaussian,
     MultiCategorical,
+    check_can_mask,
+    check_mask_values,
     distribution_for,
 )
 from ppo_gym.agents.control.features import Features, layout
 from ppo_gym.agents.control.key_order import reordered
-from ppo_gym.agents.control.masks import check_can_mask, check_mask_values
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.agents.control.statistics import Statistics

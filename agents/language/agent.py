@@ -17,8 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_gym.agents.categorical import log_prob_of, sample_categorical
 from ppo_gym.agents.language import checks, loading, scoring
 from ppo_gym.agents.language.fast_passes import FastPasses
-from ppo_gym.agents.language.long_rope import SplitDecoder, split_hidden
-from ppo_gym.agents.language.passes import Decoder, Passes, PlainPasses
+from ppo_gym.agents.language.passes import Decoder, Passes, PlainPasses, SplitDecoder, split_hidden
 from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic

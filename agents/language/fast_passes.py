@@ -7,31 +7,34 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import wraps
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ppo_gym.agents.language import self_check
 from ppo_gym.agents.language.activation_cache import ActivationCache
-from ppo_gym.agents.language.attention import WithinPass, packed_pass
+from ppo_gym.agents.language.checks import PROBE_TOKENS, agree
 from ppo_gym.agents.language.cpu.bf16 import with_bf16_backward
 from ppo_gym.agents.language.cpu.sliced_scores import in_slices
-from ppo_gym.agents.language.packing import Packing, padded
-from ppo_gym.agents.language.passes import Decoder, PlainPasses
+from ppo_gym.agents.language.packing import Packing, WithinPass, packed_pass
+from ppo_gym.agents.language.passes import Decoder, PlainDecoder, PlainPasses, plain_pass
 from ppo_gym.agents.language.sampling.engine import Engine, Forward
 from ppo_gym.agents.language.sampling.forwards import LeanForward, OwnForward
 from ppo_gym.agents.language.sampling.fused_linear import copied_layers
 from ppo_gym.agents.language.sampling.transformers_cache import CachedDecoder
 from ppo_gym.agents.language.scoring import Score
-from ppo_gym.agents.language.tokens import TokenBatch
+from ppo_gym.agents.language.tokens import TokenBatch, padded
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.distributed.devices import keep_freed_memory
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import fast_layers, lora
-from ppo_gym.models.pretrained import quiet_transformers
+from ppo_gym.models.causal_lm import head_of
+from ppo_gym.models.pretrained import quiet_transformers, text_config_value
 from ppo_gym.tensors import to_device
 
+_SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
 _MOST_WEIGHTS_COPIED = 2**29  # in fp32, which is 2 GB
 
 
@@ -112,7 +115,7 @@ class FastPasses:
         if allowed is None or not allowed.is_cpu or (allowed[:, 0] < 0).any():
             return None
         if self._has_shortlist is None:
-            self._has_shortlist = self_check.shortlist_works(model)
+            self._has_shortlist = _shortlist_works(model)
         head, tokens = model.get_output_embeddings(), allowed[allowed >= 0].unique().long()
         if not self._has_shortlist or head.weight.requires_grad or tokens[-1] >= len(head.weight):
             return None
@@ -179,17 +182,17 @@ class FastPasses:
 
     def _check(self, trunk: PreTrainedModel) -> _Verdict:
         def engine_works(new_forward: Callable[[], Forward]) -> bool:
-            return self_check.decoder_works(trunk, lambda: Engine(new_forward(), trunk.device))
+            return _decoder_works(trunk, lambda: Engine(new_forward(), trunk.device))
 
-        packing = self_check.packing_works(trunk)
+        packing = _packing_works(trunk)
         engine = packing and engine_works(lambda: OwnForward(trunk, None, None))
         lean = engine and LeanForward.fits(trunk)
         return _Verdict(
             packing=packing,
             engine=engine,
             lean=lean and engine_works(lambda: LeanForward(trunk, None, None)),
-            replay=engine and self_check.replay_works(trunk),
-            own_cache=self_check.decoder_works(trunk, lambda: CachedDecoder(trunk)),
+            replay=engine and _replay_works(trunk),
+            own_cache=_decoder_works(trunk, lambda: CachedDecoder(trunk)),
         )
 
 
@@ -198,3 +201,93 @@ def _patch_policy(model: nn.Module, settings: LanguageSettings) -> None:
     fast_layers.transpose_frozen_weights(model)
     if settings.lora_rank:
         lora.fuse_layers(model)
+
+
+def _false_if_it_raises(check: Callable[..., bool]) -> Callable[..., bool]:
+    @wraps(check)
+    def guarded(*args: object) -> bool:
+        try:
+            with torch.no_grad():
+                return check(*args)
+        except Exception:
+            return False
+
+    return guarded
+
+
+@_false_if_it_raises
+def _decoder_works(trunk: PreTrainedModel, new_decoder: Callable[[], Decoder]) -> bool:
+    """Whether it equals a plain pass, with rows of unequal length and one that finishes."""
+    expected = plain_pass(trunk, torch.tensor(PROBE_TOKENS[None], device=trunk.device))[0]
+    decoder = new_decoder()
+    for length_by_env in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
+        lengths = length_by_env.values()
+        hidden = decoder.last_hidden([PROBE_TOKENS[:n] for n in lengths], list(length_by_env))
+        if not agree(hidden, expected[[n - 1 for n in lengths]], trunk):
+            return False
+    return True
+
+
+@_false_if_it_raises
+def _packing_works(trunk: PreTrainedModel) -> bool:
+    """Whether tokens meet only in an attention that we can stand in for."""
+    kinds = set(text_config_value(trunk.config, "layer_types") or ())
+    is_plain = kinds <= {"full_attention", "sliding_attention"} and not _rope_depends_on_length(
+        trunk
+    )
+    if not is_plain or trunk.config.get_text_config()._attn_implementation != "sdpa":
+        return False
+    packing, windows = Packing(_SEQUENCES), set()
+    within = WithinPass(packing, trunk.device)
+
+    def attend(
+        layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        windows.add(window)
+        return within(layer, q, k, v, scale, window)
+
+    outputs = packed_pass(trunk, *_inputs(packing, trunk), attend)
+    # A short trial cannot show a window that the model would have put only into its mask.
+    window = text_config_value(trunk.config, "sliding_window")
+    if window and kinds != {"full_attention"} and not any(windows):
+        return False
+    expected = PlainDecoder(trunk).last_hidden(_SEQUENCES, [0, 1, 2])
+    return agree(outputs[[int(index[-1]) for index in packing.index]], expected, trunk)
+
+
+@_false_if_it_raises
+def _replay_works(trunk: PreTrainedModel) -> bool:
+    """Whether it has frozen blocks, and their output is all that the later ones need of them."""
+    ids = torch.tensor(PROBE_TOKENS[None], device=trunk.device)
+    batch = TokenBatch(ids, ids, ids, keys=(PROBE_TOKENS.tobytes(),))
+    activations, packing = ActivationCache(trunk), Packing([PROBE_TOKENS])
+    if not activations.blocks:
+        return False
+    forward = OwnForward(trunk, None, activations.blocks[-1])
+    Engine(forward, trunk.device, activations).last_hidden([PROBE_TOKENS], [0])
+    plain_pass(trunk, ids.flip(1))  # overwrites whatever else one block leaves for another
+    with activations.replaying(batch, packing):
+        replayed = packed_pass(trunk, *_inputs(packing, trunk), WithinPass(packing, trunk.device))
+    return agree(replayed, plain_pass(trunk, ids)[0], trunk)
+
+
+@_false_if_it_raises
+def _shortlist_works(model: PreTrainedModel) -> bool:
+    """Whether the head's rows for some tokens give their logits."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):  # as with an adapter on it
+        return False
+    hidden = torch.linspace(-1, 1, 2 * head.in_features).view(2, -1)
+    tokens = torch.tensor([1, 4, head.out_features - 1])
+    return agree(head_of(model, tokens)(hidden), head_of(model)(hidden)[:, tokens], model)
+
+
+def _inputs(packing: Packing, trunk: PreTrainedModel) -> tuple[Tensor, Tensor]:
+    ids, positions = torch.tensor(np.stack([packing.ids, packing.positions]), device=trunk.device)
+    return ids, positions
+
+
+def _rope_depends_on_length(trunk: PreTrainedModel) -> bool:
+    """Then a token's activations in one pass are not valid in a pass of another length."""
+    rope = str(text_config_value(trunk.config, "rope_parameters"))
+    return "longrope" in rope or "dynamic" in rope

@@ -1,6 +1,6 @@
 """Observations that are token sequences, kept so that each token is stored and computed once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,6 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from ppo_gym.agents.language.packing import padded
 from ppo_gym.errors import InputError
 from ppo_gym.tensors import to_device
 
@@ -90,6 +89,20 @@ def _padded(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
     if not any(map(len, allowed)):
         return None
     return to_device(device, padded([ids + 1 for ids in allowed]) - 1)
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def padded(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """`[rows, longest]`, with 0 on the right."""
+    table = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return table
 
 
 def extends(tokens: np.ndarray, earlier: np.ndarray) -> bool:

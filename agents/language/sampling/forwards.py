@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
-from ppo_gym.agents.language.attention import Attend, packed_pass
+from ppo_gym.agents.language.packing import Attend, packed_pass
 from ppo_gym.agents.language.sampling.fused_linear import Product, can_copy, copied_layers
 from ppo_gym.tensors import is_hooked
 
