@@ -21,31 +21,37 @@ class ActivationCache:
         self.blocks = _frozen_blocks(trunk)
         self._frozen_weights = [weight for weight in trunk.parameters() if not weight.requires_grad]
         self._recorded_versions = self._weight_versions()
-        self._newest: dict[int, np.ndarray] = {}  # by env
-        self._outputs: dict[int, list[Tensor]] = {}  # of those, in pieces of [tokens, hidden]
-        self._earlier: dict[bytes, list[Tensor]] = {}  # by their key in a `TokenBatch`
-        self._all: dict[bytes, list[Tensor]] = {}  # built when it is first needed
+        self._newest: dict[int, np.ndarray] = {}  # each env's current sequence
+        self._outputs: dict[int, list[Tensor]] = {}  # by env, in pieces of [tokens, hidden]
+        self._earlier: dict[bytes, list[Tensor]] = {}  # of finished sequences, by `TokenBatch` key
+        self._all: dict[bytes, list[Tensor]] = {}  # current and finished, built lazily
 
     def record(self, env: int, tokens: np.ndarray, output: Tensor) -> None:
-        """`output` is of the last of `tokens`. Those before them began the env's last sequence."""
-        known, pieces = len(tokens) - len(output), self._outputs.get(env, [])
+        """Stores `output` for the last `len(output)` of `tokens`.
+
+        The tokens before those are a prefix of the sequence that this env recorded last.
+        """
+        known = len(tokens) - len(output)
+        pieces = self._outputs.get(env, [])
         if pieces and known < len(self._newest[env]):
             self._earlier[self._newest[env].tobytes()] = pieces
             pieces = [torch.cat(pieces)[:known]]
         pieces.append(output)
-        self._newest[env], self._outputs[env], self._all = tokens, pieces, {}
+        self._newest[env] = tokens
+        self._outputs[env] = pieces
+        self._all = {}
 
     def covers(self, batch: TokenBatch) -> bool:
-        """Whether all of it is recorded, and no frozen weight was changed or unfrozen since."""
+        """Whether the whole batch is cached, and no frozen weight has changed or been unfrozen."""
         if not batch.keys or not all(key in self._by_key() for key in batch.keys):
             return False
         return self._weight_versions() == self._recorded_versions
 
     @contextmanager
     def replaying(self, batch: TokenBatch, packing: Packing) -> Iterator[None]:
-        """Around a packed pass over a batch that it `covers`. The frozen blocks compute nothing."""
+        """In this context the frozen blocks return the cached output. Check `covers` first."""
         rows = [torch.cat(self._by_key()[key]) for key in batch.keys]
-        output = torch.cat([rows[x.sequence][x.start :][: x.length] for x in packing.runs])[None]
+        output = torch.cat([rows[x.sequence][x.start :][: x.length] for x in packing.spans])[None]
 
         def replay(*args: object, **kwargs: object) -> Tensor:
             return output
@@ -64,7 +70,7 @@ class ActivationCache:
 
 
 def _frozen_blocks(trunk: nn.Module) -> list[nn.Module]:
-    """Those below the first with a trained weight. Empty if, say, the embeddings are trained."""
+    """The blocks below the first trainable one. Empty if a weight outside the blocks trains."""
     blocks = blocks_of(trunk)
     if _trained_weights(trunk) != _trained_weights(blocks):
         return []

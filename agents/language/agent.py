@@ -17,7 +17,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_gym.agents.categorical import log_prob_of, sample_categorical
 from ppo_gym.agents.language import checks, loading, scoring
 from ppo_gym.agents.language.fast_passes import FastPasses
-from ppo_gym.agents.language.passes import Decoder, Passes, PlainPasses, SplitDecoder, split_hidden
+from ppo_gym.agents.language.passes import (
+    Decoder,
+    LongRopeDecoder,
+    Passes,
+    PlainPasses,
+    long_rope_hidden,
+)
 from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
 from ppo_gym.agents.language.value_head import new_critic
@@ -123,7 +129,7 @@ class LanguageAgent(nn.Module):
         log_probs = scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
         cache.setdefault("freed", FreedMemory()).count(log_probs)
         if is_truncated:
-            obs[KEPT_IDS] = scoring.likeliest(log_probs, self.settings.top_k, self.settings.top_p)
+            obs[KEPT_IDS] = scoring.top_k_top_p(log_probs, self.settings.top_k, self.settings.top_p)
             log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, obs[KEPT_IDS])
         choice = sample_categorical(log_probs, deterministic)
         log_prob = log_prob_of(log_probs, choice)
@@ -232,7 +238,7 @@ class LanguageAgent(nn.Module):
         shortlist = self._shortlist(batch.allowed)
         width, allowed = self._columns(batch.allowed, shortlist)
         if shortlist is not None:
-            actions = scoring.places_in(shortlist, actions)
+            actions = scoring.indices_in(shortlist, actions)
         score_logits = partial(
             scoring.scores_of,
             vocabulary_size=width,
@@ -251,14 +257,18 @@ class LanguageAgent(nn.Module):
     def _new_decoder(self) -> Decoder:
         new = partial(self._passes.new_decoder, self._trunk, self.is_sharded)
         limit = rope.short_context(self._trunk.config)
-        return new() if limit is None else SplitDecoder(new, limit)
+        return new() if limit is None else LongRopeDecoder(new, limit)
 
     def _hidden(self, trunk: PreTrainedModel, batch: TokenBatch) -> Tensor:
         self._check_length(trunk, length := batch.input_ids.shape[1])
         hidden = partial(self._passes.hidden, trunk, is_sharded=self.is_sharded)
         limit = rope.short_context(trunk.config)
         with self._autocast():
-            return split_hidden(hidden, batch, limit) if limit and length > limit else hidden(batch)
+            return (
+                long_rope_hidden(hidden, batch, limit)
+                if limit and length > limit
+                else hidden(batch)
+            )
 
     def _check_length(self, trunk: PreTrainedModel, length: int) -> None:
         checks.check_length(length, self._context_length)
@@ -274,7 +284,7 @@ class LanguageAgent(nn.Module):
         """How many columns of the logits are actions, and each row's legal columns."""
         if shortlist is None or allowed is None:
             return self._vocabulary_size, allowed
-        return len(shortlist), scoring.places_in(shortlist, allowed)
+        return len(shortlist), scoring.indices_in(shortlist, allowed)
 
     def _logits(self, hidden: Tensor, shortlist: Tensor | None) -> Tensor:
         """Of all tokens or of `shortlist`. They stay in fp32, where bf16 would do the most harm."""

@@ -19,16 +19,16 @@ PROBE_TOKENS = np.array([3, 1, 4, 1, 5, 2])  # low enough for any vocabulary
 @torch.no_grad()
 @quiet_transformers()
 def checked_hidden_size(model: PreTrainedModel) -> int:
-    """The width of the trunk's output.
+    """Returns the trunk's hidden size.
 
-    The pass that finds it also checks that the model is causal, and is its trunk plus its head.
+    Also checks that the model is causal, and that its logits are `head(trunk(ids))`.
     """
     ids = torch.tensor(PROBE_TOKENS[None], device=model.device)
     prefix = ids[:, :4]
     try:
         hidden = plain_pass(trunk_of(model), ids)[0]
-        own = model(input_ids=prefix, attention_mask=torch.ones_like(prefix), use_cache=False)
-        if agree(head_of(model)(hidden[:4]), own.logits[0], model):
+        output = model(input_ids=prefix, attention_mask=torch.ones_like(prefix), use_cache=False)
+        if agree(head_of(model)(hidden[:4]), output.logits[0], model):
             return hidden.shape[1]
         reason = "its logits change with later tokens, or bypass its head"
     except Exception as error:
@@ -45,7 +45,7 @@ def checked_hidden_size(model: PreTrainedModel) -> int:
 
 
 def agree(actual: Tensor, expected: Tensor, model: PreTrainedModel) -> bool:
-    """Whether two passes gave the same, up to rounding. Quantised layers round their inputs too."""
+    """Whether two outputs match up to rounding, which is coarser in a quantised model."""
     if actual.shape != expected.shape:
         return False
     tolerance = 0.05 if is_quantized(model) else 1e-3

@@ -1,6 +1,7 @@
-"""Replaces `PlainPasses` with the quickest passes that are right for the model.
+"""Replaces `PlainPasses` with the fastest passes that are correct for the model.
 
-Every shortcut in these passes starts in this file, so without it none is taken.
+Each fast path is first checked against the model's own forward pass. Transformers ignores unknown
+keywords, so one that does not suit an architecture gives wrong numbers more often than an error.
 """
 
 import warnings
@@ -18,12 +19,12 @@ from ppo_gym.agents.language.activation_cache import ActivationCache
 from ppo_gym.agents.language.checks import PROBE_TOKENS, agree
 from ppo_gym.agents.language.cpu.bf16 import with_bf16_backward
 from ppo_gym.agents.language.cpu.sliced_scores import in_slices
-from ppo_gym.agents.language.packing import Packing, WithinPass, packed_pass
+from ppo_gym.agents.language.packing import PackedAttention, Packing, packed_pass
 from ppo_gym.agents.language.passes import Decoder, PlainDecoder, PlainPasses, plain_pass
 from ppo_gym.agents.language.sampling.engine import Engine, Forward
-from ppo_gym.agents.language.sampling.forwards import LeanForward, OwnForward
-from ppo_gym.agents.language.sampling.fused_linear import copied_layers
-from ppo_gym.agents.language.sampling.transformers_cache import CachedDecoder
+from ppo_gym.agents.language.sampling.forwards import FusedForward, TransformersForward
+from ppo_gym.agents.language.sampling.fused_linear import sampling_copies
+from ppo_gym.agents.language.sampling.transformers_cache import TransformersCacheDecoder
 from ppo_gym.agents.language.scoring import Score
 from ppo_gym.agents.language.tokens import TokenBatch, padded
 from ppo_gym.config.agents import LanguageSettings
@@ -34,23 +35,23 @@ from ppo_gym.models.causal_lm import head_of
 from ppo_gym.models.pretrained import quiet_transformers, text_config_value
 from ppo_gym.tensors import to_device
 
-_SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
-_MOST_WEIGHTS_COPIED = 2**29  # in fp32, which is 2 GB
+_PROBE_SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
+_MAX_WEIGHTS_COPIED = 2**29  # in fp32, which is 2 GB
 
 
 @dataclass(frozen=True)
-class _Verdict:
-    """Which shortcuts give the model's own numbers."""
+class _Support:
+    """Which fast paths reproduce a trunk's own output."""
 
     packing: bool
     engine: bool
-    lean: bool
+    fused: bool
     replay: bool
-    own_cache: bool
+    transformers_cache: bool
 
 
 class FastPasses:
-    """Patches `model` in place, and finds out which shortcuts give its own numbers.
+    """Patches `model` in place, and uses the fast paths that pass their checks.
 
     `trunks` are the policy's, and the critic's if it has one. Under gradient checkpointing or
     sharding memory is short, so neither activations nor copies of weights are kept.
@@ -72,32 +73,34 @@ class FastPasses:
                 fast_layers.speed_up(trunk)
         keep_freed_memory()
 
-        self._verdicts: dict[tuple[int, torch.device], _Verdict] = {}
-        verdict = [self._verdict(trunk) for trunk in trunks][0]  # noqa: RUF015
-        if not (verdict.engine or verdict.own_cache):
+        self._supports: dict[tuple[int, torch.device], _Support] = {}
+        for trunk in trunks:
+            self._support(trunk)
+        support = self._support(trunks[0])
+        if not (support.engine or support.transformers_cache):
             message = f"{type(trunks[0]).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=3)
 
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         self._activations = None
-        # Sharded, a check would need every rank, and so the first one stands.
-        verdict = next(iter(self._verdicts.values())) if is_sharded else self._verdict(trunk)
-        if is_sharded or not verdict.engine:
-            if not verdict.own_cache:
+        # A check of a sharded model would need every rank, so use the result from before sharding.
+        support = next(iter(self._supports.values())) if is_sharded else self._support(trunk)
+        if is_sharded or not support.engine:
+            if not support.transformers_cache:
                 return self._plain.new_decoder(trunk, is_sharded)
             # All ranks must run the trunk equally often, however long their prompts are.
-            return CachedDecoder(trunk, chunked_prefill=not is_sharded)
+            return TransformersCacheDecoder(trunk, chunked_prefill=not is_sharded)
         last_frozen = None
-        if verdict.replay and not self._gradient_checkpointing:
+        if support.replay and not self._gradient_checkpointing:
             activations = ActivationCache(trunk)
             if activations.blocks:  # a script may have unfrozen them since the check
                 self._activations, last_frozen = activations, activations.blocks[-1]
         forward: Forward
         dtype = self._dtype_of_copies(trunk)
-        if dtype and verdict.lean and LeanForward.fits(trunk):
-            forward = LeanForward(trunk, dtype, last_frozen)
+        if dtype and support.fused and FusedForward.fits(trunk):
+            forward = FusedForward(trunk, dtype, last_frozen)
         else:
-            forward = OwnForward(trunk, dtype, last_frozen)
+            forward = TransformersForward(trunk, dtype, last_frozen)
         return Engine(forward, trunk.device, self._activations)
 
     def new_head(
@@ -106,17 +109,18 @@ class FastPasses:
         head = model.get_output_embeddings()
         if is_sharded or head is None or model.device.type != "cpu":
             return nullcontext
-        if fast_layers.uses_onednn(head):  # a copy would take some fifty tokens to pay for itself
+        if fast_layers.uses_onednn(head):  # a copy would pay off only after about 50 tokens
             return nullcontext
-        return copied_layers(head, self._dtype_of_copies(head))
+        return sampling_copies(head, self._dtype_of_copies(head))
 
     def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
-        """If every row has a mask. On a GPU, finding them would be a wait."""
+        """The legal tokens, if every row has a mask. On a GPU, finding them would force a sync."""
         if allowed is None or not allowed.is_cpu or (allowed[:, 0] < 0).any():
             return None
         if self._has_shortlist is None:
             self._has_shortlist = _shortlist_works(model)
-        head, tokens = model.get_output_embeddings(), allowed[allowed >= 0].unique().long()
+        head = model.get_output_embeddings()
+        tokens = allowed[allowed >= 0].unique().long()
         if not self._has_shortlist or head.weight.requires_grad or tokens[-1] >= len(head.weight):
             return None
         return tokens if 2 * len(tokens) <= len(head.weight) else None
@@ -125,7 +129,7 @@ class FastPasses:
         if is_sharded:
             return self._plain.hidden(trunk, batch, is_sharded)
         recomputes = self._gradient_checkpointing and torch.is_grad_enabled()
-        can_pack = batch.tokens and not recomputes and self._verdict(trunk).packing
+        can_pack = batch.tokens and not recomputes and self._support(trunk).packing
         with fast_layers.sparse_embedding_gradient(trunk):
             if not can_pack:
                 return self._plain.hidden(trunk, batch, is_sharded)
@@ -138,7 +142,7 @@ class FastPasses:
             if activations and activations.trunk is trunk and activations.covers(batch):
                 replay = activations.replaying(batch, packing)
             with replay:
-                outputs = packed_pass(trunk, ids, positions, WithinPass(packing, trunk.device))
+                outputs = packed_pass(trunk, ids, positions, PackedAttention(packing, trunk.device))
             return outputs.index_select(0, index[batch.sequence, batch.position]).float()
 
     def around_policy(
@@ -161,38 +165,38 @@ class FastPasses:
         return in_slices(score, logits, actions, allowed)
 
     def _dtype_of_copies(self, module: nn.Module) -> torch.dtype | None:
-        """Of the weights that sampling reads. None where copies would cost more than they give."""
+        """The dtype of the weight copies for sampling, or None if copying does not pay."""
         weights = list(module.parameters())
         if self._gradient_checkpointing or any(x.dtype != torch.float32 for x in weights):
             return None
         if torch.is_autocast_enabled(weights[0].device.type):
             return torch.bfloat16  # or autocast would round them all again for every token
-        is_small = sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS_COPIED
+        is_small = sum(weight.numel() for weight in weights) <= _MAX_WEIGHTS_COPIED
         return torch.float32 if is_small and weights[0].is_cpu else None
 
-    def _verdict(self, trunk: PreTrainedModel) -> _Verdict:
-        """Checked on each device that it runs on."""
+    def _support(self, trunk: PreTrainedModel) -> _Support:
+        """Runs the checks once for each trunk and device."""
         key = id(trunk), trunk.device
-        if key not in self._verdicts:
+        if key not in self._supports:
             for module in (self._model, trunk):
                 fast_layers.restore_layout(module)
             with quiet_transformers(), torch.autocast(trunk.device.type, enabled=False):
-                self._verdicts[key] = self._check(trunk)
-        return self._verdicts[key]
+                self._supports[key] = self._check(trunk)
+        return self._supports[key]
 
-    def _check(self, trunk: PreTrainedModel) -> _Verdict:
+    def _check(self, trunk: PreTrainedModel) -> _Support:
         def engine_works(new_forward: Callable[[], Forward]) -> bool:
             return _decoder_works(trunk, lambda: Engine(new_forward(), trunk.device))
 
         packing = _packing_works(trunk)
-        engine = packing and engine_works(lambda: OwnForward(trunk, None, None))
-        lean = engine and LeanForward.fits(trunk)
-        return _Verdict(
+        engine = packing and engine_works(lambda: TransformersForward(trunk, None, None))
+        fused = engine and FusedForward.fits(trunk)
+        return _Support(
             packing=packing,
             engine=engine,
-            lean=lean and engine_works(lambda: LeanForward(trunk, None, None)),
+            fused=fused and engine_works(lambda: FusedForward(trunk, None, None)),
             replay=engine and _replay_works(trunk),
-            own_cache=_decoder_works(trunk, lambda: CachedDecoder(trunk)),
+            transformers_cache=_decoder_works(trunk, lambda: TransformersCacheDecoder(trunk)),
         )
 
 
@@ -217,7 +221,7 @@ def _false_if_it_raises(check: Callable[..., bool]) -> Callable[..., bool]:
 
 @_false_if_it_raises
 def _decoder_works(trunk: PreTrainedModel, new_decoder: Callable[[], Decoder]) -> bool:
-    """Whether it equals a plain pass, with rows of unequal length and one that finishes."""
+    """Whether the decoder matches a plain pass, as rows of unequal length grow and finish."""
     expected = plain_pass(trunk, torch.tensor(PROBE_TOKENS[None], device=trunk.device))[0]
     decoder = new_decoder()
     for length_by_env in ({0: 4, 1: 1}, {0: 5, 1: 2}, {1: 3}, {1: 5}):
@@ -230,50 +234,52 @@ def _decoder_works(trunk: PreTrainedModel, new_decoder: Callable[[], Decoder]) -
 
 @_false_if_it_raises
 def _packing_works(trunk: PreTrainedModel) -> bool:
-    """Whether tokens meet only in an attention that we can stand in for."""
-    kinds = set(text_config_value(trunk.config, "layer_types") or ())
-    is_plain = kinds <= {"full_attention", "sliding_attention"} and not _rope_depends_on_length(
-        trunk
-    )
-    if not is_plain or trunk.config.get_text_config()._attn_implementation != "sdpa":
+    """Whether tokens interact only through SDPA attention, which packing can replace."""
+    layer_types = set(text_config_value(trunk.config, "layer_types") or ())
+    if not layer_types <= {"full_attention", "sliding_attention"} or _rope_depends_on_length(trunk):
         return False
-    packing, windows = Packing(_SEQUENCES), set()
-    within = WithinPass(packing, trunk.device)
+    if trunk.config.get_text_config()._attn_implementation != "sdpa":
+        return False
+    packing = Packing(_PROBE_SEQUENCES)
+    windows = set()
+    attention = PackedAttention(packing, trunk.device)
 
     def attend(
         layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
         windows.add(window)
-        return within(layer, q, k, v, scale, window)
+        return attention(layer, q, k, v, scale, window)
 
     outputs = packed_pass(trunk, *_inputs(packing, trunk), attend)
-    # A short trial cannot show a window that the model would have put only into its mask.
+    # The probe is too short to reveal a sliding window that the model applies only by its mask.
     window = text_config_value(trunk.config, "sliding_window")
-    if window and kinds != {"full_attention"} and not any(windows):
+    if window and layer_types != {"full_attention"} and not any(windows):
         return False
-    expected = PlainDecoder(trunk).last_hidden(_SEQUENCES, [0, 1, 2])
+    expected = PlainDecoder(trunk).last_hidden(_PROBE_SEQUENCES, [0, 1, 2])
     return agree(outputs[[int(index[-1]) for index in packing.index]], expected, trunk)
 
 
 @_false_if_it_raises
 def _replay_works(trunk: PreTrainedModel) -> bool:
-    """Whether it has frozen blocks, and their output is all that the later ones need of them."""
+    """Whether the trunk has frozen blocks, and their cached output can replace running them."""
     ids = torch.tensor(PROBE_TOKENS[None], device=trunk.device)
     batch = TokenBatch(ids, ids, ids, keys=(PROBE_TOKENS.tobytes(),))
     activations, packing = ActivationCache(trunk), Packing([PROBE_TOKENS])
     if not activations.blocks:
         return False
-    forward = OwnForward(trunk, None, activations.blocks[-1])
+    forward = TransformersForward(trunk, None, activations.blocks[-1])
     Engine(forward, trunk.device, activations).last_hidden([PROBE_TOKENS], [0])
-    plain_pass(trunk, ids.flip(1))  # overwrites whatever else one block leaves for another
+    plain_pass(trunk, ids.flip(1))  # overwrites any other state that blocks share
     with activations.replaying(batch, packing):
-        replayed = packed_pass(trunk, *_inputs(packing, trunk), WithinPass(packing, trunk.device))
+        replayed = packed_pass(
+            trunk, *_inputs(packing, trunk), PackedAttention(packing, trunk.device)
+        )
     return agree(replayed, plain_pass(trunk, ids)[0], trunk)
 
 
 @_false_if_it_raises
 def _shortlist_works(model: PreTrainedModel) -> bool:
-    """Whether the head's rows for some tokens give their logits."""
+    """Whether a subset of the LM head's rows gives those tokens' logits."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear):  # as with an adapter on it
         return False
@@ -288,6 +294,6 @@ def _inputs(packing: Packing, trunk: PreTrainedModel) -> tuple[Tensor, Tensor]:
 
 
 def _rope_depends_on_length(trunk: PreTrainedModel) -> bool:
-    """Then a token's activations in one pass are not valid in a pass of another length."""
+    """Whether RoPE varies with the length of the batch, so that activations cannot be reused."""
     rope = str(text_config_value(trunk.config, "rope_parameters"))
     return "longrope" in rope or "dynamic" in rope

@@ -1,4 +1,9 @@
-"""Lays token sequences end to end, without padding, and with a start that they share only once."""
+"""Sequence packing: runs a trunk on sequences that are concatenated without padding.
+
+A prefix that several sequences share is computed once. Only attention needs to know where each
+sequence starts, so we register an attention function with transformers and keep the rest of the
+model's code.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,12 +18,12 @@ from transformers import AttentionInterface, PreTrainedModel
 from ppo_gym.agents.language.tokens import common_length, padded
 from ppo_gym.tensors import to_device
 
-_NAME = "ppo_gym_packed"
-_LEAST_SHARE = 1 / 8  # of a sequence. Sharing less does not pay for the mask that it needs.
+_ATTENTION_NAME = "ppo_gym_packed"
+_MIN_SHARED_FRACTION = 1 / 8  # a shorter shared prefix does not pay for the mask that it needs
 
 
-class Run(NamedTuple):
-    """The end of one sequence, from `start` on: the part that no other has brought."""
+class Span(NamedTuple):
+    """The tokens of one sequence from `start` on. Earlier ones are cached, or a shared prefix."""
 
     sequence: int
     start: int
@@ -27,135 +32,151 @@ class Run(NamedTuple):
 
 
 class Packing:
-    """Of each sequence's tokens after the first `known`, which a cache holds already."""
+    """The layout of packed sequences.
 
-    def __init__(self, sequences: Sequence[np.ndarray], known: Sequence[int] | None = None) -> None:
-        known = known or [0] * len(sequences)
-        self.runs: list[Run] = []
-        # For each sequence: where each of its new tokens is among the packed ones.
+    `cached` counts each sequence's leading tokens that are in a KV cache, and are left out.
+    """
+
+    def __init__(
+        self, sequences: Sequence[np.ndarray], cached: Sequence[int] | None = None
+    ) -> None:
+        cached = cached or [0] * len(sequences)
+        self.spans: list[Span] = []
+        # For each sequence, the packed index of each of its uncached tokens.
         self.index = [np.empty(0, int)] * len(sequences)
-        total, last = 0, None
-        # Sorted, a sequence shares the most with the one before it.
-        for row in sorted(range(len(sequences)), key=lambda i: (known[i], sequences[i].tobytes())):
-            tokens, start, borrowed = sequences[row], known[row], np.empty(0, int)
-            if last is not None and known[last] == start:
-                shared = common_length(tokens, sequences[last]) - start
-                if shared >= _LEAST_SHARE * (len(tokens) - start):
-                    start, borrowed = start + shared, self.index[last][:shared]
+        total, previous = 0, None
+        # In sorted order, a sequence shares its longest prefix with the one before it.
+        for row in sorted(range(len(sequences)), key=lambda i: (cached[i], sequences[i].tobytes())):
+            tokens, start = sequences[row], cached[row]
+            prefix_index = np.empty(0, int)
+            if previous is not None and cached[previous] == start:
+                shared = common_length(tokens, sequences[previous]) - start
+                if shared >= _MIN_SHARED_FRACTION * (len(tokens) - start):
+                    start += shared
+                    prefix_index = self.index[previous][:shared]
             length = len(tokens) - start
-            self.index[row] = np.concatenate([borrowed, total + np.arange(length)])
+            self.index[row] = np.concatenate([prefix_index, total + np.arange(length)])
             if length:
-                self.runs.append(Run(row, start, length, total))
-            total, last = total + length, row
-        self.ids = np.concatenate([sequences[x.sequence][x.start :] for x in self.runs])
-        self.positions = np.concatenate([x.start + np.arange(x.length) for x in self.runs])
+                self.spans.append(Span(row, start, length, total))
+            total += length
+            previous = row
+        self.ids = np.concatenate([sequences[x.sequence][x.start :] for x in self.spans])
+        self.positions = np.concatenate([x.start + np.arange(x.length) for x in self.spans])
 
-    def runs_of_like_length(self) -> list[list[Run]]:
-        groups: list[list[Run]] = []
-        for run in sorted(self.runs, key=lambda run: -run.length):
-            if not groups or 3 * run.length < 2 * groups[-1][0].length - 16:
-                groups.append([])
-            groups[-1].append(run)
-        return groups
+    def length_buckets(self) -> list[list[Span]]:
+        """Groups the spans by length, so that attention needs little padding."""
+        buckets: list[list[Span]] = []
+        for span in sorted(self.spans, key=lambda span: -span.length):
+            if not buckets or 3 * span.length < 2 * buckets[-1][0].length - 16:
+                buckets.append([])
+            buckets[-1].append(span)
+        return buckets
 
 
-class Attend(Protocol):
-    """One pass's attention. Tensors are `[tokens, heads, width]`."""
+class AttentionFn(Protocol):
+    """The attention of one forward pass. Tensors are `[tokens, heads, head_dim]`."""
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor: ...
 
 
-def packed_pass(trunk: PreTrainedModel, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """`[tokens, hidden]`."""
-    own, trunk.config._attn_implementation = trunk.config._attn_implementation, _NAME
+def packed_pass(
+    trunk: PreTrainedModel, ids: Tensor, positions: Tensor, attend: AttentionFn
+) -> Tensor:
+    """Runs the trunk on packed tokens, with `attend` as its attention. `[tokens, hidden]`."""
+    original = trunk.config._attn_implementation
+    trunk.config._attn_implementation = _ATTENTION_NAME
     try:
         inputs = {"input_ids": ids[None], "position_ids": positions[None]}
         return trunk(**inputs, use_cache=False, packed_attention=attend)[0][0]
     finally:
-        trunk.config._attn_implementation = own
+        trunk.config._attn_implementation = original
 
 
-def _for_transformers(
+def _attention_forward(
     layer: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    packed_attention: Attend,
+    packed_attention: AttentionFn,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
+    """Adapts an `AttentionFn` to transformers' `AttentionInterface`."""
     if attention_mask is not None or others.get("position_bias") is not None:
         raise NotImplementedError("The model makes a mask of its own.")
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    return packed_attention(layer, q, k, v, scaling or q.shape[-1] ** -0.5, sliding_window)[
-        None
-    ], None
+    scale = scaling or q.shape[-1] ** -0.5
+    output = packed_attention(layer, q, k, v, scale, sliding_window)
+    return output[None], None
 
 
-AttentionInterface.register(_NAME, _for_transformers)
+AttentionInterface.register(_ATTENTION_NAME, _attention_forward)
 
 
 class CausalMasks:
-    """For queries at `positions`, `[rows, queries]`. All layers of a pass use the same few."""
+    """Additive causal masks for queries at `positions` `[rows, queries]`, cached across layers."""
 
     def __init__(self, positions: np.ndarray, device: torch.device) -> None:
         self.length = int(positions.max()) + 1  # of the keys
         self._positions = to_device(device, positions)[:, None, :, None]
-        self._made: dict[tuple[int | None, torch.dtype], Tensor] = {}
+        self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
 
     def __call__(self, window: int | None, like: Tensor) -> Tensor:
-        if (window, like.dtype) not in self._made:
-            age = self._positions - torch.arange(self.length, device=like.device)
-            is_hidden = (age < 0) | (age >= (window or self.length))
-            self._made[window, like.dtype] = like.new_zeros(age.shape).masked_fill_(
-                is_hidden, -torch.inf
-            )
-        return self._made[window, like.dtype]
+        key = window, like.dtype
+        if key not in self._masks:
+            distance = self._positions - torch.arange(self.length, device=like.device)
+            is_masked = (distance < 0) | (distance >= (window or self.length))
+            self._masks[key] = like.new_zeros(distance.shape).masked_fill_(is_masked, -torch.inf)
+        return self._masks[key]
 
 
-class LikeRuns:
-    """Runs of about one length, which attend in one call."""
+class SpanBucket:
+    """Spans of similar length, padded so that they attend in one call."""
 
-    def __init__(self, runs: list[Run], device: torch.device) -> None:
-        self.sequences, starts, lengths, offsets = np.array(runs).T
-        self.steps = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)  # padded
-        self.queries = offsets[:, None] + self.steps
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        self.sequences, starts, lengths, offsets = np.array(spans).T
+        steps = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)  # padded
+        self.queries = offsets[:, None] + steps
         self.is_real = np.arange(lengths.max()) < lengths[:, None]
-        self.masks = CausalMasks(starts[:, None] + self.steps, device)
-        self._queries, self._is_whole = to_device(device, self.queries), not starts.any()
+        self.masks = CausalMasks(starts[:, None] + steps, device)
+        self._queries = to_device(device, self.queries)
+        self._starts_at_zero = not starts.any()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """`k` and `v` are `[runs, heads, keys, width]`. Gives `[runs x queries, heads, width]`."""
-        is_plain = self._is_whole and (window or self.masks.length) >= self.masks.length
+        """`k` and `v` are `[spans, heads, keys, head_dim]`.
+
+        Returns `[spans * queries, heads, head_dim]`, padding included.
+        """
+        is_causal = self._starts_at_zero and (window or self.masks.length) >= self.masks.length
         autocast: AbstractContextManager[object] = nullcontext()
-        if q.is_cpu and q.requires_grad:  # there, its backward pass is far slower in bf16
+        if q.is_cpu and q.requires_grad:  # on the CPU, the backward pass is far slower in bf16
             q, k, v = q.float(), k.float(), v.float()
             autocast = torch.autocast("cpu", enabled=False)
         with autocast:
             output = scaled_dot_product_attention(
-                gathered(q, self._queries),
+                _gather_rows(q, self._queries),
                 k,
                 v,
-                None if is_plain else self.masks(window, q),
-                is_causal=is_plain,
+                None if is_causal else self.masks(window, q),
+                is_causal=is_causal,
                 scale=scale,
                 enable_gqa=True,
             )
         return output.transpose(1, 2).flatten(0, 1)
 
 
-class RunAttention:
-    """Each token attends to its own sequence. Subclasses say where the keys are."""
+class SpanAttention:
+    """Attention of each packed token to its own sequence. Subclasses supply keys and values."""
 
     def __init__(self, packing: Packing, device: torch.device) -> None:
-        self._groups = [LikeRuns(runs, device) for runs in packing.runs_of_like_length()]
-        is_real = np.concatenate([group.is_real.ravel() for group in self._groups])
-        queries = np.concatenate([group.queries.ravel() for group in self._groups])
+        self._buckets = [SpanBucket(spans, device) for spans in packing.length_buckets()]
+        is_real = np.concatenate([bucket.is_real.ravel() for bucket in self._buckets])
+        queries = np.concatenate([bucket.queries.ravel() for bucket in self._buckets])
         self._order = to_device(device, np.flatnonzero(is_real)[queries[is_real].argsort()])
 
     def _attend(
@@ -165,27 +186,29 @@ class RunAttention:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        outputs = [x.attend(q, *keys(i), scale, window) for i, x in enumerate(self._groups)]
+        outputs = [x.attend(q, *keys(i), scale, window) for i, x in enumerate(self._buckets)]
         return torch.cat(outputs).index_select(0, self._order)
 
 
-class WithinPass(RunAttention):
-    """For whole sequences. Gradients reach a shared start through its keys and values."""
+class PackedAttention(SpanAttention):
+    """Attention without a KV cache. Gradients reach a shared prefix by its keys and values."""
 
     def __init__(self, packing: Packing, device: torch.device) -> None:
         super().__init__(packing, device)
         index = padded(packing.index)
-        self._keys = [to_device(device, index[x.sequences, : x.masks.length]) for x in self._groups]
+        self._keys = [
+            to_device(device, index[x.sequences, : x.masks.length]) for x in self._buckets
+        ]
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        def keys(group: int) -> tuple[Tensor, Tensor]:
-            return gathered(k, self._keys[group]), gathered(v, self._keys[group])
+        def keys(bucket: int) -> tuple[Tensor, Tensor]:
+            return _gather_rows(k, self._keys[bucket]), _gather_rows(v, self._keys[bucket])
 
         return self._attend(q, keys, scale, window)
 
 
-def gathered(tokens: Tensor, index: Tensor) -> Tensor:
-    """From `[tokens, heads, width]` to `[rows, heads, columns, width]`."""
+def _gather_rows(tokens: Tensor, index: Tensor) -> Tensor:
+    """From `[tokens, heads, head_dim]` to `[rows, heads, columns, head_dim]`."""
     return tokens.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)

@@ -19,25 +19,28 @@ from ppo_gym.models import causal_lm, rope
 
 
 class Decoder(Protocol):
-    """Runs a trunk while the agent acts, for one rollout."""
+    """Computes hidden states for sampling during one rollout, usually with a KV cache."""
 
     def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
         """The trunk's output at the last token of each sequence, `[rows, hidden]`."""
 
 
 class Passes(Protocol):
-    """The model is an argument of each call, because a script may replace `agent.model`."""
+    """The forward passes of sampling and training.
+
+    The model is an argument of each call, because a script may replace `agent.model`.
+    """
 
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
-        """For a rollout that starts now."""
+        """A decoder for one rollout."""
 
     def new_head(
         self, model: PreTrainedModel, is_sharded: bool
     ) -> Callable[[], AbstractContextManager[None]]:
-        """Likewise: gives a context to run the head in while acting."""
+        """A reusable context in which the LM head runs during one rollout."""
 
     def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
-        """The sorted tokens whose logits are worth computing, or None for all."""
+        """The sorted token ids to compute logits for, or None for the whole vocabulary."""
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         """The trunk's output at each step, `[steps, hidden]`, in fp32."""
@@ -45,12 +48,12 @@ class Passes(Protocol):
     def around_policy(
         self, model: PreTrainedModel, is_sharded: bool
     ) -> AbstractContextManager[None]:
-        """Entered around the trunk and the head together, when actions are scored."""
+        """A context around both the trunk and the LM head, when actions are scored."""
 
     def around_head(
         self, model: PreTrainedModel, hidden: Tensor, precision: str
     ) -> AbstractContextManager[None]:
-        """Entered whenever the head is run on `hidden`."""
+        """A context around each call of the LM head on `hidden`."""
 
     def scores(
         self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
@@ -100,7 +103,7 @@ class PlainPasses:
 
 
 class PlainDecoder:
-    """Reads each sequence again from its start, for every token."""
+    """A `Decoder` without a cache: it runs the whole sequence again for every token."""
 
     def __init__(self, trunk: PreTrainedModel) -> None:
         self._trunk = trunk
@@ -113,15 +116,21 @@ class PlainDecoder:
 
 
 def plain_pass(trunk: nn.Module, ids: Tensor) -> Tensor:
-    """`[rows, length, hidden]`. No token attends to padding on its right, so none is masked."""
+    """Hidden states `[rows, length, hidden]`. Causal attention needs no mask for right padding."""
     return trunk(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
 
 
-class SplitDecoder:
-    """One decoder for the sequences of up to `limit` tokens, and one for the longer ones."""
+class LongRopeDecoder:
+    """Decodes sequences of up to `limit` tokens apart from longer ones.
+
+    LongRoPE picks its factors by the longest row of a batch. Split like this, a sequence uses
+    the short factors until it outgrows them, as in `generate`.
+    """
 
     def __init__(self, new_decoder: Callable[[], Decoder], limit: int) -> None:
-        self._short, self._long, self._limit = new_decoder(), new_decoder(), limit
+        self._short = new_decoder()
+        self._long = new_decoder()
+        self._limit = limit
 
     def last_hidden(self, sequences: list[np.ndarray], env_ids: list[int]) -> Tensor:
         is_long = np.array([len(tokens) > self._limit for tokens in sequences])
@@ -133,9 +142,12 @@ class SplitDecoder:
         return rope.in_order(parts, torch.tensor(is_long, device=parts[0].device))
 
 
-def split_hidden(hidden: Callable[[TokenBatch], Tensor], batch: TokenBatch, limit: int) -> Tensor:
-    """`hidden` of the steps that saw up to `limit` tokens, and then of the others."""
-    is_long, parts = batch.position >= limit, []
+def long_rope_hidden(
+    hidden: Callable[[TokenBatch], Tensor], batch: TokenBatch, limit: int
+) -> Tensor:
+    """Calls `hidden` separately for steps within and beyond `limit`, as `LongRopeDecoder` does."""
+    is_long = batch.position >= limit
+    parts = []
     for steps, width in ((~is_long, limit), (is_long, None)):
         if steps.any():
             rows, sequence = batch.sequence[steps].unique(return_inverse=True)

@@ -17,7 +17,7 @@ from ppo_gym.errors import InputWarning
 
 LARGEST_SAFE_GAP = 0.02  # a tenth of the usual clip range
 _TRIAL_TEXT = "The ferry left at noon, and by evening the people on deck could see the coast."
-_TRIAL_LENGTHS = (3, 6, 9, 12)  # of the prompts: unequal, so that the trial meets padding too
+_TRIAL_LENGTHS = (3, 6, 9, 12)  # of the prompts: unequal, to exercise padding
 
 
 class TokenPolicy(Protocol):
@@ -54,7 +54,7 @@ class PrecisionChoice:
         if self._setting == "fp32" or (self._setting == "auto" and not has_fast_bf16(device)):
             self._by_device[device] = "fp32"
             return
-        self._by_device[device] = "bf16"  # before the trial, in which the policy asks again
+        self._by_device[device] = "bf16"  # set first, because the trial reads it
         gap = sampler_gap(policy, device)
         if gap <= LARGEST_SAFE_GAP:  # false for NaN
             return

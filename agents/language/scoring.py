@@ -1,4 +1,4 @@
-"""From the trunk's output to log-probs, without holding all of a batch's logits at once."""
+"""Computes token log-probs and entropy, without holding all of a batch's logits at once."""
 
 from collections.abc import Callable
 from itertools import repeat
@@ -11,7 +11,7 @@ from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, masked
 
 MAX_LOGITS = 2**25  # held at once in the update: 128 MB
 
-# From each step's logits or hidden state, its action and its legal ids, to its scores.
+# (logits or hidden states, actions, legal ids) -> [log-probs] or [log-probs, entropies]
 Score = Callable[[Tensor, Tensor, Tensor | None], list[Tensor]]
 
 
@@ -20,25 +20,25 @@ def token_log_probs(
 ) -> Tensor:
     """The distribution that is sampled from and trained, `[rows, vocabulary_size]`.
 
-    `allowed` has each row's legal ids, padded with -1. A row without any is free.
+    `allowed` has each row's legal ids, padded with -1. A row without any is unrestricted.
     """
     if logits.shape[1] > vocabulary_size:  # a head can be wider than its tokenizer
         logits = logits[:, :vocabulary_size]
     if temperature != 1:
         logits = logits / temperature
     if allowed is not None:
-        is_legal = (allowed[:, :1] < 0).repeat(1, vocabulary_size + 1)  # the last is for padding
+        is_legal = (allowed[:, :1] < 0).repeat(1, vocabulary_size + 1)  # the last column takes -1
         is_legal.scatter_(1, allowed % (vocabulary_size + 1), True)
         logits = masked(logits, is_legal[:, : logits.shape[1]])
     return logits.log_softmax(-1)
 
 
-def places_in(shortlist: Tensor, ids: Tensor) -> Tensor:
-    """Where each id is in the sorted `shortlist`. Padding stays -1."""
+def indices_in(shortlist: Tensor, ids: Tensor) -> Tensor:
+    """The index of each id in the sorted `shortlist`. Padding stays -1."""
     return torch.searchsorted(shortlist, ids.long().contiguous()).masked_fill(ids < 0, -1)
 
 
-def likeliest(log_probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
+def top_k_top_p(log_probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """The ids that top-k and then top-p keep in each row, padded with -1."""
     probs, ids = log_probs.exp().topk(min(top_k or log_probs.shape[1], log_probs.shape[1]))
     is_kept = probs > 0
@@ -69,7 +69,7 @@ def in_chunks(
     allowed: Tensor | None,  # [steps, ids]
     vocabulary_size: int,
 ) -> list[Tensor]:
-    """More than `MAX_LOGITS` are computed in chunks, and computed again in the backward pass."""
+    """Applies `score`. Above `MAX_LOGITS` it does so in chunks, with gradient checkpointing."""
     rows = max(1, MAX_LOGITS // vocabulary_size)
     if len(hidden) <= rows:
         return score(hidden, actions, allowed)

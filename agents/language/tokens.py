@@ -1,4 +1,4 @@
-"""Observations that are token sequences, kept so that each token is stored and computed once."""
+"""Token observations: their batch, and a rollout store that keeps each token once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 from ppo_gym.errors import InputError
 from ppo_gym.tensors import to_device
 
-KEPT_IDS = "kept_ids"  # which the agent adds to an observation: those that it sampled among
+KEPT_IDS = "kept_ids"  # the agent adds this key to an observation: the ids that top-k/top-p kept
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class TokenBatch:
     input_ids: Tensor  # [sequences, length], padded on the right
     sequence: Tensor  # [steps]
     position: Tensor  # [steps]
-    tokens: tuple[np.ndarray, ...] = ()  # each sequence as far as these steps go, on the host
-    keys: tuple[bytes, ...] = ()  # each sequence in full, to look it up without the device
+    tokens: tuple[np.ndarray, ...] = ()  # each sequence up to its last step here, on the CPU
+    keys: tuple[bytes, ...] = ()  # each whole sequence, as a key of the activation cache
     allowed: Tensor | None = None  # [steps, ids]: the legal ones, if any step has a mask
 
 
 class TokenStore:
-    """Consecutive observations of one env that extend one another become one sequence."""
+    """A rollout's observations. Those of one env that extend each other share a sequence."""
 
     def __init__(self, device: torch.device) -> None:
         self._sequences: list[np.ndarray] = []
@@ -62,7 +62,9 @@ class TokenStore:
             position=to_device(self._device, position),
             tokens=tokens,
             keys=tuple(self._sequences[index].tobytes() for index in used),
-            allowed=_padded([self._allowed[row] for row in rows if self._allowed], self._device),
+            allowed=_padded_allowed(
+                [self._allowed[row] for row in rows if self._allowed], self._device
+            ),
         )
 
     def sequence_ids(self) -> np.ndarray:
@@ -70,7 +72,7 @@ class TokenStore:
 
 
 def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
-    """Each row's real tokens. The mask alone says which: a pad token may be a real token too."""
+    """Each row's tokens, chosen by the attention mask, since the pad id may be a real token."""
     ids = obs["input_ids"].cpu().numpy()
     mask = obs["attention_mask"].cpu().numpy() != 0
     if not mask.any(1).all():
@@ -81,24 +83,25 @@ def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
 def allowed_ids(obs: Mapping[str, Tensor], device: torch.device) -> Tensor | None:
     if "allowed_ids" not in obs:
         return None
-    return _padded([ids[ids >= 0] for ids in obs["allowed_ids"].cpu().numpy()], device)
+    return _padded_allowed([ids[ids >= 0] for ids in obs["allowed_ids"].cpu().numpy()], device)
 
 
-def _padded(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
-    """With -1. None if no row is restricted."""
+def _padded_allowed(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
+    """Legal ids `[rows, ids]`, padded with -1. None if no row is restricted."""
     if not any(map(len, allowed)):
         return None
     return to_device(device, padded([ids + 1 for ids in allowed]) - 1)
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """The length of the common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def padded(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """`[rows, longest]`, with 0 on the right."""
+    """`[rows, longest]`, padded with 0 on the right."""
     table = np.zeros((len(rows), max(map(len, rows))), np.int64)
     for line, row in zip(table, rows, strict=True):
         line[: len(row)] = row

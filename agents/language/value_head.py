@@ -19,7 +19,7 @@ _BIAS_GAIN = 50
 
 
 class Critic(nn.Module):
-    """Gives values from the output of its `trunk` or, where that is None, of the policy's."""
+    """A value head. It reads its own `trunk` or, if that is None, the policy's."""
 
     def __init__(self, head: nn.Linear, trunk: PreTrainedModel | None, is_new: bool) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Critic(nn.Module):
         if not self._is_new:
             return self.head(hidden).squeeze(-1)
         # Trunks differ in scale, and a few of GPT-2's features are a thousand times the rest.
-        # Squashed around their median size, all of them learn at one learning rate.
+        # Scaling by the median and applying tanh lets one learning rate suit them all.
         typical = hidden.detach().abs().median(-1, keepdim=True).values
         features = (hidden / (2 * typical + 1e-6)).tanh()
         return linear(features, self.head.weight, _BIAS_GAIN * self.head.bias).squeeze(-1)
@@ -57,15 +57,15 @@ def check_critic_model(name: str, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuses an unfit model from its config and tokenizer, before any weights load."""
     config = load_config(name, "critic model")
     quantization.check_trainable(config, name, is_policy=False)
-    its_tokenizer = load_tokenizer(name, "critic model")
-    if config.num_labels != 1 or its_tokenizer.get_vocab() != tokenizer.get_vocab():
+    critic_tokenizer = load_tokenizer(name, "critic model")
+    if config.num_labels != 1 or critic_tokenizer.get_vocab() != tokenizer.get_vocab():
         raise _unfit(name)
 
 
 def _from_reward_model(settings: LanguageSettings, seed: int) -> Critic:
     name = str(settings.critic_model)
     model = load_model(AutoModelForSequenceClassification, name, "critic model")
-    head = dict(model.named_children()).get("score")  # as every decoder calls its head
+    head = dict(model.named_children()).get("score")  # its name in decoder-only classifiers
     if not isinstance(head, nn.Linear):
         raise _unfit(name)
     trunk = causal_lm.trunk_of(model)

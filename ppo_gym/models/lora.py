@@ -249,7 +249,7 @@ def fuse_layers(model: nn.Module) -> None:
             layer.forward = MethodType(_fused_forward, layer)
 
 
-def term_of(module: nn.Module) -> tuple[Tensor, Tensor] | None:
+def adapter_weights(module: nn.Module) -> tuple[Tensor, Tensor] | None:
     """A and the scaled B, if `fuse_layers` has fused this layer and its adapter is in use."""
     forward, layer = vars(module).get("forward"), cast("LoraLinear", module)
     is_fused = isinstance(forward, MethodType) and forward.__func__ is _fused_forward

@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from helpers import A, B, C, collect, make_ppo, observe, text_envs, tiny_agent
 from ppo_gym.agents.language import scoring
 from ppo_gym.agents.language.cpu import bf16
-from ppo_gym.agents.language.sampling.fused_linear import copied_layers
+from ppo_gym.agents.language.sampling.fused_linear import sampling_copies
 
 
 @torch.no_grad()
@@ -55,7 +55,7 @@ def test_a_cache_that_a_script_keeps_acts_with_the_new_weights_in_a_new_episode(
 def test_a_layer_that_leaves_autocast_keeps_its_fp32_weights():
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     expected = layer(x)
-    with copied_layers(layer, torch.bfloat16)():
+    with sampling_copies(layer, torch.bfloat16)():
         assert torch.equal(layer(x), expected)
 
 
@@ -102,5 +102,5 @@ def test_layers_that_do_more_than_multiply_are_left_alone():
     layers[1].forward = torch.neg
     with torch.autocast("cpu", torch.bfloat16):
         expected = layers(x)
-        with copied_layers(layers, torch.bfloat16)():
+        with sampling_copies(layers, torch.bfloat16)():
             assert torch.equal(layers(x), expected)

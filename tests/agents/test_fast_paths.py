@@ -74,7 +74,7 @@ def tokens_fed(agent):
 
 
 def calls_of_block(agent, index=0):
-    """Not by a hook, which would turn the lean decoder off."""
+    """Not by a hook, which would turn the fused forward off."""
     calls, mlp = [], causal_lm.blocks_of(trunk_of(agent))[index].mlp
     forward = mlp.forward
     mlp.forward = lambda x: calls.append(1) or forward(x)
@@ -392,9 +392,7 @@ def test_rows_that_wait_jump_and_start_again_at_random(kind, config, settings):
     counts, own_code = tokens_fed(fast), calls_of_block(fast)
     results, store = play(fast, steps)
     assert max(counts) <= 5 * 11
-    assert bool(own_code) == (
-        kind in ("gpt2", "gpt_neox", "gemma3_text")
-    )  # and else the lean one's
+    assert bool(own_code) == (kind in ("gpt2", "gpt_neox", "gemma3_text"))  # the rest are fused
     torch.testing.assert_close(results, play(plain, steps)[0], atol=2e-5, rtol=0)
     batch = store.batch(np.arange(sum(map(len, steps))))
     torch.testing.assert_close(fast.value(batch), plain.value(batch))

@@ -38,7 +38,7 @@ def test_text_trains_with_its_reward_model_beside_it(settings, save_classifier):
     [report] = make_ppo(envs, agent, device="sim").iterate()
     assert report.metrics["losses/sampler_gap"] < 1e-4
     assert all(weight.host.is_contiguous() for weight in agent.parameters())
-    assert agent._passes._verdict(agent._trunk).engine
+    assert agent._passes._support(agent._trunk).engine
     assert envs._task.rewards.models[0]._model.device.type == "sim"
 
 

@@ -1,4 +1,4 @@
-"""A shortcut for bf16 on the CPU, beyond what autocast does: the head's backward pass."""
+"""Runs the LM head's backward pass in bf16 on the CPU, while its logits stay in fp32."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +14,7 @@ _VOCABULARY_CHUNK = 4096  # tokens rounded at once, few enough to stay in the CP
 
 
 def with_bf16_backward(head: nn.Module) -> AbstractContextManager[None]:
-    """Around a forward pass. The ratio needs logits in fp32, but their gradient can be rounded."""
+    """A context for the forward pass. PPO's ratio needs fp32 logits, but no fp32 gradient."""
     if not (is_linear(head) and isinstance(head, nn.Linear)):
         return nullcontext()
     fp32_forward = head.forward

@@ -1,7 +1,7 @@
-"""Scores logits a few rows at a time, so that what lies between stays in the CPU's cache.
+"""Computes log-probs and entropy a few rows at a time, so that temporaries fit the CPU's cache.
 
-Done at once, the softmax, the entropy and their gradients each fill a tensor as large as the
-logits, whose pages the kernel must first hand out and zero.
+For a whole batch, the softmax, the entropy and their gradients would each allocate a tensor as
+large as the logits, whose pages the OS must first map and zero.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ LOGITS_PER_SLICE = 2**19  # 2 MB
 def in_slices(
     score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
 ) -> list[Tensor]:
-    """What `score` gives for the same arguments, by the same arithmetic."""
+    """Returns exactly `score(logits, actions, allowed)`, computed in slices of rows."""
     if not logits.is_cpu or logits.numel() <= LOGITS_PER_SLICE:
         return score(logits, actions, allowed)
     return list(_Sliced.apply(score, logits, actions, allowed))
@@ -41,7 +41,8 @@ class _Sliced(torch.autograd.Function):
         used = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
         if not used:
             return None, None, None, None
-        result, create_graph = torch.empty_like(logits), torch.is_grad_enabled()
+        result = torch.empty_like(logits)
+        create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             for rows, inputs in _slices(logits, actions, allowed):
                 scores = ctx.score(*inputs)
@@ -57,7 +58,7 @@ class _Sliced(torch.autograd.Function):
 def _slices(
     logits: Tensor, actions: Tensor, allowed: Tensor | None
 ) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor | None]]]:
-    size = max(torch.get_num_threads(), LOGITS_PER_SLICE // logits.shape[1])  # a row to a thread
+    size = max(torch.get_num_threads(), LOGITS_PER_SLICE // logits.shape[1])  # a row per thread
     for start in range(0, len(logits), size):
         rows = slice(start, start + size)
         yield rows, (logits[rows], actions[rows], None if allowed is None else allowed[rows])

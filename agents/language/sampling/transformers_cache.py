@@ -1,4 +1,4 @@
-"""Decoding with transformers' own cache, for a model that the engine does not fit."""
+"""Decodes with transformers' KV cache, for models that the engine does not support."""
 
 import inspect
 from typing import cast
@@ -16,8 +16,8 @@ from ppo_gym.tensors import to_device
 _PREFILL_TOKENS = 4096  # per forward pass, over all rows
 
 
-class CachedDecoder:
-    """While all rows grow alike, it feeds the trunk only their new tokens.
+class TransformersCacheDecoder:
+    """A `Decoder` that reuses its cache while all rows grow equally, and else prefills again.
 
     `chunked_prefill` reads long prompts in several passes, to bound their memory.
     """
@@ -28,8 +28,8 @@ class CachedDecoder:
         self._short_context = rope.short_context(trunk.config)
         self._device = next(trunk.parameters()).device
         self._cache: Cache | None = None
-        has_new_name = "cache" in inspect.signature(trunk.forward).parameters  # of transformers
-        self._cache_name = "cache" if has_new_name else "past_key_values"
+        parameters = inspect.signature(trunk.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._cached_tokens: dict[int, np.ndarray] = {}  # by env, in the order of the cache's rows
         self._mask = torch.empty(0)  # [rows, cached length], padded on the left
 
@@ -74,7 +74,7 @@ class CachedDecoder:
         return self._feed(ids)
 
     def _select_rows(self, rows: list[int]) -> Tensor:
-        """Keeps these rows of the cache, in this order. Gives them as an index on the device."""
+        """Keeps these rows of the cache, in this order, and returns them as a tensor."""
         assert self._cache is not None
         index = to_device(self._device, np.array(rows))
         self._cache.reorder_cache(cast(torch.LongTensor, index))
@@ -86,7 +86,7 @@ class CachedDecoder:
         rows, length = ids.shape
         width = max(1, _PREFILL_TOKENS // rows) if self._chunked_prefill else length
         if self._short_context and self._mask.shape[1] > self._short_context:
-            width = length  # or its first chunks would be read with the short factors
+            width = length  # in chunks, LongRoPE would apply its short factors to the first ones
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)
         start = self._mask.shape[1] - length
         for chunk in ids.split(width, dim=1):
