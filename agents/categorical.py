@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-_NEVER = -1e9  # a logit. Minus infinity would make the entropy and its gradient NaN
+_MASKED_LOGIT = -1e9  # minus infinity would make the entropy and its gradient NaN
 
 
 def masked(logits: Tensor, is_legal: Tensor) -> Tensor:
     """Logits under which only the legal choices have any probability."""
-    return logits.masked_fill(~is_legal, _NEVER)
+    return logits.masked_fill(~is_legal, _MASKED_LOGIT)
 
 
 def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:

@@ -18,8 +18,8 @@ from ppo_gym.spaces import Tree
 _HALF_LOG_2_PI = 0.5 * math.log(2 * math.pi)
 
 
-class _Layers:
-    """Views of an MLP's weights, and of where their gradients go."""
+class _NumpyMLP:
+    """An MLP's forward and backward pass, on NumPy views of its weights and gradients."""
 
     def __init__(self, mlp: nn.Sequential, gradients: dict[Tensor, Tensor], is_tanh: bool) -> None:
         linear = [layer for layer in mlp if isinstance(layer, nn.Linear)]
@@ -38,11 +38,12 @@ class _Layers:
         return x
 
     def backward(self, gradient: np.ndarray) -> None:
-        ones = np.ones(len(gradient), np.float32)  # a product sums rows quicker than `sum` does
+        ones = np.ones(len(gradient), np.float32)  # a dot product is faster than `sum`
         for layer in reversed(range(len(self._weights))):
-            x, (of_weight, of_bias) = self._inputs[layer], self._gradients[layer]
-            gradient.T.dot(x, out=of_weight)
-            ones.dot(gradient, out=of_bias)
+            x = self._inputs[layer]
+            d_weight, d_bias = self._gradients[layer]
+            gradient.T.dot(x, out=d_weight)
+            ones.dot(gradient, out=d_bias)
             if layer:
                 gradient = gradient.dot(self._weights[layer][0])
                 if self._is_tanh:
@@ -62,8 +63,10 @@ class MLPGradient:
         gradients: dict[Tensor, Tensor],
         is_tanh: bool,
     ) -> None:
-        self._features, self._distribution, self._gradients = features, distribution, gradients
-        self._actor, self._critic = (_Layers(mlp, gradients, is_tanh) for mlp in networks)
+        self._features = features
+        self._distribution = distribution
+        self._gradients = gradients
+        self._actor, self._critic = (_NumpyMLP(mlp, gradients, is_tanh) for mlp in networks)
 
     @np.errstate(all="ignore")  # a gradient that is not finite is skipped, as autograd's is
     def __call__(
@@ -76,57 +79,63 @@ class MLPGradient:
         return {name: torch.from_numpy(term) for name, term in terms.items()}
 
     def _categorical(
-        self, logits: np.ndarray, actions: np.ndarray, batch: PolicyBatch, bonus: float
+        self, logits: np.ndarray, actions: np.ndarray, batch: PolicyBatch, entropy_weight: float
     ) -> dict[str, np.ndarray]:
         assert isinstance(self._distribution, Categorical)
         log_probs = logits.T.copy()  # [choices, steps], because NumPy reduces rows quickest
         log_probs -= log_probs.max(0)
         log_probs -= np.log(np.exp(log_probs).sum(0))
-        probs, taken = (
-            np.exp(log_probs),
-            (actions - self._distribution.start, np.arange(len(logits))),
-        )
+        probs = np.exp(log_probs)
+        taken = actions - self._distribution.start, np.arange(len(logits))
         entropy = -(probs * log_probs).sum(0)
-        terms, d_log_prob = _clipped(log_probs[taken], batch)
-        d_logits = probs * (bonus * (log_probs + entropy) - d_log_prob)
+        terms, d_log_prob = _clipped_surrogate(log_probs[taken], batch)
+        d_logits = probs * (entropy_weight * (log_probs + entropy) - d_log_prob)
         d_logits[taken] += d_log_prob
         self._actor.backward(d_logits.T)
         return terms | {"entropy": entropy}
 
     def _gaussian(
-        self, means: np.ndarray, actions: np.ndarray, batch: PolicyBatch, bonus: float
+        self, means: np.ndarray, actions: np.ndarray, batch: PolicyBatch, entropy_weight: float
     ) -> dict[str, np.ndarray]:
         assert isinstance(self._distribution, Gaussian)
-        gaussian, weight = self._distribution, self._distribution.log_std
-        log_std = weight.detach().numpy()
-        precision, offset = np.exp(-log_std), float(log_std.sum()) + len(log_std) * _HALF_LOG_2_PI
-        actions, offset = actions.reshape(means.shape), offset + gaussian.log_volume
+        gaussian = self._distribution
+        log_std = gaussian.log_std.detach().numpy()
+        inverse_std = np.exp(-log_std)
+        log_normalizer = float(log_std.sum()) + len(log_std) * _HALF_LOG_2_PI + gaussian.log_volume
+        actions = actions.reshape(means.shape)
         if gaussian.is_scaled:
             actions = (actions - gaussian.center.numpy()) / gaussian.scale.numpy()
-        noise = (actions - means) * precision
+        noise = (actions - means) * inverse_std
         squares = noise * noise
-        terms, d_log_prob = _clipped(-0.5 * squares.sum(1) - offset, batch)
-        self._gradients[weight].numpy()[:] = d_log_prob.dot(squares - 1) - bonus * len(means)
-        self._actor.backward(noise * precision * d_log_prob[:, None])
-        return terms | {"entropy": np.full(len(means), offset + len(log_std) / 2, np.float32)}
+        terms, d_log_prob = _clipped_surrogate(-0.5 * squares.sum(1) - log_normalizer, batch)
+        d_log_std = d_log_prob.dot(squares - 1) - entropy_weight * len(means)
+        self._gradients[gaussian.log_std].numpy()[:] = d_log_std
+        self._actor.backward(noise * inverse_std * d_log_prob[:, None])
+        entropy = log_normalizer + len(log_std) / 2
+        return terms | {"entropy": np.full(len(means), entropy, np.float32)}
 
     def _value(self, value: np.ndarray, batch: PolicyBatch, config: PPOConfig) -> np.ndarray:
         assert batch.returns is not None
         error = slope = value - batch.returns.numpy()
         if config.clip_vloss and batch.old_value is not None:
             change = value - batch.old_value.numpy()
-            cut = change - change.clip(-config.clip_coef, config.clip_coef)
-            is_clipped = np.abs(error - cut) > np.abs(error)
-            error, slope = np.where(is_clipped, error - cut, error), error * ~is_clipped
+            excess = change - change.clip(-config.clip_coef, config.clip_coef)
+            is_clipped = np.abs(error - excess) > np.abs(error)
+            slope = error * ~is_clipped
+            error = np.where(is_clipped, error - excess, error)
         self._critic.backward(slope[:, None] * (config.vf_coef / len(value)))
         return 0.5 * error * error
 
 
-def _clipped(log_prob: np.ndarray, batch: PolicyBatch) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The clipped loss, and its derivative by `log_prob`: -r A, or 0 where the clip holds."""
-    log_ratio, advantage = log_prob - batch.old_log_prob.numpy(), batch.advantage.numpy()
-    ratio, highest = np.exp(log_ratio), 1 + (batch.clip_coef_high or batch.clip_coef)
-    free = ratio * advantage
-    held = np.minimum(np.maximum(ratio, 1 - batch.clip_coef), highest) * advantage
-    terms = {"log_ratio": log_ratio, "policy_loss": -np.minimum(free, held)}
-    return terms, free * (free <= held) * (-1 / len(ratio))
+def _clipped_surrogate(
+    log_prob: np.ndarray, batch: PolicyBatch
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The clipped loss, and its derivative by `log_prob`: -r A, or 0 where it is clipped."""
+    log_ratio = log_prob - batch.old_log_prob.numpy()
+    advantage = batch.advantage.numpy()
+    ratio = np.exp(log_ratio)
+    highest = 1 + (batch.clip_coef_high or batch.clip_coef)
+    unclipped = ratio * advantage
+    clipped = np.minimum(np.maximum(ratio, 1 - batch.clip_coef), highest) * advantage
+    terms = {"log_ratio": log_ratio, "policy_loss": -np.minimum(unclipped, clipped)}
+    return terms, unclipped * (unclipped <= clipped) * (-1 / len(ratio))

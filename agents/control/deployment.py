@@ -20,16 +20,18 @@ from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
 SUFFIXES = (".onnx", ".pt2")
 
 
-class _Program(nn.Module):
-    """Takes each part of a batch of observations, then the state. Gives the likeliest actions as
-    the env takes them, then the next state."""
+class _DeterministicPolicy(nn.Module):
+    """Maps `(*observation leaves, state)` to `(*greedy actions, next state)`.
+
+    The state is there only for a recurrent agent. Actions are clipped and cast for the env.
+    """
 
     def __init__(self, agent: MLPAgent, observation_space: Space, action_space: Space) -> None:
         super().__init__()
         self.agent = copy.deepcopy(agent).requires_grad_(False)
         for module in self.agent.modules():
             if isinstance(module, Trunk):
-                module.may_round = False
+                module.allows_bf16 = False
         self._observation_space, self._action_space = observation_space, action_space
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -38,7 +40,7 @@ class _Program(nn.Module):
         outputs, _, state = self.agent.step(obs, next(given, None))
         rows, _ = self.agent.distribution.sample(outputs, True)
         parts = map_leaves(
-            _for_env, split_rows(rows, self._action_space), parts_of(self._action_space)
+            _to_env_action, split_rows(rows, self._action_space), parts_of(self._action_space)
         )
         return (*leaves(parts), state) if state is not None else tuple(leaves(parts))
 
@@ -51,24 +53,29 @@ def check_can_write(suffix: str) -> None:
 def serialize(
     agent: MLPAgent, observation_space: Space, action_space: Space, suffix: str
 ) -> tuple[bytes, str]:
-    """The file, and what its inputs and outputs are. torch aborts if its own write fails."""
+    """Returns the file's bytes, and a description of its inputs and outputs.
+
+    It writes to memory, because torch aborts the process if its own write to a file fails.
+    """
     inputs = {
         name: torch.from_numpy(np.ones((2, *(part.shape or ())), _input_dtype(part)))
-        for name, part in _named(_mask_last(observation_space), "observation").items()
+        for name, part in _named_leaves(_mask_last(observation_space), "observation").items()
     }
-    for name in inputs.keys() & {f"observation.{MASK}"} if agent.settings.action_mask else ():
-        inputs[name] = inputs[name].bool()
-    outputs = list(_named(parts_of(action_space), "action"))
+    mask_name = f"observation.{MASK}"
+    if agent.settings.action_mask and mask_name in inputs:
+        inputs[mask_name] = inputs[mask_name].bool()
+    outputs = list(_named_leaves(parts_of(action_space), "action"))
     if agent.initial_state is not None:
         inputs["state"] = agent.initial_state.repeat(2, 1)
         outputs.append("next_state")
-    short = {f"observation.{MASK}": MASK, "observation.observation": "observation"}
+    short = {mask_name: MASK, "observation.observation": "observation"}
     names = [short.get(name, name) for name in inputs]
 
-    examples, batch = tuple(inputs.values()), {0: torch.export.Dim.DYNAMIC}
+    examples = tuple(inputs.values())
+    batch = {0: torch.export.Dim.DYNAMIC}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
-        module = _Program(agent, observation_space, action_space).eval()
+        module = _DeterministicPolicy(agent, observation_space, action_space).eval()
         program = torch.export.export(module, examples, dynamic_shapes=((batch,) * len(examples),))
         data = _as_onnx(program, names, outputs) if suffix == ".onnx" else _as_pt2(program)
     shapes = [
@@ -89,9 +96,11 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
 
 def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
     for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it holds local paths
-    torch.export.save(program, file := io.BytesIO())
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it holds local paths
+    file = io.BytesIO()
+    torch.export.save(program, file)
     return file.getvalue()
 
 
@@ -104,14 +113,14 @@ def _input_dtype(space: Space) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(space.dtype).kind == "f" else space.dtype)
 
 
-def _named(tree: Tree, name: str) -> dict[str, Space]:
+def _named_leaves(tree: Tree, name: str) -> dict[str, Space]:
     if not isinstance(tree, dict | tuple):
         return {name: tree}
     items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-    return {k: x for key, part in items for k, x in _named(part, f"{name}.{key}").items()}
+    return {k: x for key, part in items for k, x in _named_leaves(part, f"{name}.{key}").items()}
 
 
-def _for_env(actions: Tensor, space: Space) -> Tensor:
+def _to_env_action(actions: Tensor, space: Space) -> Tensor:
     if not (isinstance(space, spaces.Box) and space.dtype.kind == "f"):
         return actions.long()
     return actions.clamp(*(torch.tensor(x.astype(np.float32)) for x in (space.low, space.high)))

@@ -1,4 +1,7 @@
-"""Action distributions, written out because torch.distributions costs more than a small network."""
+"""Action distributions, and checks of action masks.
+
+They are written out because torch.distributions costs more than a small network's forward pass.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ from ppo_gym.rollout.actions import (
 from ppo_gym.rollout.trees import Tree, leaves, map_leaves
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
-_FEWEST_FLOATS = 64  # between the middle of a range and its end
+_MIN_FLOAT_STEPS = 64  # distinct float32 values between a range's center and its bound
 
 
 class Categorical(nn.Module):
@@ -78,7 +81,7 @@ class MultiCategorical(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """For `Box`: the actor's outputs are means, and the spread is learned apart from the state.
+    """For `Box`: the actor's outputs are means, and the log std is a state-independent parameter.
 
     Both are in units of `scale` around `center`. Actions and their densities are in the env's
     units. The env gets an action clipped, and the log-prob is of the sample.
@@ -97,7 +100,7 @@ class Gaussian(nn.Module):
             _check_float32_resolves(space, center, scale)
         self.is_scaled = bool(center.any() or (scale != 1).any())
         self.log_volume = float(np.log(scale).sum())
-        # They are saved where they matter, so that no agent loads weights that mean another range.
+        # Saved if scaled, so that weights for another action range are not loaded unnoticed.
         for name, value in (("center", center), ("scale", scale)):
             self.register_buffer(name, torch.tensor(value).float(), persistent=self.is_scaled)
 
@@ -106,7 +109,7 @@ class Gaussian(nn.Module):
         actions = outputs + noise * self.log_std.exp()
         if self.is_scaled:
             actions = self.center + self.scale * actions
-            noise = self._noise(outputs, actions)  # of the rounded action, as the update finds it
+            noise = self._noise(outputs, actions)  # recomputed, to round as the update will
         return actions.view(-1, *self.shape), self._log_density(noise)
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,9 +132,10 @@ class Gaussian(nn.Module):
 
 def _check_float32_resolves(space: spaces.Box, center: np.ndarray, scale: np.ndarray) -> None:
     """Actions are float32, which a range of float64 can be too narrow or too large for."""
-    float32, varies = np.finfo(np.float32), (space.low < space.high).ravel()
+    float32 = np.finfo(np.float32)
+    varies = (space.low < space.high).ravel()
     step = np.abs(center) * float32.eps + float32.tiny
-    is_too_narrow = space.dtype.itemsize > 4 and (scale < _FEWEST_FLOATS * step)[varies].any()
+    is_too_narrow = space.dtype.itemsize > 4 and (scale < _MIN_FLOAT_STEPS * step)[varies].any()
     if is_too_narrow or np.abs(center).max(initial=0) > float32.max / 16:
         raise InputError(
             f"MLPAgent acts in float32, which cannot tell the actions of {space} apart. Wrap the "
@@ -150,21 +154,23 @@ class Joint(nn.Module):
         self.size: int = sum(part.size for part in self._parts)
 
     def sample(self, outputs: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        drawn = [part.sample(own, deterministic) for part, own in self._split(outputs)]
+        drawn = [
+            part.sample(part_outputs, deterministic) for part, part_outputs in self._split(outputs)
+        ]
         rows = [action.reshape(action.shape[0], -1).float() for action, _ in drawn]
         return torch.cat(rows, 1), torch.stack([log_prob for _, log_prob in drawn]).sum(0)
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         pairs = zip(self._split(outputs), leaves(split_rows(actions, self._space)), strict=True)
         scores = [
-            part.score(own, action if isinstance(part, Gaussian) else action.long())
-            for (part, own), action in pairs
+            part.score(part_outputs, action if isinstance(part, Gaussian) else action.long())
+            for (part, part_outputs), action in pairs
         ]
         log_prob, entropy = (torch.stack(terms).sum(0) for terms in zip(*scores, strict=True))
         return log_prob, entropy
 
     def probabilities(self, outputs: Tensor) -> Tree:
-        each = (part.probabilities(own) for part, own in self._split(outputs))
+        each = (part.probabilities(part_outputs) for part, part_outputs in self._split(outputs))
         return map_leaves(lambda _: next(each), parts_of(self._space))
 
     def _split(self, outputs: Tensor) -> Iterator[tuple["Distribution", Tensor]]:
@@ -198,7 +204,8 @@ def distribution_for(space: Space, log_std: float, scale_actions: bool) -> Distr
 
 
 def check_can_mask(observation_space: Space, action_space: Space) -> None:
-    size, mask = checked_mask_size(action_space), parts_of(observation_space)[MASK]
+    size = checked_mask_size(action_space)
+    mask = parts_of(observation_space)[MASK]
     if math.prod(getattr(mask, "shape", None) or ()) != size:
         raise InputError(
             f"The mask is {mask}. Give it one entry for each of the {size} choices of "
@@ -207,7 +214,7 @@ def check_can_mask(observation_space: Space, action_space: Space) -> None:
 
 
 def check_mask_values(mask: Tensor, counts: list[int]) -> None:
-    """`counts` are the choices of each entry of an action."""
+    """`counts` has the number of choices for each entry of an action."""
     if (mask < 0).any():  # as in a mask to add to logits, where 0 is legal
         raise InputError(f"An action mask is negative. Make it true or false. {TO_IGNORE_MASK}")
     for entry, part in enumerate(mask.reshape(len(mask), -1).split(counts, 1)):

@@ -1,4 +1,4 @@
-"""Puts an MLPAgent's weights into another order of the keys of its Dict spaces."""
+"""Permutes an MLPAgent's weights for Dict spaces whose keys are in another order."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from ppo_gym.agents.control.features import Features
 from ppo_gym.agents.control.networks import IMAGE_FEATURES
 from ppo_gym.spaces import key_paths, leaves, parts_of
 
-Widths = Mapping[Any, int]  # of the parts of a vector, by their keys and in order
+Widths = Mapping[Any, int]  # the width of each part of a vector, by key path, in order
 
 
 def reordered(
@@ -23,17 +23,18 @@ def reordered(
     action_spaces: tuple[Space, Space],
     last_layer: str,
 ) -> dict[str, Tensor]:
-    """Each pair is what the weights were made for, and what they are wanted for."""
+    """Returns the permuted weights. `features` and `action_spaces` are `(old, new)` pairs."""
     images = [dict.fromkeys(x.image_paths, IMAGE_FEATURES) for x in features]
     actions = list(map(_action_widths, action_spaces))
-    inputs = _indices(*({**x.widths, **own} for x, own in zip(features, images, strict=True)))
+    inputs = _indices(
+        *({**x.widths, **image_widths} for x, image_widths in zip(features, images, strict=True))
+    )
     numbers = _indices(*({path: x.widths[path] for path in x.number_paths} for x in features))
 
     moved = {}
     for name, tensor in weights.items():
-        if re.fullmatch(
-            r"(actor|critic)\.(mlp|to_memory)\.0\.weight", name
-        ):  # a memory's come last
+        if re.fullmatch(r"(actor|critic)\.(mlp|to_memory)\.0\.weight", name):
+            # The columns for the RNN's output come last, and stay in place.
             tensor = torch.cat([tensor[:, inputs], tensor[:, len(inputs) :]], 1)
         if name.startswith(last_layer):
             tensor = tensor[_indices(*actions)]
@@ -50,14 +51,14 @@ def _action_widths(space: Space) -> Widths:
     return dict(zip(key_paths(parts), sizes, strict=True))
 
 
-def _indices(then: Widths, now: Widths) -> list[int]:
-    """For each place in the new order, its place in the old one."""
-    starts = dict(zip(then, accumulate(then.values(), initial=0), strict=False))
-    return [starts[path] + i for path, width in now.items() for i in range(width)]
+def _indices(old: Widths, new: Widths) -> list[int]:
+    """For each index in the new order, its index in the old one."""
+    starts = dict(zip(old, accumulate(old.values(), initial=0), strict=False))
+    return [starts[path] + i for path, width in new.items() for i in range(width)]
 
 
-def _renumbered(name: str, lists: str, then: Widths, now: Widths) -> str:
-    """In the lists of modules that have one for each part."""
+def _renumbered(name: str, lists: str, old: Widths, new: Widths) -> str:
+    """Updates the index in a weight's name, for module lists with one entry per part."""
     return re.sub(
-        rf"\.({lists})\.(\d+)", lambda x: f".{x[1]}.{list(now).index(list(then)[int(x[2])])}", name
+        rf"\.({lists})\.(\d+)", lambda x: f".{x[1]}.{list(new).index(list(old)[int(x[2])])}", name
     )

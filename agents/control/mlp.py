@@ -24,8 +24,8 @@ from ppo_gym.agents.control.distributions import (
 from ppo_gym.agents.control.features import Features, layout
 from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.networks import Head, Network
+from ppo_gym.agents.control.normalization import NormalizerUpdater
 from ppo_gym.agents.control.numpy_actor import NumpyActor
-from ppo_gym.agents.control.statistics import Statistics
 from ppo_gym.config.agents import MLPSettings
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory
@@ -94,7 +94,7 @@ class MLPAgent(nn.Module):
         self._state_size = self.actor.memory.state_size if self.actor.memory else 0
         trunks = 2 if isinstance(self.critic, Network) else 1
         self.initial_state = torch.zeros(trunks * self._state_size) if asked.recurrent else None
-        self._statistics = Statistics(self.features)
+        self._statistics = NormalizerUpdater(self.features)
         self._as_built = list(map(type, self.modules()))
 
     def act(

@@ -1,4 +1,4 @@
-"""The small networks of control tasks, with the orthogonal first weights usual in PPO."""
+"""The MLP, CNN and recurrent networks of control tasks, with PPO's orthogonal initialisation."""
 
 import math
 from contextlib import nullcontext
@@ -21,17 +21,17 @@ _LARGE_IMAGE_LAYERS = {
     "a3c": ((16, 8, 4, 0), (32, 4, 2, 0)),  # Mnih et al. (2016)
 }
 _SMALL_IMAGE_LAYERS = ((16, 3, 1, 1), (32, 3, 2, 1))
-_LARGE_IMAGE = 36  # pixels on a side: the least that the large layers can take
+_LARGE_IMAGE = 36  # the smallest side, in pixels, that the large layers accept
 
 
 class Trunk(nn.Module):
-    """The vector and what a CNN makes of each image, and beside them what it remembers of them."""
+    """Concatenates the observation vector, each image's CNN features and the RNN's output."""
 
     def __init__(self, features: Features, settings: MLPSettings) -> None:
         super().__init__()
         self.cnns = nn.ModuleList(_cnn(shape, settings.cnn) for shape in features.image_shapes)
         self.size = features.size + IMAGE_FEATURES * len(self.cnns)
-        self.may_round = settings.cnn_precision == "auto"
+        self.allows_bf16 = settings.cnn_precision == "auto"
         self.memory: Memory | None = None
         if settings.recurrent:
             to_memory = _orthogonal(nn.Linear(self.size, settings.memory_size))
@@ -40,14 +40,15 @@ class Trunk(nn.Module):
             self.size += settings.memory_size
 
     def step(self, inputs: Inputs, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Its output, and the next state."""
+        """Returns the features of one step, and the next recurrent state."""
         x = self._encoded(inputs)
         if self.memory is None or state is None:
             return x, None
-        recalled, state = self.memory.step(self.to_memory(x), state)
-        return torch.cat([x, recalled], 1), state
+        memory, state = self.memory.step(self.to_memory(x), state)
+        return torch.cat([x, memory], 1), state
 
     def replay(self, inputs: Inputs, state: Tensor | None, steps: Sequences) -> Tensor:
+        """Returns the features of whole sequences, from the `state` before each."""
         x = self._encoded(inputs)
         if self.memory is None or state is None:
             return x
@@ -57,28 +58,29 @@ class Trunk(nn.Module):
         if not inputs.images:
             return inputs.vector
         device = inputs.vector.device
-        rounds = self.may_round and has_fast_bf16(device)
-        with torch.autocast(device.type, torch.bfloat16) if rounds else nullcontext():
+        use_bf16 = self.allows_bf16 and has_fast_bf16(device)
+        with torch.autocast(device.type, torch.bfloat16) if use_bf16 else nullcontext():
             encoded = [cnn(image) for cnn, image in zip(self.cnns, inputs.images, strict=True)]
         return torch.cat([inputs.vector, *(x.float() for x in encoded)], 1)
 
 
 class Network(Trunk):
-    """A trunk of its own, and an MLP on it."""
+    """An MLP on its own trunk."""
 
     def __init__(
         self, features: Features, outputs: int, settings: MLPSettings, last_gain: float
     ) -> None:
         super().__init__(features, settings)
-        self.mlp, self.last_gain = _mlp(self.size, outputs, settings, last_gain), last_gain
+        self.mlp = _mlp(self.size, outputs, settings, last_gain)
+        self.last_gain = last_gain
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Of a network without memory."""
+        """Only for a network that is not recurrent."""
         return self.mlp(self._encoded(inputs))
 
 
 class Head(nn.Module):
-    """An MLP on the actor's trunk."""
+    """A value head on the actor's trunk."""
 
     last_gain = 1.0
 
@@ -87,16 +89,18 @@ class Head(nn.Module):
         self.mlp = _mlp(inputs, 1, settings, self.last_gain)
 
 
-def is_as_built(network: Network | Head) -> bool:
-    """Whether it is untrained, whatever its seed: no bias, and the last layer at its first norm."""
-    *_, last = layers = [x for x in network.mlp.modules() if isinstance(x, nn.Linear)]
-    first_norm = network.last_gain * math.sqrt(min(last.weight.shape))
+def is_untrained(network: Network | Head) -> bool:
+    """Whether it looks newly initialised: zero biases, and the last layer at its initial norm."""
+    layers = [x for x in network.mlp.modules() if isinstance(x, nn.Linear)]
+    last = layers[-1]
+    initial_norm = network.last_gain * math.sqrt(min(last.weight.shape))
     has_bias = any(x.bias is not None and x.bias.any() for x in layers)
-    return not has_bias and math.isclose(last.weight.detach().norm(), first_norm, rel_tol=0.01)
+    return not has_bias and math.isclose(last.weight.detach().norm(), initial_norm, rel_tol=0.01)
 
 
 def _mlp(inputs: int, outputs: int, settings: MLPSettings, last_gain: float) -> nn.Sequential:
-    sizes, mlp = (inputs, *settings.hidden_sizes), nn.Sequential()
+    sizes = (inputs, *settings.hidden_sizes)
+    mlp = nn.Sequential()
     for fan_in, fan_out in pairwise(sizes):
         mlp.extend([_orthogonal(nn.Linear(fan_in, fan_out)), _ACTIVATIONS[settings.activation]()])
     return mlp.append(_orthogonal(nn.Linear(sizes[-1], outputs), last_gain))
@@ -121,31 +125,33 @@ def _orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.
 
 
 class Memory(nn.Module):
-    """Its state is one row: the hidden state and, for an LSTM, the cell after it."""
+    """An LSTM or a GRU. Its state is the hidden state and, for an LSTM, then the cell state."""
 
     def __init__(self, kind: str, size: int) -> None:
         super().__init__()
         self.rnn = nn.LSTM(size, size) if kind == "lstm" else nn.GRU(size, size)
         self.state_size = 2 * size if kind == "lstm" else size
         for name, weight in self.rnn.named_parameters():
-            nn.init.zeros_(weight) if name.startswith("bias") else nn.init.orthogonal_(weight)
+            if name.startswith("bias"):
+                nn.init.zeros_(weight)
+            else:
+                nn.init.orthogonal_(weight)
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The output and the next state. Written out, it exports as plain operations."""
-        to_input, to_hidden, input_bias, hidden_bias = self.rnn.parameters()
+        """Returns the output and the next state. Written out so that it exports as plain ops."""
+        input_weight, hidden_weight, input_bias, hidden_bias = self.rnn.parameters()
         hidden = state[:, : self.rnn.hidden_size]
-        of_input, of_hidden = (
-            linear(x, to_input, input_bias),
-            linear(hidden, to_hidden, hidden_bias),
-        )
+        from_input = linear(x, input_weight, input_bias)
+        from_hidden = linear(hidden, hidden_weight, hidden_bias)
         if isinstance(self.rnn, nn.LSTM):
-            enter, keep, new, show = (of_input + of_hidden).chunk(4, 1)
-            cell = keep.sigmoid() * state[:, self.rnn.hidden_size :] + enter.sigmoid() * new.tanh()
-            hidden = show.sigmoid() * cell.tanh()
+            input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, 1)
+            cell = state[:, self.rnn.hidden_size :]
+            cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+            hidden = output_gate.sigmoid() * cell.tanh()
             return hidden, torch.cat([hidden, cell], 1)
-        reset, keep, _ = (of_input + of_hidden).sigmoid().chunk(3, 1)
-        new = (of_input.chunk(3, 1)[2] + reset * of_hidden.chunk(3, 1)[2]).tanh()
-        hidden = new + keep * (hidden - new)
+        reset_gate, update_gate, _ = (from_input + from_hidden).sigmoid().chunk(3, 1)
+        candidate = (from_input.chunk(3, 1)[2] + reset_gate * from_hidden.chunk(3, 1)[2]).tanh()
+        hidden = candidate + update_gate * (hidden - candidate)
         return hidden, hidden
 
     def replay(self, x: Tensor, state: Tensor, steps: Sequences) -> Tensor:

@@ -35,9 +35,13 @@ class NumpyActor:
         self._hidden_layers, self._last_layer = layers[:-1], layers[-1]
         self._activation = _ACTIVATIONS[activation]
         self._moments: tuple[np.ndarray, ...] | None = None
-        if (own := features.normalizer) is not None:
-            self._moments = _view(own.count), _view(own.mean), _view(own.variance)
-            self._clips_at_once = own.clips_at_once
+        if (normalizer := features.normalizer) is not None:
+            self._moments = (
+                _view(normalizer.count),
+                _view(normalizer.mean),
+                _view(normalizer.variance),
+            )
+            self._clips_at_once = normalizer.clips_at_once
         self._distribution: _NumpyCategorical | _NumpyGaussian
         if isinstance(distribution, Gaussian):
             self._distribution = _NumpyGaussian(distribution)

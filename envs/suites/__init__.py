@@ -1,4 +1,4 @@
-"""Other people's envs, each as a `Dialogue`."""
+"""Third-party env suites, each adapted to the `Dialogue` protocol, and what the adapters share."""
 
 import importlib
 import io
@@ -13,11 +13,11 @@ from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.errors import InputError, brief, excerpt, in_users_code, name_and_flag, nearest_name
 
 # What a suite's parser raises on a reply that its authors did not foresee.
-BAD_REPLY = (ValueError, LookupError, TypeError, ArithmeticError, UnboundLocalError)
+PARSE_ERRORS = (ValueError, LookupError, TypeError, ArithmeticError, UnboundLocalError)
 
 
-def suite(module: str, package: str) -> ModuleType:
-    """Each is an extra, imported only when it is played."""
+def import_suite(module: str, package: str) -> ModuleType:
+    """Imports an optional dependency, with an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -32,7 +32,7 @@ def check_is_known(task: str, known: Collection[str], name: str, listing: str) -
 
 
 def checked_kwarg(name: str, value: object, kind: object, **bounds: float) -> Any:
-    """For the arguments that are ours among `env_kwargs`, which have no flags."""
+    """Validates one of ppo-gym's own `env_kwargs`. The error names no flag, as it has none."""
     try:
         return checked(name, value, kind, **bounds)
     except InputError as error:
@@ -48,7 +48,7 @@ def entry_point(spec: Any) -> Any:
 
 
 def class_names(env: object) -> set[str]:
-    """Of its class and the bases. Comparing the classes would import each, and some download."""
+    """The names of its class and bases. Importing the classes to compare them may download."""
     return {kind.__name__ for kind in type(env).__mro__}
 
 
@@ -58,14 +58,14 @@ def with_instruction(question: str, instruction: str) -> str:
 
 @contextmanager
 def isolated(randomness: OwnRandomness) -> Iterator[None]:
-    """Suites draw from the global generators, and print their authors' notes."""
+    """Runs suite code with its own global RNG state, and with stdout silenced."""
     with randomness.in_use(), redirect_stdout(io.StringIO()):
         yield
 
 
 @contextmanager
 def explaining_failure(task: str) -> Iterator[None]:
-    """For while an env is made."""
+    """Turns any error in making an env into an `InputError` with advice."""
     try:
         yield
     except InputError:

@@ -10,30 +10,30 @@ import numpy as np
 
 from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.envs.suites import (
-    BAD_REPLY,
+    PARSE_ERRORS,
     check_is_known,
     checked_kwarg,
     class_names,
     entry_point,
     explaining_failure,
+    import_suite,
     isolated,
-    suite,
     with_instruction,
 )
 from ppo_gym.envs.suites.reasoning import ReasoningGym
-from ppo_gym.envs.suites.split import Split, usual_share
-from ppo_gym.envs.suites.trust import check_runs_no_text
+from ppo_gym.envs.suites.split import QuestionSplit, default_held_out_share
+from ppo_gym.envs.suites.trust import check_no_code_execution
 from ppo_gym.errors import InputError, in_users_code
 
-_USUAL_TURNS = 50
+_DEFAULT_MAX_TURNS = 50
 _BOXED = "Put your final answer in \\boxed{}."
-# GEM leaves it to its wrappers to say what these read.
+# The answer format of each class, which GEM states only in its wrappers.
 _INSTRUCTIONS = {
     "MathEnv": _BOXED,
     "ReasoningGymEnv": _BOXED,
     "CodeEnv": "Answer with a Python program, in a ```python block, that reads standard input.",
 }
-_QUESTIONS = {
+_QUESTION_CLASSES = {
     *("MathEnv", "QaEnv", "CodeEnv", "ReasoningGymEnv", "CrosswordsEnv", "FifteenPuzzleEnv"),
     *("SokobanEnv", "SudokuEnv", "TowerofHanoiEnv", "WordSearchEnv"),
 }
@@ -49,13 +49,13 @@ class GEM:
         check_is_known(task, registry, "GEM", "gem.print_envs()")
         with explaining_failure(task):
             make = entry_point(registry[task])
-        self.played: _Reasoning | _Env
-        if make is suite("gem.envs.reasoning_gym", "gem-llm").ReasoningGymEnv:
+        self.played: _GemReasoning | _GemEnv
+        if make is import_suite("gem.envs.reasoning_gym", "gem-llm").ReasoningGymEnv:
             name = env_kwargs.pop("name", registry[task].kwargs.get("name"))
             env_kwargs.setdefault("instruction", _BOXED)
-            self.played = _Reasoning(name, trust_code, **env_kwargs)
+            self.played = _GemReasoning(name, trust_code, **env_kwargs)
         else:
-            self.played = _Env(task, make, trust_code, **env_kwargs)
+            self.played = _GemEnv(task, make, trust_code, **env_kwargs)
         self.env_defaults = self.played.env_defaults
         self.check_held_out = self.played.check_held_out
 
@@ -68,22 +68,22 @@ class GEM:
         return answer
 
 
-class _Reasoning(ReasoningGym):
+class _GemReasoning(ReasoningGym):
     """Stands in for GEM's env of reasoning-gym, which has 500 questions and takes no settings."""
 
     def start(self, rng: np.random.Generator, seed: int) -> str:
         return _text(super().start(rng, seed), {})
 
     def _answer_in(self, reply: str) -> str | None:
-        answer = suite("gem.utils.parsing", "gem-llm").extract_last_boxed_answer(reply)
+        answer = import_suite("gem.utils.parsing", "gem-llm").extract_last_boxed_answer(reply)
         return answer and answer.strip()
 
     def _index(self, seed: int) -> int:
         return random.Random(seed % 2**32).randrange(self._size)  # as GEM draws
 
 
-class _Env:
-    """Each observation is shown with its `info["suffix"]`."""
+class _GemEnv:
+    """Any other env of GEM. Each observation is shown with its `info["suffix"]`."""
 
     def __init__(
         self,
@@ -101,23 +101,24 @@ class _Env:
         self._task, self._env_kwargs = task, env_kwargs
         self._make()
         if not trust_code:
-            check_runs_no_text(task, self._env, "step")
+            check_no_code_execution(task, self._env, "step")
         inner = getattr(self._env, "unwrapped", self._env)
         self._kinds = kinds = class_names(inner)
         self._instruction = checked_kwarg("instruction", instruction, str | None)
         if instruction is None:
             self._instruction = _instruction(inner)
         if held_out_share is None:
-            held_out_share = usual_share(inner, _QUESTIONS)
+            held_out_share = default_held_out_share(inner, _QUESTION_CLASSES)
         self._has_dataset = bool(kinds & {"MathEnv", "QaEnv", "CodeEnv"})
-        turns = vars(inner).get("max_turns") or 0
-        self.env_defaults = {"max_turns": max(turns, _USUAL_TURNS)}
+        turns = getattr(inner, "max_turns", None) or 0
+        self.env_defaults = {"max_turns": max(turns, _DEFAULT_MAX_TURNS)}
         dataset = inner.dataset[inner.question_key][:] if self._has_dataset else None
-        self.split = Split(task, self._ask, held_out_share, dataset)
+        self.split = QuestionSplit(task, self._question_for, held_out_share, dataset)
         self.check_held_out = self.split.check
 
     def start(self, rng: np.random.Generator, seed: int) -> str:
-        if not self._has_dataset:  # which is slow to load. The others may keep state
+        # An env may keep state across resets, so make a new one, unless it loads a dataset.
+        if not self._has_dataset:
             self._make()
         return with_instruction(self.split.draw(seed), self._instruction)
 
@@ -125,10 +126,10 @@ class _Env:
         try:
             with isolated(self._randomness):
                 observation, reward, terminated, truncated, info = self._env.step(reply)
-        except BAD_REPLY as error:
-            if in_users_code(error) or "CodeEnv" in self._kinds:  # that one fails on its data
+        except PARSE_ERRORS as error:
+            if in_users_code(error) or "CodeEnv" in self._kinds:  # CodeEnv fails on bad data
                 raise
-            game_rewards = suite("gem.utils.constants", "gem-llm").LanguageGameReward
+            game_rewards = import_suite("gem.utils.constants", "gem-llm").LanguageGameReward
             return None, 0.0 if self._has_dataset else game_rewards.format_error_reward
         if self._strict and "ReasoningGymEnv" in self._kinds:
             reward = float(reward >= 1)
@@ -140,7 +141,7 @@ class _Env:
         with explaining_failure(self._task), isolated(OwnRandomness(0)):
             self._env = _library().make(self._task, **self._env_kwargs)
 
-    def _ask(self, seed: int) -> str:
+    def _question_for(self, seed: int) -> str:
         self._randomness = OwnRandomness(seed)
         with isolated(self._randomness):
             return _text(*self._env.reset(seed=seed % 2**32))
@@ -149,8 +150,8 @@ class _Env:
 def _library() -> ModuleType:
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
-    library = suite("gem", "gem-llm")
-    root.level, root.handlers = level, handlers  # importing it turns on every library's chatter
+    library = import_suite("gem", "gem-llm")
+    root.level, root.handlers = level, handlers  # importing it reconfigures the root logger
     return library
 
 
@@ -158,7 +159,7 @@ def _check_class(task: str, kind: type, trust_code: bool, env_kwargs: dict[str, 
     if "MathVisualEnv" in (base.__name__ for base in kind.__mro__):
         raise InputError(f'"{task}" asks about images, and a model here reads text. Name another.')
     if not trust_code:
-        check_runs_no_text(task, kind, "step")
+        check_no_code_execution(task, kind, "step")
     names = inspect.getfullargspec(kind).args[1:]
     # GEM's own classes take any keyword, and drop those that they do not name.
     if kind.__module__.startswith("gem.") and (unknown := env_kwargs.keys() - set(names)):
@@ -176,13 +177,13 @@ def _instruction(env: Any) -> str:
 
 
 def _is_another_number(env: Any, reply: str) -> bool:
-    """Its exact match drops all punctuation, and so takes 15 and -1.5 for 1.5."""
+    """Whether the reply is a wrong number. GEM drops punctuation, so it takes 15 for 1.5."""
     answers = env.answer if isinstance(env.answer, list) else [env.answer]
     try:
-        said, *right = (float(str(x).replace(",", "")) for x in (env.extractor(reply), *answers))
+        given, *correct = (float(str(x).replace(",", "")) for x in (env.extractor(reply), *answers))
     except ValueError:
         return False
-    return said not in right
+    return given not in correct
 
 
 def _text(observation: str, info: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Any Gymnasium env whose actions are few, or are text, as a dialogue."""
+"""Any Gymnasium env with Discrete or Text actions as a dialogue, with observations in words."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +15,8 @@ from ppo_gym.envs.control.wrappers import checked_mask, mask_of
 from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.errors import InputError, excerpt
 
-_MOST_NUMBERS = 256
-_USUAL_TURNS = 50  # for an env without a time limit
+_MAX_NUMBERS = 256
+_DEFAULT_MAX_TURNS = 50  # for an env without a time limit
 
 
 class GymnasiumGame:
@@ -35,18 +35,17 @@ class GymnasiumGame:
         action_mask: bool = True,
         **env_kwargs: Any,
     ) -> None:
-        if module := task.rpartition(":")[0]:
+        module, _, env_id = task.rpartition(":")
+        if module:
             user_code.import_location(module)
         with OwnRandomness(0).in_use():
-            self._env = env = gym.make(
-                task.rpartition(":")[2], disable_env_checker=True, **env_kwargs
-            )
+            self._env = env = gym.make(env_id, disable_env_checker=True, **env_kwargs)
         self._wording = user_code.import_named(wording) if isinstance(wording, str) else wording
-        self._usual_wording, names = wording_for(env, is_needed=wording is None)
+        self._default_wording, names = _default_wording(env, is_needed=wording is None)
         self._actions: dict[str, int] | None = None
         self._choices, self._is_masked = choices, action_mask
         turns = env.spec and env.spec.max_episode_steps
-        self.env_defaults: dict[str, object] = {"max_turns": turns or _USUAL_TURNS}
+        self.env_defaults: dict[str, object] = {"max_turns": turns or _DEFAULT_MAX_TURNS}
         if isinstance(env.action_space, spaces.Discrete):
             self._actions = _actions_by_name(task, env.action_space, choices or names)
             self._choices = list(self._actions)
@@ -60,7 +59,8 @@ class GymnasiumGame:
             )
 
     def start(self, rng: np.random.Generator, seed: int) -> str:
-        self._randomness, self.is_success = OwnRandomness(seed), None
+        self._randomness = OwnRandomness(seed)
+        self.is_success = None
         with self._randomness.in_use():
             return self._text(*self._env.reset(seed=seed))
 
@@ -80,17 +80,17 @@ class GymnasiumGame:
             mask = checked_mask(self._env, observation, info)
             self._choices = list(compress(self._actions, mask))
         if self._wording is None:
-            text = self._usual_wording(observation, self._env.unwrapped)
+            text = self._default_wording(observation, self._env.unwrapped)
             if self._actions is None:
                 return text
             *others, last = self._actions
             return f"Say {', '.join(others)} or {last}. {text}" if others else text
         extras = {"env": self._env.unwrapped, "info": info}
-        named = inspect.signature(self._wording).parameters
-        said = self._wording(observation, **{k: x for k, x in extras.items() if k in named})
-        if not isinstance(said, str):
-            raise InputError(f"The wording gave {excerpt(said)}. Make it return text.")
-        return said
+        parameters = inspect.signature(self._wording).parameters
+        text = self._wording(observation, **{k: x for k, x in extras.items() if k in parameters})
+        if not isinstance(text, str):
+            raise InputError(f"The wording gave {excerpt(text)}. Make it return text.")
+        return text
 
 
 def _actions_by_name(
@@ -107,36 +107,40 @@ def _actions_by_name(
     return dict(zip(names, actions, strict=True))
 
 
-Wording = Callable[[Any, Any], str]  # of an observation and the unwrapped env
+Wording = Callable[[Any, Any], str]  # (observation, unwrapped env) -> text
 
 
-def wording_for(env: gym.Env, is_needed: bool) -> tuple[Wording, list[str] | None]:
+def _default_wording(env: gym.Env, is_needed: bool) -> tuple[Wording, list[str] | None]:
     """The wording, and the names of the actions if they have any."""
     kind = type(env.unwrapped)
     is_unchanged = env.observation_space == env.unwrapped.observation_space
-    if kind.__module__.startswith("gymnasium.") and kind.__name__ in _KNOWN and is_unchanged:
-        wording, names = _KNOWN[kind.__name__]
+    if (
+        kind.__module__.startswith("gymnasium.")
+        and kind.__name__ in _BUILT_IN_WORDINGS
+        and is_unchanged
+    ):
+        wording, names = _BUILT_IN_WORDINGS[kind.__name__]
         return wording, names.split()
-    if is_needed and sum(_sizes(env.observation_space)) > _MOST_NUMBERS:
+    if is_needed and sum(_sizes(env.observation_space)) > _MAX_NUMBERS:
         raise InputError(
             f"The observations, {excerpt(env.observation_space)}, are too many numbers to read as "
             "text. Describe them with wording (--wording file.py:function)."
         )
     meanings = getattr(env.unwrapped, "get_action_meanings", None)  # as Atari has
-    return _plain, meanings() if meanings else None
+    return _generic_wording, meanings() if meanings else None
 
 
-def _plain(observation: object, env: object) -> str:
-    return observation if isinstance(observation, str) else f"Observation: {_value(observation)}."
+def _generic_wording(observation: object, env: object) -> str:
+    return observation if isinstance(observation, str) else f"Observation: {_format(observation)}."
 
 
-def _value(value: Any) -> str:
+def _format(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_value(item)}" for key, item in value.items())
+        return ", ".join(f"{key} {_format(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_value, value))}]"
+        return f"[{', '.join(map(_format, value))}]"
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
@@ -191,7 +195,7 @@ def _cart_pole(observation: np.ndarray, env: object) -> str:
     )
 
 
-_KNOWN: dict[str, tuple[Wording, str]] = {
+_BUILT_IN_WORDINGS: dict[str, tuple[Wording, str]] = {
     "BlackjackEnv": (_blackjack, "stick hit"),
     "FrozenLakeEnv": (_frozen_lake, "left down right up"),
     "CliffWalkingEnv": (_cliff_walking, "up right down left"),

@@ -1,4 +1,7 @@
-"""A task of reasoning-gym, as a dialogue of one turn."""
+"""A task of reasoning-gym as a one-turn dialogue, with workarounds for the library's bugs.
+
+Some of its tasks give full reward for a wrong answer, hang, or do not follow their seed.
+"""
 
 import json
 import math
@@ -16,23 +19,23 @@ from ppo_gym.envs.suites import (
     checked_kwarg,
     class_names,
     explaining_failure,
+    import_suite,
     isolated,
-    suite,
     with_instruction,
 )
-from ppo_gym.envs.suites.split import HELD_OUT_SHARE, Split
-from ppo_gym.envs.suites.trust import check_runs_no_text
+from ppo_gym.envs.suites.split import HELD_OUT_SHARE, QuestionSplit
+from ppo_gym.envs.suites.trust import check_no_code_execution
 from ppo_gym.errors import InputError, brief
 
 _INSTRUCTION = "Reply with the answer alone, or put it between <answer> and </answer>."
 _ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-_MOST_FAILURES = 20  # in a row, of a task's generator
+_MAX_FAILURES = 20  # in a row, of a task's generator
 
 
 class ReasoningGym:
-    """Pays 1 if the reply, or what is in its last `<answer>` tags, is right.
+    """The reward is 1 if the reply, or what is in its last `<answer>` tags, is correct.
 
-    Without `strict` it pays what the task's scorer gives, which is often something for a wrong
+    Without `strict` it is the task's own score, which often gives partial credit for a wrong
     answer. `instruction` follows each question.
     """
 
@@ -54,16 +57,17 @@ class ReasoningGym:
         with explaining_failure(task), isolated(OwnRandomness(0)):
             self._dataset = _dataset(task, config)
         if not trust_code:
-            check_runs_no_text(task, self._dataset, "score_answer")
+            check_no_code_execution(task, self._dataset, "score_answer")
         self._size = self._dataset.size
-        self.split = Split(task, self._ask, held_out_share)
+        self.split = QuestionSplit(task, self._question_for, held_out_share)
         self.check_held_out = self.split.check
 
     def start(self, rng: np.random.Generator, seed: int) -> str:
         return with_instruction(self.split.draw(seed), self._instruction)
 
     def respond(self, reply: str) -> tuple[None, float]:
-        answer, entry, scorer = self._answer_in(reply), self.entry, self._dataset
+        answer = self._answer_in(reply)
+        entry, scorer = self.entry, self._dataset
         if parts := _parts(scorer):
             scorer = parts[entry["metadata"]["source_dataset"]]
         score, self.is_success = 0.0, False
@@ -81,14 +85,14 @@ class ReasoningGym:
     def _index(self, seed: int) -> int:
         return seed % self._size
 
-    def _ask(self, seed: int) -> str | None:
+    def _question_for(self, seed: int) -> str | None:
         try:
             with isolated(OwnRandomness(seed)):
                 self.entry = self._dataset[self._index(seed)]
         except Exception as error:  # some generators give up on a few seeds
             self._dataset.size = self._size  # word_ladder then shrinks itself
             self._failures += 1
-            if self._failures < _MOST_FAILURES:
+            if self._failures < _MAX_FAILURES:
                 return None
             raise InputError(
                 f'"{self._task}" makes no question ({brief(error)}). Check --env-kwargs.'
@@ -98,7 +102,7 @@ class ReasoningGym:
 
 
 def _dataset(task: str, config: dict[str, Any]) -> Any:
-    library = suite("reasoning_gym", "reasoning-gym")
+    library = import_suite("reasoning_gym", "reasoning-gym")
     tasks = [task]
     if "datasets" in config:  # of a composite, which the command line gives as plain values
         spec = library.composite.DatasetSpec
@@ -106,7 +110,8 @@ def _dataset(task: str, config: dict[str, Any]) -> Any:
             spec(**{"weight": 1.0, "config": {}} | part) if isinstance(part, dict) else part
             for part in config["datasets"]
         ]
-        config, tasks = config | {"datasets": parts}, [task, *(part.name for part in parts)]
+        config = config | {"datasets": parts}
+        tasks += [part.name for part in parts]
     known = library.factory.DATASETS
     for name in tasks:
         check_is_known(name, known, "reasoning-gym", "Its GALLERY.md")
@@ -120,13 +125,13 @@ def _dataset(task: str, config: dict[str, Any]) -> Any:
 
 def _parts(dataset: Any) -> dict[str, Any]:
     """The datasets in a composite."""
-    composite = suite("reasoning_gym.composite", "reasoning-gym").CompositeDataset
+    composite = import_suite("reasoning_gym.composite", "reasoning-gym").CompositeDataset
     return dataset.datasets if isinstance(dataset, composite) else {}
 
 
 Entry = dict[str, Any]
 
-# They prepare every item when they are made, or have a limit of their own.
+# These datasets generate every item up front, or have a size limit of their own.
 _MAX_SIZES = {
     "GSMSymbolicDataset": 100_000,
     "ListFunctionsDataset": 100_000,
@@ -136,7 +141,7 @@ _MAX_SIZES = {
 
 
 def _is_false_positive(answer: str, entry: Entry, dataset: object) -> bool:
-    """For an answer that the scorer paid in full. It may raise for one of another form."""
+    """Whether an answer with a full score is in fact wrong. It may raise for a malformed one."""
     if entry["answer"] is not None and _has_extra_words(answer, str(entry["answer"])):
         return True
     checks = [_CHECKS[name] for name in class_names(dataset) if name in _CHECKS]
@@ -157,12 +162,12 @@ def _repair(dataset: Any) -> None:
         _give_up_on_solid_mazes(dataset)
 
 
-def _has_extra_words(answer: str, right: str) -> bool:
+def _has_extra_words(answer: str, correct: str) -> bool:
     """Many scorers pick what they look for out of any text, such as a list of guesses."""
-    said, wanted = (re.findall(r"[^\s,]+", text) for text in (answer, right))
-    for start in range(len(said) - len(wanted) + 1):
-        if said[start : start + len(wanted)] == wanted:
-            return bool(re.search(r"\w", "".join(said[:start] + said[start + len(wanted) :])))
+    given, wanted = (re.findall(r"[^\s,]+", text) for text in (answer, correct))
+    for start in range(len(given) - len(wanted) + 1):
+        if given[start : start + len(wanted)] == wanted:
+            return bool(re.search(r"\w", "".join(given[:start] + given[start + len(wanted) :])))
     return False
 
 
@@ -176,23 +181,26 @@ def _same_number(answer: str, entry: Entry) -> bool:
 
 
 def _same_numbers(answer: str, entry: Entry) -> bool:
-    said, right = (json.loads(text.replace("'", '"')) for text in (answer, entry["answer"]))
-    return list(map(float, said)) == list(map(float, right))
+    given, correct = (json.loads(text.replace("'", '"')) for text in (answer, entry["answer"]))
+    return list(map(float, given)) == list(map(float, correct))
 
 
 def _makes_24_of_its_numbers(answer: str, entry: Entry) -> bool:
     used = sorted(map(int, re.findall(r"\d+", answer)))
-    value = float(suite("sympy", "reasoning-gym").parse_expr(answer))  # as its scorer has done
+    value = float(
+        import_suite("sympy", "reasoning-gym").parse_expr(answer)
+    )  # as its scorer has done
     return used == sorted(entry["metadata"]["numbers"]) and math.isclose(value, 24)
 
 
+# Stricter checks, each with what the task's own scorer wrongly accepts.
 _CHECKS: dict[str, Callable[[str, Entry], bool]] = {
-    "GameOfLifeHaltingDataset": _same_text,  # it pays for any text
-    "SpellBackwardDataset": _same_text,  # for letters too many
-    "GSMSymbolicDataset": _same_number,  # for the first number, whatever its sign
-    "NumberFormatDataset": _same_number,  # for another candidate that is near
-    "NumberSortingDataset": _same_numbers,  # for numbers that are off by 1
-    "Puzzle24Dataset": _makes_24_of_its_numbers,  # for any four numbers, and for 24.9
+    "GameOfLifeHaltingDataset": _same_text,  # any text
+    "SpellBackwardDataset": _same_text,  # extra letters
+    "GSMSymbolicDataset": _same_number,  # the first number, whatever its sign
+    "NumberFormatDataset": _same_number,  # another candidate that is near
+    "NumberSortingDataset": _same_numbers,  # numbers that are off by 1
+    "Puzzle24Dataset": _makes_24_of_its_numbers,  # any four numbers, and 24.9
     "ComplexArithmeticDataset": lambda answer, _: "nan" not in answer.lower().replace(" ", ""),
 }
 
@@ -206,7 +214,7 @@ class _SortedSet(set[str]):
 
 
 def _give_up_on_solid_mazes(dataset: Any) -> None:
-    """It would look for a free cell for ever."""
+    """Raises for a maze with no free cell, in which the dataset would search for ever."""
     search = dataset._random_floor_cell
 
     def floor_cell(rng: object, grid: list[list[str]]) -> tuple[int, int]:
@@ -220,7 +228,7 @@ def _give_up_on_solid_mazes(dataset: Any) -> None:
 @cache
 def _limit_sequences() -> None:
     """Some rules square a number dozens of times. The task drops them, but hours later."""
-    rule = suite("reasoning_gym.cognition.number_sequences", "reasoning-gym").PatternRule
+    rule = import_suite("reasoning_gym.cognition.number_sequences", "reasoning-gym").PatternRule
     unlimited = rule.apply
 
     def apply(self: object, sequence: list[int], position: int) -> int:

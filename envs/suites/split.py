@@ -1,7 +1,7 @@
-"""Keeps a suite's evaluation questions out of training.
+"""Splits a suite's questions into a training set and a held-out set.
 
-Other seeds are not enough: many tasks have few questions, or a fixed dataset. So a hash of each
-question says on which side it is, and a seed draws until it has one of its own side.
+Separate seeds are not enough, because many tasks have few questions or a fixed dataset. So a
+question's hash assigns it to a set, and an episode draws again until it gets one from its set.
 """
 
 import hashlib
@@ -14,48 +14,52 @@ from ppo_gym.envs.suites import checked_kwarg, class_names
 from ppo_gym.errors import InputError
 
 HELD_OUT_SHARE = 0.1
-_MOST_DRAWS = 500
+_MAX_DRAWS = 500
 
 
-def usual_share(env: object, questions: set[str]) -> float:
-    """`questions` names the classes whose first observation is the whole question.
+def default_held_out_share(env: object, question_classes: set[str]) -> float:
+    """The share to hold out. It is 0 unless `env` is one of `question_classes`.
 
-    Other games hide theirs, or deal it as they go, so their evaluation is more games.
+    Their first observation is the whole question. In other games it is partly hidden or random.
     """
     # A large room of Sokoban never comes twice, and takes seconds to draw.
     is_large = min(getattr(env, "dim_room", None) or [0]) >= 8
-    return HELD_OUT_SHARE if class_names(env) & questions and not is_large else 0.0
+    return HELD_OUT_SHARE if class_names(env) & question_classes and not is_large else 0.0
 
 
-class Split:
-    """`ask` begins the episode of a seed and gives its question, or None if that seed has none.
+class QuestionSplit:
+    """Draws training or held-out questions by rejection sampling.
 
-    With `dataset`, which is every question, the share is exact.
+    `question_for(seed)` resets the env and returns its question, or None if that seed has none.
+    Given `dataset`, which lists every question, the share is exact.
     """
 
     def __init__(
         self,
         task: str,
-        ask: Callable[[int], str | None],
+        question_for: Callable[[int], str | None],
         share: float,
         dataset: Iterable[str] | None = None,
     ) -> None:
-        self._task, self._ask = task, ask
+        self._task, self._question_for = task, question_for
         share = checked_kwarg("held_out_share", share, float, at_least=0, at_most=0.9)
-        self.share = self._below = share
-        self._first = None
-        if self.share and (first := ask(0)) is not None:
-            self._first = _place(first)  # it is for training, which thus always has a question
+        self.share = self._threshold = share
+        self._first_hash = None
+        if self.share and (first := question_for(0)) is not None:
+            self._first_hash = _unit_hash(first)  # never held out, so that training has a question
         if self.share and dataset is not None:
-            places = sorted(set(map(_place, dataset)) - {self._first})
-            self._below = [*places, 1.0][math.ceil(self.share * len(places))]
+            hashes = sorted(set(map(_unit_hash, dataset)) - {self._first_hash})
+            self._threshold = [*hashes, 1.0][math.ceil(self.share * len(hashes))]
 
     def draw(self, seed: int) -> str:
-        """The question that `ask` gave last. The first that is tried is the seed's own."""
-        is_held_out, later_seeds = seed in HELD_OUT_SEEDS, random.Random(seed)
-        for _ in range(_MOST_DRAWS):
-            question = self._ask(seed)
-            if question is not None and (not self.share or self._holds(question) == is_held_out):
+        """Returns a question from the set of `seed`, and leaves the env reset to that question."""
+        is_held_out = seed in HELD_OUT_SEEDS
+        later_seeds = random.Random(seed)
+        for _ in range(_MAX_DRAWS):
+            question = self._question_for(seed)
+            if question is not None and (
+                not self.share or self._is_held_out(question) == is_held_out
+            ):
                 return question
             seed = later_seeds.getrandbits(31)
         raise InputError(
@@ -67,12 +71,12 @@ class Split:
     def check(self) -> None:
         self.draw(HELD_OUT_SEEDS.start)
 
-    def _holds(self, question: str) -> bool:
-        place = _place(question)
-        return place < self._below and place != self._first
+    def _is_held_out(self, question: str) -> bool:
+        value = _unit_hash(question)
+        return value < self._threshold and value != self._first_hash
 
 
-def _place(question: str) -> float:
-    """From 0 to 1, and the same in every process."""
+def _unit_hash(question: str) -> float:
+    """A hash in [0, 1) that is the same in every process."""
     text = " ".join(question.split()).encode(errors="replace")
     return int.from_bytes(hashlib.sha256(text).digest()[:6]) / 2**48

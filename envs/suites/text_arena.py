@@ -6,18 +6,18 @@ import numpy as np
 
 from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.envs.suites import (
-    BAD_REPLY,
+    PARSE_ERRORS,
     check_is_known,
     class_names,
     explaining_failure,
+    import_suite,
     isolated,
-    suite,
 )
-from ppo_gym.envs.suites.split import Split, usual_share
-from ppo_gym.envs.suites.trust import check_runs_no_text
+from ppo_gym.envs.suites.split import QuestionSplit, default_held_out_share
+from ppo_gym.envs.suites.trust import check_no_code_execution
 from ppo_gym.errors import InputError, brief, in_users_code
 
-_USUAL_TURNS = 50
+_DEFAULT_MAX_TURNS = 50
 _INVALID_MOVE = -1.0  # what TextArena pays for one, unless a game says otherwise
 # Not Sudoku, whose boards never come twice, and take seconds to draw.
 _PUZZLES = {
@@ -28,7 +28,7 @@ _PUZZLES = {
 
 
 class TextArena:
-    """The reward comes when the game is over. Each answer is what the game has said since."""
+    """The reward comes at the end of the game. Each response is the game's new messages."""
 
     is_reusable = True
 
@@ -39,18 +39,18 @@ class TextArena:
         held_out_share: float | None = None,
         **env_kwargs: Any,
     ) -> None:
-        self._library = suite("textarena", "textarena")
+        self._library = import_suite("textarena", "textarena")
         registry = self._library.envs.registration.ENV_REGISTRY
         check_is_known(task, registry, "TextArena", "Its README")
         self._task, self._env_kwargs = task, env_kwargs
-        self._ask(seed=0)
+        self._question_for(seed=0)
         if not trust_code:
-            check_runs_no_text(task, self._env, "step")
-        turns = self._game.state.max_turns or _USUAL_TURNS
+            check_no_code_execution(task, self._env, "step")
+        turns = self._game.state.max_turns or _DEFAULT_MAX_TURNS
         self.env_defaults = {"max_turns": 2 * turns + 2}  # an invalid move may be made again
         if held_out_share is None:
-            held_out_share = usual_share(self._game, _PUZZLES)
-        self.split = Split(task, self._ask, held_out_share)
+            held_out_share = default_held_out_share(self._game, _PUZZLES)
+        self.split = QuestionSplit(task, self._question_for, held_out_share)
         self.check_held_out = self.split.check
 
     def start(self, rng: np.random.Generator, seed: int) -> str:
@@ -60,17 +60,17 @@ class TextArena:
         with isolated(self._randomness):
             try:
                 done, _ = self._env.step(reply)
-            except BAD_REPLY as error:
+            except PARSE_ERRORS as error:
                 if in_users_code(error):
                     raise
                 return None, _INVALID_MOVE
             if not done:
-                return self._news(), 0.0
+                return self._new_messages(), 0.0
             rewards, _ = self._env.close()
         return None, rewards[0]
 
-    def _ask(self, seed: int) -> str:
-        """With a new env, because some draw their puzzle when they are made, or keep state."""
+    def _question_for(self, seed: int) -> str:
+        """Starts a game in a new env, because some draw their puzzle when made, or keep state."""
         with explaining_failure(self._task), isolated(OwnRandomness(seed)):
             self._env = self._game = self._library.make(self._task, **self._env_kwargs)
         # Its wrappers repeat the whole history, which the conversation holds already.
@@ -79,7 +79,7 @@ class TextArena:
         self._randomness = OwnRandomness(seed)
         with explaining_failure(self._task), isolated(self._randomness):
             self._reset(seed)
-            return self._news()
+            return self._new_messages()
 
     def _reset(self, seed: int) -> None:
         try:
@@ -87,27 +87,29 @@ class TextArena:
         except (AssertionError, ValueError) as error:
             if "player" not in str(error).lower():
                 raise
-            raise self._not_alone(brief(error)) from error
+            raise self._multiplayer_error(brief(error)) from error
         state = self._game.state
         if any("Player" in x and x != "SinglePlayerState" for x in class_names(state)):
-            raise self._not_alone(f"it has a {type(state).__name__}")
+            raise self._multiplayer_error(f"it has a {type(state).__name__}")
         if not isinstance(state, self._library.SinglePlayerState):
             return
-        own = state.set_invalid_move
+        original = state.set_invalid_move
 
-        def set_invalid_move(reason: object = None, *rest: object, **named: object) -> None:
-            """Some games give the reward first, and would end by paying their reason."""
-            is_swapped = rest and isinstance(rest[0], str)
-            own(*(rest[0], reason) if is_swapped else (reason, *rest), **named)
+        def set_invalid_move(reason: object = None, *rest: object, **kwargs: object) -> None:
+            """Some games swap `reason` and `reward`, which would make the reward a string."""
+            if rest and isinstance(rest[0], str):
+                original(rest[0], reason, **kwargs)
+            else:
+                original(reason, *rest, **kwargs)
 
         state.set_invalid_move = set_invalid_move
 
-    def _not_alone(self, cause: str) -> InputError:
+    def _multiplayer_error(self, cause: str) -> InputError:
         return InputError(
             f"{self._task} cannot be played alone ({cause}). Name a game for one player."
         )
 
-    def _news(self) -> str:
+    def _new_messages(self) -> str:
         own_move = self._library.ObservationType.PLAYER_ACTION
         _, messages = self._game.get_observation()
         # Some games log the move with their arguments out of order.

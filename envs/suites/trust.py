@@ -1,4 +1,4 @@
-"""Tells from a suite's code, without running it, whether it may run what the model writes.
+"""A static check of whether a suite's env may execute the model's reply as code.
 
 It follows every name that a method uses: into helpers, base classes and the objects that the env
 holds, such as the env in a wrapper. So it errs towards refusing.
@@ -14,9 +14,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 from ppo_gym.errors import InputError
 
-_RUNNERS = (eval, exec, os.system, os.popen)
+_EXEC_FUNCTIONS = (eval, exec, os.system, os.popen)
 # Nearly any function of sympy parses text that it is given, and its parser calls `eval`.
-_PACKAGES_THAT_RUN = {
+_EXEC_PACKAGES = {
     *("subprocess", "runpy", "pty", "timeit", "pickle", "docker"),
     *("sympy", "math_verify", "latex2sympy2", "latex2sympy2_extended"),
 }
@@ -29,45 +29,45 @@ _HARMLESS = {
     "reasoning_gym.algorithmic.number_sorting.NumberSortingDataset.score_answer",
     "reasoning_gym.arithmetic.bitwise_arithmetic.verify_solution",
 }
-_PLAIN = (str, bytes, int, float, type(None))
+_SCALARS = (str, bytes, int, float, type(None))
 
 
-def check_runs_no_text(task: str, env: object, method: str) -> None:
-    """`env` is a class or an instance, and its `method` is given the reply."""
-    if _reaches_a_runner([env], {method}, {}):
+def check_no_code_execution(task: str, env: object, method: str) -> None:
+    """Raises if `method`, which gets the reply, may execute it. `env` is a class or an instance."""
+    if _reaches_exec([env], {method}, {}):
         raise InputError(
             f'"{task}" may run the model\'s answer as Python, so the model could do anything that '
             "you can. To allow that, in a sandbox, add --trust-code."
         )
 
 
-def _reaches_a_runner(
+def _reaches_exec(
     known: list[object], names: set[str], followed: dict[tuple[int, int], object]
 ) -> bool:
-    """Through `known` objects and their attributes of these `names`, to any depth."""
+    """Whether code execution is reachable from `known`, through attributes in `names`."""
     pending: list[tuple[object, object]] = [(value, None) for value in known]
     seen: dict[tuple[int, int], object] = {}  # it keeps each alive, so that no id is used again
     while pending:
         value, owner = pending.pop()
         key = id(value), id(owner) if isinstance(value, FunctionType) else 0
-        if isinstance(value, _PLAIN) or key in seen:
+        if isinstance(value, _SCALARS) or key in seen:
             continue
         seen[key] = value
-        if any(value is x for x in _RUNNERS) or _package(value) in _PACKAGES_THAT_RUN:
+        if any(value is x for x in _EXEC_FUNCTIONS) or _package(value) in _EXEC_PACKAGES:
             return True
-        pending += _parts(value, owner, names)
-        if isinstance(value, FunctionType) and _is_worth_reading(value) and key not in followed:
+        pending += _members(value, owner, names)
+        if isinstance(value, FunctionType) and _should_follow(value) and key not in followed:
             followed[key] = value
             used = set(_names(value.__code__))
-            if used & _PACKAGES_THAT_RUN:  # imported inside it
+            if used & _EXEC_PACKAGES:  # imported inside it
                 return True
-            if _reaches_a_runner([owner, *_in_scope(value, used)], used, followed):
+            if _reaches_exec([owner, *_in_scope(value, used)], used, followed):
                 return True
     return False
 
 
-def _parts(value: object, owner: object, names: set[str]) -> list[tuple[object, object]]:
-    """Each with the object that it is a member of."""
+def _members(value: object, owner: object, names: set[str]) -> list[tuple[object, object]]:
+    """The objects reachable from `value` in one step, each paired with its owner."""
     if isinstance(value, MethodType):
         return [(value.__func__, value.__self__)]
     if isinstance(value, staticmethod | classmethod):
@@ -78,16 +78,18 @@ def _parts(value: object, owner: object, names: set[str]) -> list[tuple[object, 
         return [(x, owner) for x in (value.func, *value.args, *value.keywords.values())]
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
-        return [(x, owner) for x in items if not isinstance(x, _PLAIN)]
+        return [(x, owner) for x in items if not isinstance(x, _SCALARS)]
     if isinstance(value, ModuleType):
         return [(vars(value).get(name), None) for name in names]
     classes = (value if isinstance(value, type) else type(value)).__mro__  # for `super()`
-    spaces = [getattr(value, "__dict__", {}), *map(vars, classes)]
+    namespaces = [getattr(value, "__dict__", {}), *map(vars, classes)]
     wanted = names | {"__call__", "__wrapped__"}
-    return [(space[name], value) for space in spaces for name in wanted if name in space]
+    return [
+        (namespace[name], value) for namespace in namespaces for name in wanted if name in namespace
+    ]
 
 
-def _is_worth_reading(function: FunctionType) -> bool:
+def _should_follow(function: FunctionType) -> bool:
     name = f"{function.__module__}.{function.__qualname__}"
     return _package(function) not in _NOT_FOLLOWED and name not in _HARMLESS
 

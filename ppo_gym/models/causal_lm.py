@@ -1,4 +1,4 @@
-"""Takes a causal model of transformers apart: its trunk, its blocks and its head."""
+"""Loads a causal LM of transformers, and finds its trunk (base model), blocks and LM head."""
 
 import copy
 import os
@@ -42,11 +42,11 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 def check_causal(name: str | os.PathLike, train_blocks: int | str = "all") -> None:
     """Refuse, from its config alone, a model that cannot be trained as asked."""
     config = load_config(lora.adapter_base(name) or name, "model")
-    kinds = config.architectures or []
-    is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in kinds)
-    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_wrapper(config)
+    architectures = config.architectures or []
+    is_encoder = any(kind.endswith(("ForMaskedLM", "Classification")) for kind in architectures)
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_vision_language_only(config)
     if not is_known or config.is_encoder_decoder or is_encoder:
-        kind = kinds[0] if kinds else config.model_type
+        kind = architectures[0] if architectures else config.model_type
         raise InputError(
             f'The model "{name}" is a {kind}, not a causal language model. Name one that '
             "continues text, such as distilbert/distilgpt2."
@@ -59,7 +59,7 @@ def load_causal(name: str | os.PathLike, dtype: str = "fp32") -> "PreTrainedMode
     """The model, or if `name` is an adapter, its base model with that adapter."""
     base = lora.adapter_base(name)
     source = portable_name(base or name)
-    if _is_wrapper(load_config(source, "model")):
+    if _is_vision_language_only(load_config(source, "model")):
         model = load_model(AutoModelForImageTextToText, source, "model", dtype=dtype)
         model.requires_grad_(False)
         for part in (model.get_decoder(), model.get_output_embeddings()):
@@ -94,7 +94,7 @@ def check_embeddings(rows: int | None, tokenizer: PreTrainedTokenizerBase) -> No
 
 
 def tokenizer_beside(name: str | os.PathLike) -> str:
-    """An adapter may have been saved without a tokenizer. Then it is its base model's."""
+    """Where to load the tokenizer from: `name`, or the base of an adapter saved without one."""
     base = lora.adapter_base(name)
     with quiet_transformers():
         if base is None or get_tokenizer_config(repository(name), revision=revision_of(name)):
@@ -103,7 +103,7 @@ def tokenizer_beside(name: str | os.PathLike) -> str:
 
 
 def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
-    """All of the model below its head."""
+    """The base model: everything below the LM head."""
     if model.base_model is not model:
         return cast(PreTrainedModel, model.base_model)
     return next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
@@ -112,7 +112,7 @@ def trunk_of(model: PreTrainedModel) -> PreTrainedModel:
 def blocks_of(trunk: nn.Module) -> nn.ModuleList:
     """The stack of transformer blocks: the list of modules that holds the most weights."""
     if isinstance(trunk, PreTrainedModel) and trunk.config.get_text_config() is not trunk.config:
-        trunk = trunk.get_decoder()  # and not the tower that reads images
+        trunk = trunk.get_decoder()  # not the vision tower
     lists = [module for module in trunk.modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise InputError(f'Found no blocks in {type(trunk).__name__}. Set train_blocks to "all".')
@@ -120,7 +120,7 @@ def blocks_of(trunk: nn.Module) -> nn.ModuleList:
 
 
 def freeze_below_top(model: PreTrainedModel, count: int) -> None:
-    """Leave trainable only what already is so in the top `count` blocks."""
+    """Freezes all weights outside the top `count` blocks. It unfreezes none."""
     blocks = blocks_of(trunk_of(model))
     _check_block_count(count, len(blocks))
     top = {id(weight) for block in list(blocks)[-count:] for weight in block.parameters()}
@@ -133,7 +133,7 @@ def replacing_forward(
     modules: Iterable[ModuleT], new_forward: Callable[[ModuleT], Callable[..., object]]
 ) -> Iterator[None]:
     """Inside this context, each module's `forward` is `new_forward(module)`."""
-    originals = {module: vars(module).get("forward") for module in modules}  # None: its class's
+    originals = {module: vars(module).get("forward") for module in modules}  # None: not patched
     try:
         for module in originals:
             module.forward = new_forward(module)
@@ -146,7 +146,7 @@ def replacing_forward(
 
 
 def gradient_checkpointing(trunk: nn.Module) -> AbstractContextManager[None]:
-    """Around a forward pass. Transformers' own needs `train()`, which would turn dropout on."""
+    """A context for a forward pass. Transformers' version needs `train()`, and so dropout."""
     return replacing_forward(
         blocks_of(trunk), lambda block: partial(checkpoint, block.forward, use_reentrant=False)
     )
@@ -179,7 +179,7 @@ def head_of(model: PreTrainedModel, tokens: Tensor | None = None) -> Callable[[T
 
 
 class _IdentityTrunk:
-    """Stands in for a trunk, and hands its input back as its output."""
+    """Stands in for a trunk, and returns its input as the last hidden state."""
 
     def __init__(self, trunk: nn.Module) -> None:
         self._trunk = trunk
@@ -206,8 +206,8 @@ class _TrunkOutput:
         return None
 
 
-def _is_wrapper(config: PreTrainedConfig) -> bool:
-    """Whether it is a model of images and text, with no class of its own for text alone."""
+def _is_vision_language_only(config: PreTrainedConfig) -> bool:
+    """Whether it is a vision-language model with no text-only class."""
     kind = type(config)
     return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
 

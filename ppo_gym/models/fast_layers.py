@@ -1,6 +1,6 @@
 """Replaces layers of a transformers model with ones that compute the same, faster.
 
-GELU becomes one kernel, fp32 products on AMD processors go to oneDNN, frozen weights get the memory
+GELU becomes one kernel, fp32 matmuls on AMD processors go to oneDNN, frozen weights get the memory
 layout that suits the matrix library, and the embeddings' gradient becomes sparse.
 """
 
@@ -19,10 +19,7 @@ MIN_ONEDNN_WIDTH = 256  # below this, a call to oneDNN costs more than it saves
 
 
 def speed_up(model: nn.Module) -> None:
-    """Swaps layers in place, once it is settled which weights are frozen.
-
-    No weight changes its name or its value.
-    """
+    """Swaps layers in place. Call it after freezing weights. Their names and values stay."""
     for module in model.modules():
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):  # eight operations, which torch has as one
@@ -42,7 +39,7 @@ def uses_onednn(module: nn.Module) -> bool:
 
 
 def transpose_frozen_weights(model: nn.Module) -> None:
-    """Stores frozen linear weights column-major. For a few rows, MKL is up to twice as fast so."""
+    """Stores frozen linear weights column-major: up to twice as fast in MKL at few rows."""
     embeddings = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
     for module in model.modules():
         if type(module) is not nn.Linear or module.weight.requires_grad:
@@ -76,7 +73,7 @@ def _store_column_major(weight: Tensor) -> None:
 
 @contextmanager
 def sparse_embedding_gradient(trunk: PreTrainedModel) -> Iterator[None]:
-    """Around a forward pass. Otherwise its backward pass fills and adds a whole table of zeros."""
+    """A context for a forward pass, whose backward pass then skips a dense table of zeros."""
     table = trunk.get_input_embeddings()
     if type(table) is not nn.Embedding or not table.weight.is_cpu or table.sparse:
         yield
@@ -90,7 +87,7 @@ def sparse_embedding_gradient(trunk: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[None]:
-    """Around the passes of trunk and head, to delay a tied head's dense gradient.
+    """A context for the trunk's and head's forward pass. It delays a tied head's dense gradient.
 
     Autograd adds a dense gradient to a sparse one in place only if the sparse one came first.
     It runs last what was recorded first, so the head's weight is recorded before the trunk runs.
@@ -101,7 +98,8 @@ def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[None]:
     if not (is_tied and table.is_cpu and table.requires_grad and torch.is_grad_enabled()):
         yield
         return
-    vars(head)["weight"] = _Identity.apply(table)  # hides the parameter, which stays registered
+    # This shadows the parameter, which stays registered. `setattr` would refuse a plain tensor.
+    vars(head)["weight"] = _Identity.apply(table)
     try:
         yield
     finally:
@@ -109,7 +107,7 @@ def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[None]:
 
 
 class _Identity(torch.autograd.Function):
-    """A plain view would hand on a view of the gradient, which autograd does not write to."""
+    """Unlike a view, it passes on the gradient itself, to which autograd can add in place."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -133,16 +131,16 @@ def onednn_pays() -> bool:
 class _OneDNNLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if _suits_onednn(input, self.weight):
-            return _OneDNNProduct.apply(input, self.weight, self.bias)
+            return _OneDNNMatmul.apply(input, self.weight, self.bias)
         return super().forward(input)
 
 
 class _OneDNNConv1D(Conv1D):
-    """GPT-2's linear layer, whose weight is stored the other way round."""
+    """GPT-2's linear layer, whose weight is stored transposed."""
 
     def forward(self, x: Tensor) -> Tensor:
         if _suits_onednn(x, self.weight.T):
-            return _OneDNNProduct.apply(x, self.weight.T, self.bias)
+            return _OneDNNMatmul.apply(x, self.weight.T, self.bias)
         return super().forward(x)
 
 
@@ -154,7 +152,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return x.is_cpu and is_fp32 and weight.is_contiguous() and x.numel() > 0
 
 
-class _OneDNNProduct(torch.autograd.Function):
+class _OneDNNMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weight_is_trained = ctx.needs_input_grad[1]  # only its gradient needs x

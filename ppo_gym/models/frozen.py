@@ -1,6 +1,6 @@
-"""Frozen weights in less than fp32: in bf16, or quantised by bitsandbytes.
+"""Stores frozen weights in bf16, or quantised by bitsandbytes.
 
-Activations and whatever is trained stay in fp32, so it needs no bf16 instructions.
+Activations and trained weights stay in fp32, so no bf16 instructions are needed.
 """
 
 import warnings
@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from ppo_gym.errors import InputError, InputWarning
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_WIDENED_AT_ONCE = 2**20  # weights: 4 MB, which stay in the CPU's cache
-_WIDENED_AT_ONCE_ON_A_GPU = 2**26
+_UPCAST_CHUNK = 2**20  # weights: 4 MB, which stay in the CPU's cache
+_UPCAST_CHUNK_ON_GPU = 2**26
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -22,37 +22,33 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def store(model: nn.Module, dtype: str) -> None:
-    """In place: frozen linear layers and embeddings in `dtype`, and other floats in fp32."""
-    frozen = _narrow_layers(model) if dtype == "bf16" else []
-    narrow = {id(layer.weight) for layer in frozen}
+    """Casts frozen linear layers and embeddings to `dtype`, and other floats to fp32, in place."""
+    frozen = _bf16_layers(model) if dtype == "bf16" else []
+    in_bf16 = {id(layer.weight) for layer in frozen}
     for module in model.modules():
-        if _is_of_bitsandbytes(module):
-            # Or a pass without gradients repacks its weights in a form that has no backward pass.
-            vars(module)["support_avx512bf16_for_cpu"] = False
-            if "state" in vars(module):
-                # 8-bit layers find outliers over a whole batch, so rows would change each other.
-                vars(module)["state"].threshold = 0.0
+        if _is_bitsandbytes_layer(module):
+            _prepare_bitsandbytes_layer(module)
             continue
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if tensor.is_floating_point():
-                tensor.data = tensor.data.to(DTYPES[dtype if id(tensor) in narrow else "fp32"])
+                tensor.data = tensor.data.to(DTYPES[dtype if id(tensor) in in_bf16 else "fp32"])
     for layer in frozen:
         if isinstance(layer, nn.Embedding):
-            layer.register_forward_hook(_widen_output)
+            layer.register_forward_hook(_upcast_output)
         else:
-            layer.__class__ = _WideningConv1D if isinstance(layer, Conv1D) else _WideningLinear
+            layer.__class__ = _UpcastConv1D if isinstance(layer, Conv1D) else _UpcastLinear
 
 
 def round_weights(model: nn.Module) -> None:
-    """As loading it in bf16 would have, so that a run finds the same model again."""
+    """Casts all weights to bf16, to match what a later load of the model in bf16 gives."""
     for weight in model.parameters():
         weight.data = weight.data.bfloat16()
 
 
 def warn_of_small_savings(model: nn.Module, dtype: str) -> None:
     frozen = [x for x in model.parameters() if not x.requires_grad]
-    wide = sum(x.numel() for x in frozen if x.dtype == torch.float32)
-    if dtype == "bf16" and 2 * wide > sum(x.numel() for x in frozen):
+    in_fp32 = sum(x.numel() for x in frozen if x.dtype == torch.float32)
+    if dtype == "bf16" and 2 * in_fp32 > sum(x.numel() for x in frozen):
         message = (
             "frozen_dtype (--frozen-dtype) saves little here: most frozen weights are not in "
             "plain linear layers or embeddings, and stay in fp32."
@@ -60,20 +56,28 @@ def warn_of_small_savings(model: nn.Module, dtype: str) -> None:
         warnings.warn(message, InputWarning, stacklevel=1)
 
 
-def _is_of_bitsandbytes(module: nn.Module) -> bool:
+def _is_bitsandbytes_layer(module: nn.Module) -> bool:
     return type(module).__module__.startswith("bitsandbytes.")
 
 
-def _narrow_layers(model: nn.Module) -> list[nn.Linear | Conv1D | nn.Embedding]:
-    """Those that can be, unless their weight is tied to a layer that cannot."""
-    others = (x for x in model.modules() if not _can_be_narrow(x))
-    wide = {id(weight) for x in others for weight in x.parameters(recurse=False)}
-    return [x for x in model.modules() if _can_be_narrow(x) and id(x.weight) not in wide]
+def _prepare_bitsandbytes_layer(layer: Any) -> None:
+    # Otherwise a no-grad pass repacks the weights in a format that has no backward pass.
+    layer.support_avx512bf16_for_cpu = False
+    if hasattr(layer, "state"):
+        # 8-bit layers find outliers over a whole batch, so rows would affect each other.
+        layer.state.threshold = 0.0
 
 
-def _can_be_narrow(layer: nn.Module) -> TypeGuard[nn.Linear | Conv1D | nn.Embedding]:
-    """A subclass may compute anything, as Gemma's embedding scales, so it keeps fp32."""
-    is_known = type(layer) in (nn.Linear, Conv1D, nn.Embedding, _WideningLinear, _WideningConv1D)
+def _bf16_layers(model: nn.Module) -> list[nn.Linear | Conv1D | nn.Embedding]:
+    """The layers that support bf16 storage, except those tied to a layer that does not."""
+    others = (x for x in model.modules() if not _supports_bf16(x))
+    in_fp32 = {id(weight) for x in others for weight in x.parameters(recurse=False)}
+    return [x for x in model.modules() if _supports_bf16(x) and id(x.weight) not in in_fp32]
+
+
+def _supports_bf16(layer: nn.Module) -> TypeGuard[nn.Linear | Conv1D | nn.Embedding]:
+    """Only frozen stock layers. A subclass, like Gemma's scaled embedding, stays in fp32."""
+    is_known = type(layer) in (nn.Linear, Conv1D, nn.Embedding, _UpcastLinear, _UpcastConv1D)
     return is_known and not any(x.requires_grad for x in layer.parameters())
 
 
@@ -85,31 +89,31 @@ def _check_frozen(weight: Tensor) -> None:
         )
 
 
-def _widen_output(table: Any, args: object, output: Tensor) -> Tensor:
+def _upcast_output(table: Any, args: object, output: Tensor) -> Tensor:
     _check_frozen(table.weight)
     return output.float()
 
 
-class _WideningLinear(nn.Linear):
+class _UpcastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _product(input, self.weight, self.bias)
+        return _upcast_linear(input, self.weight, self.bias)
 
 
-class _WideningConv1D(Conv1D):
+class _UpcastConv1D(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
-        return _product(x, self.weight.T, self.bias)
+        return _upcast_linear(x, self.weight.T, self.bias)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _upcast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check_frozen(weight)
     if weight.dtype == torch.float32 or torch.is_autocast_enabled(x.device.type):
         return nn.functional.linear(x, weight, bias)
-    output = _WidenedProduct.apply(x.reshape(-1, x.shape[-1]).float(), weight)
+    output = _UpcastMatmul.apply(x.reshape(-1, x.shape[-1]).float(), weight)
     return (output if bias is None else output + bias).view(*x.shape[:-1], len(weight))
 
 
-class _WidenedProduct(torch.autograd.Function):
-    """Widens a few rows at a time. Autograd would keep a whole fp32 copy for the backward pass."""
+class _UpcastMatmul(torch.autograd.Function):
+    """Upcasts a chunk of rows at a time. Autograd would keep a whole fp32 copy for backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -129,6 +133,6 @@ class _WidenedProduct(torch.autograd.Function):
 
 
 def _slices(weight: Tensor) -> list[slice]:
-    size = _WIDENED_AT_ONCE if weight.is_cpu else _WIDENED_AT_ONCE_ON_A_GPU
+    size = _UPCAST_CHUNK if weight.is_cpu else _UPCAST_CHUNK_ON_GPU
     count = max(1, size // weight.shape[1])
     return [slice(start, start + count) for start in range(0, len(weight), count)]

@@ -122,11 +122,12 @@ def _untie_adapters(model: "PeftModel", config: "LoraConfig") -> None:
     head.kwargs.pop("tied_adapter", None)
     layers = model.get_base_model().named_modules()
     config.target_modules = [name for name, x in layers if hasattr(x, "lora_A")]
-    config.ensure_weight_tying, config.target_modules_to_tie = False, None
+    config.ensure_weight_tying = False
+    config.target_modules_to_tie = None
 
 
 def name_base(model: nn.Module, source: str) -> None:
-    """Has the adapter's config say which commit it adapts. `source` is what was just loaded."""
+    """Records the base model's commit in the adapter's config. `source` is what was loaded."""
     config = cast("PeftModel", model).active_peft_config
     config.revision = commit_of(adapter_base(source) or source) or config.revision
 
@@ -146,7 +147,7 @@ def with_new_adapter(
     # Their kernels read these weights directly, and would skip an adapter.
     mixers = _state_space_mixers(model, config)
     excluded = [f"{name}.{x}" for name in mixers for x in ("out_proj", "dt_proj")]
-    config.exclude_modules = [*excluded, *_linear_in_name_only(model)] or None
+    config.exclude_modules = [*excluded, *_unadaptable_linears(model)] or None
     if targets == "all":
         config.target_parameters = _fused_experts(model) or None
     with seeded(seed, torch.device("cpu")), warnings.catch_warnings():
@@ -161,7 +162,7 @@ def with_new_adapter(
 
 
 def _fused_experts(model: nn.Module) -> list[str]:
-    """The weights of experts that are stacked in one tensor, which is in no linear layer."""
+    """The names of MoE weights that are stacked in one 3D tensor, outside any linear layer."""
     return sorted(
         {
             f"{path.rpartition('.')[2]}.{name}"
@@ -173,8 +174,8 @@ def _fused_experts(model: nn.Module) -> list[str]:
     )
 
 
-def _linear_in_name_only(model: nn.Module) -> list[str]:
-    """Subclasses to whose output no adapter can be added, such as a router that picks experts."""
+def _unadaptable_linears(model: nn.Module) -> list[str]:
+    """Subclasses of `nn.Linear` whose output is not a plain projection, such as MoE routers."""
     return [
         name
         for name, module in model.named_modules()
@@ -240,9 +241,9 @@ def _untie(model: PreTrainedModel) -> bool:
 
 
 def fuse_layers(model: nn.Module) -> None:
-    """Replaces the forward pass of each plain LoRA layer with one that adds its term in place.
+    """Replaces the forward pass of each plain LoRA layer with one that adds its update in place.
 
-    peft's makes three tensors of the output's size. On a small model that is most of its cost.
+    peft's allocates three tensors of the output's size. On a small model that is most of its cost.
     """
     for layer in model.modules():
         if type(layer) is peft().tuners.lora.Linear and _is_plain(cast("LoraLinear", layer)):
@@ -250,8 +251,9 @@ def fuse_layers(model: nn.Module) -> None:
 
 
 def adapter_weights(module: nn.Module) -> tuple[Tensor, Tensor] | None:
-    """A and the scaled B, if `fuse_layers` has fused this layer and its adapter is in use."""
-    forward, layer = vars(module).get("forward"), cast("LoraLinear", module)
+    """LoRA's A and scaled B, if `fuse_layers` has fused this layer and its adapter is active."""
+    layer = cast("LoraLinear", module)
+    forward = module.forward
     is_fused = isinstance(forward, MethodType) and forward.__func__ is _fused_forward
     if not (is_fused and _is_in_use(layer)):
         return None

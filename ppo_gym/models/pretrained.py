@@ -44,7 +44,7 @@ _LONGEST_CONTEXT = 2**20  # for a model whose config states none
 
 
 def load_config(name: str | os.PathLike, role: str) -> PreTrainedConfig:
-    """The small file that says what a model is: read it before any large download."""
+    """Loads only the config, so that a model can be checked before any large download."""
     with _loading(name, role):
         return AutoConfig.from_pretrained(repository(name), **_options(name))
 
@@ -76,7 +76,7 @@ def load_model(
     new_head: dict[str, object] | None = None,
     dtype: str = "fp32",
 ) -> PreTrainedModel:
-    """In `dtype`, whatever the checkpoint holds. A checkpoint that lacks a weight is refused.
+    """Loads a model in `dtype`. A checkpoint that lacks a weight is refused.
 
     `new_head` holds changes to the config. With it, the head may start from random weights.
     """
@@ -117,29 +117,31 @@ def save_model(
     sampling: Mapping[str, object] | None = None,
     max_new_tokens: int | None = None,
 ) -> None:
-    """`generate` will stop at `end_tokens`, besides where it stops already. `sampling` replaces all
-    that the model's own generation config says of how to choose tokens."""
+    """Writes the model, its tokenizer and a generation config. It overwrites nothing.
+
+    `end_tokens` are added to the EOS ids. `sampling` replaces the model's own sampling settings.
+    """
     generation = _generation_config(model, end_tokens, sampling) if model.can_generate() else None
     if generation and max_new_tokens:
         generation.max_new_tokens = max_new_tokens
     if isinstance(model, PreTrainedModel):
-        # transformers refuses to save some generation configs that it loads, so ours is apart.
+        # transformers refuses to save some generation configs that it loads, so write it apart.
         model = copy.copy(model)
         model.generation_config = GenerationConfig()
-    with quiet_transformers(), writing.scratch_folder(folder) as partial:
-        model.save_pretrained(os.fspath(partial))
-        writing.remove(partial / "README.md")  # peft's empty form, with the base's local path
-        tokenizer.save_pretrained(partial)
-        _drop_loading_options(partial / "tokenizer_config.json")
+    with quiet_transformers(), writing.scratch_folder(folder) as scratch:
+        model.save_pretrained(os.fspath(scratch))
+        writing.remove(scratch / "README.md")  # peft's blank model card, with the base's local path
+        tokenizer.save_pretrained(scratch)
+        _drop_loading_options(scratch / "tokenizer_config.json")
         if generation is not None:
-            generation.to_json_file(partial / "generation_config.json", use_diff=True)
-        names = {"config.json", "adapter_config.json", *os.listdir(partial)}
+            generation.to_json_file(scratch / "generation_config.json", use_diff=True)
+        names = {"config.json", "adapter_config.json", *os.listdir(scratch)}
         if taken := sorted(name for name in names if os.path.lexists(folder / name)):
             raise InputError(
                 f"{folder / taken[0]} exists, and nothing is overwritten. Choose a new folder."
             )
-        for file in sorted(partial.rglob("*")):  # a folder comes before what is in it
-            final = folder / file.relative_to(partial)
+        for file in sorted(scratch.rglob("*")):  # a folder comes before what is in it
+            final = folder / file.relative_to(scratch)
             if file.is_dir():
                 final.mkdir()
             else:
@@ -147,7 +149,7 @@ def save_model(
 
 
 def _drop_loading_options(path: Path) -> None:
-    """A tokenizer saves whatever it was loaded with, and so passes it on from model to model."""
+    """Removes loading options, such as the hub token, which a tokenizer saves with its config."""
     config = {k: x for k, x in json.loads(path.read_bytes()).items() if k not in _LOADING_OPTIONS}
     path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
@@ -181,7 +183,7 @@ def in_dtype(model: ModelT, dtype: str) -> ModelT:
 
 
 def load_generation_config(name: str | os.PathLike) -> GenerationConfig | None:
-    """A model's or an adapter's. An adapter that was saved without one has its base model's."""
+    """The generation config of a model or an adapter. An adapter falls back to its base's."""
     try:
         with quiet_transformers():
             return GenerationConfig.from_pretrained(
@@ -205,7 +207,7 @@ def chat_for(
 
 
 def usual_end_tokens(tokenizer: PreTrainedTokenizerBase, chat_template: bool = True) -> set[int]:
-    """Those of the tokenizer, the generation config and any chat template that can be used."""
+    """The stop tokens of the tokenizer, the generation config and any usable chat template."""
     if chat_template and tokenizer.chat_template:
         with suppress(TemplateError):
             return chat_for(tokenizer).end_tokens
@@ -225,7 +227,7 @@ def reward_model_context(config: PreTrainedConfig) -> int:
 
 
 def context_beside(tokenizer: PreTrainedTokenizerBase) -> int:
-    """The most tokens that the tokenizer's model reads, as far as its files tell."""
+    """The context length of the tokenizer's model, from its config or else the tokenizer."""
     context = None
     if tokenizer.name_or_path:
         with suppress(InputError):
@@ -247,7 +249,7 @@ def fingerprint(name: str | os.PathLike) -> int | None:
 
 
 def checksum(weights: Mapping[str, torch.Tensor]) -> int:
-    """Of every byte, in the order of their names."""
+    """A CRC of every byte of the weights, in the order of their names."""
     crc = 0
     for name in sorted(weights):
         flat = weights[name].data.cpu().contiguous().view(-1)

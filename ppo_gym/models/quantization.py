@@ -1,4 +1,4 @@
-"""Quantised checkpoints: which are widened as they load, which stay, and which are refused."""
+"""Quantised checkpoints: which are dequantised on loading, which stay, and which are refused."""
 
 import os
 from collections.abc import Iterable
@@ -9,53 +9,53 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from ppo_gym.errors import InputError
 
-# Their kernels have no backward pass, and transformers can multiply their scales in.
+# Their kernels have no backward pass, but transformers can dequantise them.
 _DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")
 _BITSANDBYTES = "bitsandbytes"
-_WAY_OUT = "Name the model's unquantised version."
+_ADVICE = "Name the model's unquantised version."
 
 
-def method_of(config: PreTrainedConfig) -> str | None:
-    entry = _entry(config)
-    if not entry:
+def _method_of(config: PreTrainedConfig) -> str | None:
+    options = _quantization_config(config)
+    if not options:
         return None
-    if entry.get("load_in_4bit") or entry.get("load_in_8bit"):
+    if options.get("load_in_4bit") or options.get("load_in_8bit"):
         return _BITSANDBYTES
-    method = entry.get("quant_method")
+    method = options.get("quant_method")
     return str(getattr(method, "value", method))
 
 
 def prepare_loading(config: PreTrainedConfig, name: str | os.PathLike) -> None:
     """Changes `config` so that its checkpoint loads alike with and without a GPU."""
-    method, entry = method_of(config), _entry(config)
+    method = _method_of(config)
     if method in _DEQUANTIZED:
-        config.quantization_config = entry | {"dequantize": True}
+        config.quantization_config = _quantization_config(config) | {"dequantize": True}
     elif method not in (None, _BITSANDBYTES, *AUTO_QUANTIZER_MAPPING):  # it would be ignored
-        raise InputError(f'transformers cannot read "{name}", quantised by {method}. {_WAY_OUT}')
+        raise InputError(f'transformers cannot read "{name}", quantised by {method}. {_ADVICE}')
 
 
 def check_scales_used(unused_keys: Iterable[str], name: str | os.PathLike) -> None:
-    """Where the config does not say that weights are quantised, their scales are dropped."""
+    """Refuses quantised weights that the config does not declare: their scales were dropped."""
     if scales := sorted(key for key in unused_keys if "weight_scale" in key):
         raise InputError(
             f'"{name}" has quantised weights, and transformers does not apply their scales '
-            f"({scales[0]}). {_WAY_OUT}"
+            f"({scales[0]}). {_ADVICE}"
         )
 
 
 def check_trainable(config: PreTrainedConfig, name: str | os.PathLike, is_policy: bool) -> None:
-    """Of a checkpoint, before its weights load. Only a policy takes an adapter."""
-    method = method_of(config)
+    """Checks a checkpoint before loading. bitsandbytes needs LoRA, which only a policy gets."""
+    method = _method_of(config)
     if method not in (None, *_DEQUANTIZED) and not (method == _BITSANDBYTES and is_policy):
-        raise InputError(f'"{name}" is quantised by {method}, and cannot be trained. {_WAY_OUT}')
+        raise InputError(f'"{name}" is quantised by {method}, and cannot be trained. {_ADVICE}')
 
 
 def check_loaded(model: PreTrainedModel) -> None:
-    """Of a model that the user has loaded."""
-    method = method_of(model.config)
+    """Refuses an already loaded model whose quantised layers pass no gradient."""
+    method = _method_of(model.config)
     if any(x.is_floating_point() and x.element_size() == 1 for x in model.parameters()):
         method = "FP8"
-    elif method in (None, _BITSANDBYTES) or _entry(model.config).get("dequantize"):
+    elif method in (None, _BITSANDBYTES) or _quantization_config(model.config).get("dequantize"):
         return
     raise InputError(
         f"This model is quantised ({method}), and no gradient passes through such layers. Pass "
@@ -63,7 +63,9 @@ def check_loaded(model: PreTrainedModel) -> None:
     )
 
 
-def _entry(config: PreTrainedConfig) -> dict[str, Any]:
-    entry = getattr(config, "quantization_config", None)
-    entry = entry or getattr(config.get_text_config(), "quantization_config", None)
-    return entry if isinstance(entry, dict) else dict(vars(entry)) if entry else {}
+def _quantization_config(config: PreTrainedConfig) -> dict[str, Any]:
+    options = getattr(config, "quantization_config", None)
+    options = options or getattr(config.get_text_config(), "quantization_config", None)
+    if isinstance(options, dict):
+        return options
+    return dict(vars(options)) if options else {}

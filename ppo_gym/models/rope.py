@@ -1,4 +1,4 @@
-"""Under longrope, the longest row of a pass decides how all rows' positions are encoded.
+"""LongRoPE support. The longest row of a batch decides which scaling factors all rows get.
 
 So that no row depends on its neighbours, short and long ones go through separate passes.
 Dynamic NTK changes only beyond the model's context, which no row is allowed to reach.
@@ -13,7 +13,7 @@ from ppo_gym.errors import InputError
 
 
 def short_context(config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model reads with its short factors, if it has long ones too."""
+    """The longest length that uses LongRoPE's short factors, or None without LongRoPE."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     for kind in (rope, *rope.values()):  # some models have one for each type of layer
         if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
@@ -22,7 +22,7 @@ def short_context(config: PreTrainedConfig) -> int | None:
 
 
 def refuse_sharding(limit: int) -> InputError:
-    """All ranks must run equally many passes."""
+    """The error for a sharded model, whose ranks must all run equally many passes."""
     return InputError(
         f"This model (longrope) reads a text of over {limit:,} tokens in a pass of its own, which "
         "a sharded model cannot do. Leave out shard (--shard), or use shorter texts."
@@ -46,5 +46,5 @@ def classify(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
 
 
 def in_order(parts: list[Tensor], is_long: Tensor) -> Tensor:
-    """Joins the results of the short rows and then the long ones, in the order of `is_long`."""
+    """Concatenates the short rows' and the long rows' results, and restores the row order."""
     return torch.cat(parts)[is_long.long().argsort(stable=True).argsort()]

@@ -21,7 +21,7 @@ def scores_and_gradients(agent, buffer):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
 @pytest.mark.parametrize("trained", [{"lora_rank": 2}, {"train_blocks": 1, "critic": "separate"}])
 def test_bf16_storage_changes_no_number_of_a_bf16_model(kind, trained, monkeypatch):
-    monkeypatch.setattr(frozen, "_WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr(frozen, "_UPCAST_CHUNK", 100)
     agents = []
     for dtype in ("fp32", "bf16"):
         model = tiny_model(kind, hidden_size=24)  # whose root, Gemma's scale, bf16 would round
