@@ -12,7 +12,7 @@ from gymnasium.spaces import Dict
 
 from ppo_gym.config.presets import PRESETS
 from ppo_gym.envs.control.wrappers import MiniGridFeatures
-from ppo_gym.envs.suites import suite
+from ppo_gym.envs.suites import import_suite
 from ppo_gym.errors import InputError, nearest_name
 
 _POOL = "EnvPool/"
@@ -30,7 +30,7 @@ class Suite:
 
     def spec(self, env_id: str) -> EnvSpec:
         with warnings.catch_warnings(action="ignore"):
-            return self.find(suite(self.module, self.package), env_id)
+            return self.find(import_suite(self.module, self.package), env_id)
 
 
 def _atari(module: ModuleType, env_id: str) -> EnvSpec:

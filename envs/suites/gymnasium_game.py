@@ -87,10 +87,12 @@ class GymnasiumGame:
             return f"Say {', '.join(others)} or {last}. {text}" if others else text
         extras = {"env": self._env.unwrapped, "info": info}
         parameters = inspect.signature(self._wording).parameters
-        text = self._wording(observation, **{k: x for k, x in extras.items() if k in parameters})
-        if not isinstance(text, str):
-            raise InputError(f"The wording gave {excerpt(text)}. Make it return text.")
-        return text
+        described = self._wording(
+            observation, **{k: x for k, x in extras.items() if k in parameters}
+        )
+        if not isinstance(described, str):
+            raise InputError(f"The wording gave {excerpt(described)}. Make it return text.")
+        return described
 
 
 def _actions_by_name(
