@@ -82,3 +82,11 @@ def _run_file(path: Path, modified: int) -> ModuleType:
     # Not through the loader, whose bytecode would miss an edit within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
+
+
+def import_suite(module: str, package: str) -> ModuleType:
+    """Imports an optional dependency, with an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"This env needs {package} ({error}): pip install {package}") from error

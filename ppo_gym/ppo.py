@@ -21,8 +21,7 @@ from ppo_gym.config.fields import Values
 from ppo_gym.config.needs import needs_of
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
-from ppo_gym.distributed.devices import choose_device, explaining_memory
-from ppo_gym.distributed.seeding import derive_seed, seeded
+from ppo_gym.distributed.devices import choose_device, derive_seed, explaining_memory, seeded
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.rollout.collector import Collector

@@ -45,14 +45,14 @@ def tokenizer_for(name):
     tokenizer = byte_tokenizer(bos_token="<bos>")
     tokenizer.name_or_path = ""
     tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text("utf-8")
-    texts = [tokenizer.chat_template, expected(tokenizer, chat_of(2), cue=False)]
+    texts = [tokenizer.chat_template, expected(tokenizer, chat_of(2), add_generation_prompt=False)]
     tokenizer.add_tokens(sorted(set(MARKUP.findall("".join(texts)))), special_tokens=True)
     return tokenizer
 
 
-def expected(tokenizer, messages, cue=True, tools=None, **options):
+def expected(tokenizer, messages, add_generation_prompt=True, tools=None, **options):
     """Some templates take content only as a list of parts."""
-    options |= {"tokenize": False, "add_generation_prompt": cue, "tools": tools}
+    options |= {"tokenize": False, "add_generation_prompt": add_generation_prompt, "tools": tools}
     parts = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
     for form in (messages, parts):
         try:

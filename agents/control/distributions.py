@@ -18,10 +18,9 @@ from ppo_gym.rollout.actions import (
     TO_IGNORE_MASK,
     center_and_scale,
     checked_mask_size,
-    parts_of,
     split_rows,
 )
-from ppo_gym.rollout.trees import Tree, leaves, map_leaves
+from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
 
 _MAX_INTEGERS = 256  # in an entry of a Box, where each gets a logit
 _MIN_FLOAT_STEPS = 64  # distinct float32 values between a range's center and its bound

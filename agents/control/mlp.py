@@ -28,8 +28,7 @@ from ppo_gym.agents.control.normalization import NormalizerUpdater
 from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.config.agents import MLPSettings
 from ppo_gym.config.fields import keywords_of
-from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory
-from ppo_gym.distributed.seeding import seeded
+from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory, seeded
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.actions import MASK, has_choices, holds_mask
 from ppo_gym.spaces import Tree, has_grid, key_paths, leaves, parts_of

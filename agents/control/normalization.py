@@ -11,7 +11,7 @@ from ppo_gym.agents.control.features import Features
 from ppo_gym.agents.control.networks import Head, Network, is_untrained
 from ppo_gym.algorithm.normalizers import RunningMoments
 from ppo_gym.distributed.sharding import local_shard
-from ppo_gym.rollout.trees import Tree
+from ppo_gym.spaces import Tree
 
 
 class NormalizerUpdater:

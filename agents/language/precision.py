@@ -11,8 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.agents.language.tokens import TokenBatch, TokenStore
-from ppo_gym.distributed.devices import has_fast_bf16
-from ppo_gym.distributed.seeding import seeded
+from ppo_gym.distributed.devices import has_fast_bf16, seeded
 from ppo_gym.errors import InputWarning
 
 LARGEST_SAFE_GAP = 0.02  # a tenth of the usual clip range

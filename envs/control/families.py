@@ -12,7 +12,7 @@ from gymnasium.spaces import Dict
 
 from ppo_gym.config.presets import PRESETS
 from ppo_gym.envs.control.wrappers import MiniGridFeatures
-from ppo_gym.envs.suites import import_suite
+from ppo_gym.envs.user_code import import_suite
 from ppo_gym.errors import InputError, nearest_name
 
 _POOL = "EnvPool/"

@@ -5,7 +5,6 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
-from types import ModuleType
 from typing import Any
 
 from ppo_gym.config.fields import checked
@@ -14,14 +13,6 @@ from ppo_gym.errors import InputError, brief, excerpt, in_users_code, name_and_f
 
 # What a suite's parser raises on a reply that its authors did not foresee.
 PARSE_ERRORS = (ValueError, LookupError, TypeError, ArithmeticError, UnboundLocalError)
-
-
-def import_suite(module: str, package: str) -> ModuleType:
-    """Imports an optional dependency, with an error that says how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"This env needs {package} ({error}): pip install {package}") from error
 
 
 def check_is_known(task: str, known: Collection[str], name: str, listing: str) -> None:

@@ -16,13 +16,13 @@ from ppo_gym.envs.suites import (
     class_names,
     entry_point,
     explaining_failure,
-    import_suite,
     isolated,
     with_instruction,
 )
 from ppo_gym.envs.suites.reasoning import ReasoningGym
 from ppo_gym.envs.suites.split import QuestionSplit, default_held_out_share
 from ppo_gym.envs.suites.trust import check_no_code_execution
+from ppo_gym.envs.user_code import import_suite
 from ppo_gym.errors import InputError, in_users_code
 
 _DEFAULT_MAX_TURNS = 50

@@ -19,12 +19,12 @@ from ppo_gym.envs.suites import (
     checked_kwarg,
     class_names,
     explaining_failure,
-    import_suite,
     isolated,
     with_instruction,
 )
 from ppo_gym.envs.suites.split import HELD_OUT_SHARE, QuestionSplit
 from ppo_gym.envs.suites.trust import check_no_code_execution
+from ppo_gym.envs.user_code import import_suite
 from ppo_gym.errors import InputError, brief
 
 _INSTRUCTION = "Reply with the answer alone, or put it between <answer> and </answer>."

@@ -10,11 +10,11 @@ from ppo_gym.envs.suites import (
     check_is_known,
     class_names,
     explaining_failure,
-    import_suite,
     isolated,
 )
 from ppo_gym.envs.suites.split import QuestionSplit, default_held_out_share
 from ppo_gym.envs.suites.trust import check_no_code_execution
+from ppo_gym.envs.user_code import import_suite
 from ppo_gym.errors import InputError, brief, in_users_code
 
 _DEFAULT_MAX_TURNS = 50

@@ -19,8 +19,7 @@ from ppo_gym.data.chat.template import CALL, REPLY, TemplateError
 from ppo_gym.data.chat.tokens import TokenCoder, any_of
 from ppo_gym.data.chat.truncation import fit_chat, fit_text
 from ppo_gym.data.rows import Row
-from ppo_gym.envs.text.choices import Choices
-from ppo_gym.envs.text.episode import TextEpisode
+from ppo_gym.envs.text.episode import Choices, TextEpisode
 from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.models.pretrained import chat_for, usual_end_tokens
 

@@ -15,7 +15,7 @@ from ppo_gym.envs import user_code
 from ppo_gym.envs.randomness import HELD_OUT_SEEDS
 from ppo_gym.envs.text.calls import Call, Caller, Failure, then
 from ppo_gym.envs.text.episode import Response, TextEpisode
-from ppo_gym.envs.text.reward_functions import accepted_keywords, as_number
+from ppo_gym.envs.text.rewards import accepted_keywords, as_number
 from ppo_gym.errors import InputError, brief, excerpt, in_users_code, name_and_flag
 from ppo_gym.hooks import Hooks
 

@@ -18,10 +18,16 @@ from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.text.arguments import check_arguments, load_prompts
 from ppo_gym.envs.text.calls import Caller
-from ppo_gym.envs.text.choices import Choices
 from ppo_gym.envs.text.codec import Codec
 from ppo_gym.envs.text.dialogue import Dialogues
-from ppo_gym.envs.text.episode import ReplyInfo, Responder, Response, TextEpisode, transcript
+from ppo_gym.envs.text.episode import (
+    Choices,
+    ReplyInfo,
+    Responder,
+    Response,
+    TextEpisode,
+    transcript,
+)
 from ppo_gym.envs.text.observations import (
     SHORTER_EPISODES,
     Observer,

@@ -13,7 +13,7 @@ from ppo_gym.algorithm.reference import Reference
 from ppo_gym.analysis.statistics import Estimate, estimate, expected_best
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
-from ppo_gym.distributed.seeding import derive_seed, seeded
+from ppo_gym.distributed.devices import derive_seed, seeded
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.buffer import Episode
 from ppo_gym.rollout.collector import Collector

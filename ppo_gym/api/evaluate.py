@@ -29,8 +29,7 @@ from ppo_gym.config.fields import Values, check_names, checked
 from ppo_gym.config.layers import given_settings
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.spec import FLAGS, RunSpec, flags_of
-from ppo_gym.distributed.devices import choose_device
-from ppo_gym.distributed.seeding import seeded
+from ppo_gym.distributed.devices import choose_device, seeded
 from ppo_gym.envs.factory import closing_envs, make_renderer
 from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.models.hub import pinned

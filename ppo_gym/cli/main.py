@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
-from ppo_gym.cli import chat, compare, evaluate, export, resume, stages, train
+from ppo_gym.cli import commands, stages, train
 from ppo_gym.distributed.launch import check_single_process, has_other_hosts, leave_hung_threads
 from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_warnings_plainly
 from ppo_gym.escapes import for_terminal
@@ -16,11 +16,11 @@ from ppo_gym.version import __version__
 _STAGES = ("sft", "reward-model", "dpo")
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.run,
-    "resume": resume.run,
-    "eval": evaluate.run,
-    "chat": chat.run,
-    "export": export.run,
-    "compare": compare.run,
+    "resume": commands.resume,
+    "eval": commands.evaluate,
+    "chat": commands.chat,
+    "export": commands.export,
+    "compare": commands.compare,
     **{stage: partial(stages.run, stage=stage) for stage in _STAGES},
 }
 _HELP = """\
@@ -104,7 +104,7 @@ def _exit(message: str, error: BaseException, code: int) -> None:
 
 def _notes(error: BaseException) -> list[str]:
     """How to go on. Closing the envs may have raised another error on top of the one that says."""
-    return [note for cause in _chain(error) for note in vars(cause).get("__notes__", ())]
+    return [note for cause in _chain(error) for note in getattr(cause, "__notes__", ())]
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

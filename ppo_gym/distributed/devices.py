@@ -1,17 +1,21 @@
-"""Chooses a torch device, and looks after its memory."""
+"""Torch's process-wide state: the device, its memory, the random numbers and the threads."""
 
 import ctypes
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
+import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from ppo_gym.errors import InputError, brief
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _BYTES_BETWEEN_TRIMS = 2**29
+_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 
 
 def choose_device(name: str, prefers_cpu: bool = False) -> torch.device:
@@ -92,3 +96,24 @@ def has_fast_bf16(device: torch.device) -> bool:
         return False
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def derive_seed(*numbers: int) -> int:
+    """A well-mixed seed below 2^30, so that runs with neighbouring seeds share no episodes."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0]) >> 2
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device, num_threads: int | None = None) -> Iterator[None]:
+    """Seed torch and set its threads, then leave both as they were found."""
+    threads = torch.get_num_threads()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        # torch.manual_seed takes milliseconds, to leave word for devices that are not in use.
+        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
+        torch.set_num_threads(num_threads or threads)
+        try:
+            with _pools().limit(limits=num_threads, user_api="blas"):  # NumPy's
+                yield
+        finally:
+            torch.set_num_threads(threads)

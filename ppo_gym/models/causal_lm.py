@@ -21,7 +21,7 @@ from transformers import (
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from ppo_gym.distributed.seeding import seeded
+from ppo_gym.distributed.devices import seeded
 from ppo_gym.errors import InputError
 from ppo_gym.models import lora, quantization
 from ppo_gym.models.hub import portable_name, repository, revision_of

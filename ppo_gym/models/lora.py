@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ppo_gym.distributed.seeding import seeded
+from ppo_gym.distributed.devices import seeded
 from ppo_gym.errors import InputError, brief
 from ppo_gym.models.fast_layers import is_linear
 from ppo_gym.models.frozen import is_quantized

@@ -12,7 +12,7 @@ from ppo_gym.algorithm.agent import Agent, AgentHooks, device_of, observation_de
 from ppo_gym.config.fields import Values
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
-from ppo_gym.distributed.seeding import derive_seed
+from ppo_gym.distributed.devices import derive_seed
 from ppo_gym.distributed.sharding import lockstep
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.buffer import Episode, EpisodeTotals, RolloutBuffer

@@ -38,7 +38,7 @@ def concatenate(buffers: list[RolloutBuffer], group_size: int) -> RolloutBuffer:
 
     whole = copy.copy(buffers[-1])
     for name in ("valid", "rewards", "log_probs", "discounts", "ends", "needs_bootstrap"):
-        setattr(whole, name, joined([vars(buffer)[name] for buffer in buffers]))
+        setattr(whole, name, joined([getattr(buffer, name) for buffer in buffers]))
     whole.valid &= kept.repeat_interleave(group_size)
     whole.episode = torch.arange(whole.valid.shape[1]).expand(steps, -1)
     whole.sequence_ids = renumber(whole.episode[whole.valid].numpy())

@@ -1,4 +1,4 @@
-"""What a vector env may offer PPO beyond Gymnasium's API. A plain one needs none of it."""
+"""What PPO asks of a vector env, and what one may offer it beyond Gymnasium's API."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +14,11 @@ from ppo_gym.rollout.actions import MASK, TO_IGNORE_MASK
 
 Info = dict[str, Any]
 """Gymnasium's `info`, in which an env may put anything."""
+# By the attribute that holds their statistics, which is found through any other wrapper.
+_NORMALIZERS = {
+    "obs_rms": ("NormalizeObservation", "the policy would not work afterwards", "norm_obs"),
+    "return_rms": ("NormalizeReward", "scores would be in no fixed unit", "norm_reward"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +76,6 @@ class FinalInfo(TypedDict, total=False):
     is_success: bool
     start_id: str
     """Held-out episodes with the same one are repeats, for the standard error."""
-
-
-# By the attribute that holds their statistics, which is found through any other wrapper.
-_NORMALIZERS = {
-    "obs_rms": ("NormalizeObservation", "the policy would not work afterwards", "norm_obs"),
-    "return_rms": ("NormalizeReward", "scores would be in no fixed unit", "norm_reward"),
-}
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:

@@ -21,7 +21,7 @@ from ppo_gym.config.fields import Values
 from ppo_gym.config.stages import DPOSettings, PolicySettings, RewardModelSettings
 from ppo_gym.data.chat.tokens import Tokens
 from ppo_gym.distributed import sharding
-from ppo_gym.distributed.seeding import seeded
+from ppo_gym.distributed.devices import seeded
 from ppo_gym.models import causal_lm, lora, rope
 from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.pretrained import in_dtype, load_model, save_model, usual_end_tokens

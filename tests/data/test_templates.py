@@ -67,7 +67,7 @@ def ids_of(obs):
 
 def is_refused(tokenizer, messages):
     """Only what the template itself refuses or drops may be, and then at the start."""
-    text = expected(tokenizer, messages, cue=False)
+    text = expected(tokenizer, messages, add_generation_prompt=False)
     if all(message["content"] in text for message in messages):
         return False
     with pytest.raises(InputError, match="chat template"):
@@ -120,7 +120,7 @@ def test_sft_the_env_and_a_reward_model_read_what_the_template_gives(name, turns
         (x["role"], x["content"]) for x in messages
     ]
 
-    whole = tokenizer.encode(expected(tokenizer, messages, cue=False))
+    whole = tokenizer.encode(expected(tokenizer, messages, add_generation_prompt=False))
     assert RewardModelInput(tokenizer, LIMIT)("", "", Conversation(messages)) == (whole, False)
     [pair] = read_rows([{"chosen": messages, "rejected": [*messages[:-1], CALL]}], "pairs")
     assert RewardModelEncoder(tokenizer, None, LIMIT)(pair).sequences[0].ids.tolist() == whole
@@ -142,7 +142,9 @@ def test_tools_calls_and_results_all_reach_the_model(name, turns, system):
     assert ids_of(env.reset(seed=0)[0]) == context
     ids, _ = RewardModelInput(tokenizer, LIMIT)("", "", Conversation(messages, TOOLS))
     if has_tools(tokenizer):
-        assert ids == tokenizer.encode(expected(tokenizer, messages, cue=False, tools=TOOLS))
+        assert ids == tokenizer.encode(
+            expected(tokenizer, messages, add_generation_prompt=False, tools=TOOLS)
+        )
 
 
 @pytest.mark.parametrize("name", NAMES)
