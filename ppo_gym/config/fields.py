@@ -87,9 +87,11 @@ class Setting:
     def checked(self, value: Any) -> Any:
         """As on the command line, one item will do for a list, and KEY=VALUE words for a dict."""
         if self.flag_type is not None:
-            if not isinstance(value, str | Real | os.PathLike):
+            if isinstance(value, os.PathLike):  # unlike text, it cannot be a name on a hub
+                value = os.path.abspath(value) if self.names else os.fspath(value)
+            is_number = isinstance(value, Real) and float in alternatives(self.flag_type)
+            if not (isinstance(value, str) or is_number):
                 return value
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if self.is_mapping and isinstance(value, str | list | tuple):
             words = [value] if isinstance(value, str) else value
             value = dict(_key_and_value(self.name, str(word)) for word in words)

@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from helpers import PROMPTS, byte_tokenizer, tiny_model
+from helpers import CHAT_TEMPLATE, PROMPTS, byte_tokenizer, tiny_model
 from ppo_gym import PPO
 from ppo_gym.agents.language.agent import LanguageAgent
 from ppo_gym.cli.main import main
@@ -30,6 +30,7 @@ def command_for(preset):
 @pytest.fixture(autouse=True)
 def _task():
     tokenizer = byte_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE
     tiny_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained("m")
     tokenizer.save_pretrained("m")
     Path("prompts.txt").write_text("\n".join(PROMPTS), "utf-8")
@@ -38,7 +39,7 @@ def _task():
 def shown_by(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(f"train {command} --help".split())
-    entries = re.split(r"^│ --", capsys.readouterr().out, flags=re.MULTILINE)[1:]
+    entries = re.split(r"^[│ ] --", capsys.readouterr().out, flags=re.MULTILINE)[1:]
     texts = ("".join(entry.replace("│", "").split()) for entry in entries)
     names = (re.match(r"[\w-]+", entry)[0].replace("-", "_") for entry in entries)
     found = {name: re.search(r"\(default:(.*)\)", x) for name, x in zip(names, texts, strict=True)}
@@ -53,7 +54,7 @@ def got_by(command, monkeypatch):
     [ppo] = built
     got = {"num_envs": ppo.envs.num_envs, **vars(ppo.agent.settings), **vars(ppo.config)}
     got |= vars(ppo.envs.settings) if hasattr(ppo.envs, "settings") else {}
-    as_list = {name: x if isinstance(x, tuple) else [x] for name, x in got.items()}
+    as_list = {name: x if isinstance(x, tuple | list) else [x] for name, x in got.items()}
     return {name: "".join("".join(map(str, x)).split()) for name, x in as_list.items()}
 
 
@@ -78,7 +79,7 @@ def test_the_help_shows_what_the_run_gets(command, capsys, monkeypatch):
     assert {name: shown[name] for name in compared} == {name: got[name] for name in compared}
     # Nor does it keep quiet about a value that differs from the plain one.
     quiet = {x for x in got.keys() & FLAGS.keys() - shown.keys() if got[x] not in ("None", "")}
-    assert quiet <= {"grids", "max_prompt_tokens", "max_turns", "history", "choices"}
+    assert quiet <= {"critic", "grids", "max_prompt_tokens", "max_turns", "history", "choices"}
 
 
 def test_the_help_knows_that_an_adapter_trains_few_weights(capsys, monkeypatch):

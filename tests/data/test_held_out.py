@@ -1,7 +1,7 @@
 import pytest
 
 from ppo_gym import InputError, InputWarning
-from ppo_gym.data.options import DEFAULTS
+from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import read_rows, split, without_copies
 from ppo_gym.envs.text.arguments import load_prompts
@@ -94,7 +94,7 @@ def test_half_of_the_rows_are_not_held_out_for_a_twentieth():
 
 def test_copies_of_separate_held_out_prompts_are_not_trained_on():
     with pytest.warns(InputWarning, match="not trained on: 2"):
-        kept, held = load_prompts(list("abcA"), list("az"), "prompt", False, DEFAULTS)
+        kept, held = load_prompts(TextSettings(prompts=list("abcA"), eval_prompts=list("az")))
     assert (sorted(texts(kept)), sorted(texts(held))) == (["b", "c"], ["a", "z"])
     with pytest.raises(InputError, match="nothing is left to train on"):
-        load_prompts(["a"], list("az"), "prompt", False, DEFAULTS)
+        load_prompts(TextSettings(prompts=["a"], eval_prompts=list("az")))

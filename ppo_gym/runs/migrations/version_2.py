@@ -106,7 +106,8 @@ def _env(old: Values, new: Values) -> None:
         own = {"kind": "control", **from_make_vec(kwargs)}
     counts = {"num_envs": env["num_envs"], "num_eval_envs": held_out["num_envs"] if held_out else 0}
     new["spec"]["env"], new["built"]["env"] = {**own, "env_id": env["id"], **counts}, facts
-    if not env["rebuildable"]:
+    are_single_text_envs = own["kind"] == "control" and "tokenizer" in kwargs
+    if not env["rebuildable"] or are_single_text_envs:
         new["custom"]["env"] = "unknown"
     if held_out and not held_out["follows_from_env"]:
         new["custom"]["eval_envs"] = "unknown"
