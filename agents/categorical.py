@@ -11,14 +11,17 @@ def masked(logits: Tensor, is_legal: Tensor) -> Tensor:
     return logits.masked_fill(~is_legal, _MASKED_LOGIT)
 
 
-def sample_categorical(log_probs: Tensor, deterministic: bool) -> Tensor:
-    """An index for each row, by inverting the cumulative distribution."""
+def sample_categorical(
+    log_probs: Tensor, deterministic: bool, uniform: Tensor | None = None
+) -> Tensor:
+    """An index for each row, by inverting the cumulative distribution at `uniform`, `[..., 1]`."""
     if deterministic:
         return log_probs.argmax(-1)
     cumulative = log_probs.exp().cumsum(-1)
     total = cumulative[..., -1:]  # 1, up to rounding
+    uniform = torch.rand_like(total) if uniform is None else uniform
     # Rounded up to the total, a draw would fall on the last choice, which may be masked.
-    draw = (torch.rand_like(total) * total).minimum(total * (1 - 2**-23))
+    draw = (uniform * total).minimum(total * (1 - 2**-23))
     index = torch.searchsorted(cumulative, draw, right=True)
     return index.squeeze(-1).clamp(max=log_probs.shape[-1] - 1)
 

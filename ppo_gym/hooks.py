@@ -31,3 +31,9 @@ class Hooks:
                     InputWarning,
                     stacklevel=1,
                 )
+
+
+def overrides(owner: object, base: type, *methods: str) -> bool:
+    """Whether a subclass or a script has replaced one, which a shortcut around it would skip."""
+    members = {name: getattr(owner, name) for name in methods}
+    return any(getattr(x, "__func__", x) is not getattr(base, name) for name, x in members.items())

@@ -85,7 +85,8 @@ class PPO:
             self.parent = start_from(config.init_from, envs, agent, self.reward_scaler)
             self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
             self.kl = KLController(config, envs.num_envs)
-            self.learner = Learner(agent, config, policy_loss, self.collector.longest_episode)
+            longest = self.collector.longest_episode
+            self.learner = Learner(agent, config, policy_loss, longest, envs.single_action_space)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED and name in vars(self):
@@ -137,7 +138,7 @@ class PPO:
         if config.reward_bound is not None:
             rewards = rewards.clamp(-config.reward_bound, config.reward_bound)
         if self.reference is not None:
-            reference = self.reference.log_probs(buffer, config.micro_batch_size)
+            reference = self.reference.log_probs(buffer, config)
             if config.kl_in == "reward":
                 rewards = shape_rewards(rewards, buffer.log_probs, reference, self.kl_coef)
         if config.norm_reward:
@@ -178,7 +179,7 @@ class PPO:
         config, alpha = self.config, self.config.adaptive_lambda
         values, next_values = torch.zeros(2, *rewards.shape)
         if self._uses_critic:
-            values, next_values = passes.values(self.agent, buffer, config.micro_batch_size, anew)
+            values, next_values = passes.values(self.agent, buffer, config, anew)
         gae_lambda: Tensor | float = config.gae_lambda
         if alpha is not None:
             gae_lambda = length_lambda(buffer.episode, buffer.valid, alpha, config.gae_lambda)
@@ -188,11 +189,12 @@ class PPO:
             next_values=next_values,
             ends=buffer.ends,
             valid=buffer.valid,
-            group=torch.arange(rewards.shape[1]) // config.group_size,
+            group=buffer.group,
             gamma=config.gamma,
             gae_lambda=gae_lambda,
             critic_lambda=config.critic_lambda,
             discounts=buffer.discounts,
+            mid_turn=buffer.mid_turn if config.discount_by == "turn" else None,
         )
         old_values = values if self._uses_critic else None
         return rollout, self.learner.batch_of(

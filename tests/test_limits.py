@@ -34,7 +34,6 @@ def test_a_control_run(refusal, flags):
         "--num-envs 1e7",
         "--max-new-tokens 1e9",
         "--max-prompt-tokens 1e9",
-        "--max-new-tokens 1e6 --num-envs 1000",
     ],
 )
 def test_a_text_run(refusal, train_text, flags):

@@ -25,14 +25,25 @@ from ppo_gym.agents.language.passes import (
     long_rope_hidden,
 )
 from ppo_gym.agents.language.precision import PrecisionChoice
-from ppo_gym.agents.language.tokens import KEPT_IDS, TokenBatch, TokenStore, allowed_ids, unpadded
+from ppo_gym.agents.language.sampling.sampler import NextTokens, Sampler, Streams, TokenSampler
+from ppo_gym.agents.language.tokens import (
+    KEPT_IDS,
+    TokenBatch,
+    TokenStore,
+    legal_ids,
+    padded_ids,
+    unpadded,
+)
 from ppo_gym.agents.language.value_head import new_critic
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import FreedMemory, explaining_memory, keep_fewer_kernels
 from ppo_gym.errors import InputError
+from ppo_gym.hooks import overrides
 from ppo_gym.models import causal_lm, lora, rope
 from ppo_gym.models.pretrained import in_dtype, save_model, text_config_value, usual_end_tokens
+from ppo_gym.rollout.chunks import Chunk, Request
+from ppo_gym.tensors import to_device
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -86,7 +97,8 @@ class LanguageAgent(nn.Module):
         hidden_size = checks.checked_hidden_size(self._lm)
         self._vocabulary_size = len(self.tokenizer)
         self._num_embeddings = len(cast(Tensor, self._lm.get_input_embeddings().weight))
-        self._context_length = text_config_value(self._lm.config, "max_position_embeddings")
+        context = text_config_value(self._lm.config, "max_position_embeddings")
+        self.longest_sequence = context if context and context > 0 else None
         self.critic = new_critic(self._trunk, hidden_size, self.settings, asked.seed)
         self.frozen_fingerprint = loading.frozen_fingerprint(self)
         self._checksums = loading.weight_checksums(self, policy.came_with_adapter)
@@ -106,37 +118,32 @@ class LanguageAgent(nn.Module):
         deterministic: bool,
     ) -> tuple[Tensor, ...]:
         sequences = unpadded(obs)
-        self._check_length(self._trunk, max(map(len, sequences)))
         checks.check_token_ids(sequences, self._num_embeddings)
-        if "weights" not in cache:
-            cache["weights"] = [] if self.is_sharded else list(self.parameters())
-        if (versions := [weight._version for weight in cache["weights"]]) != cache.get("versions"):
-            cache.pop("decoder", None), cache.pop("head", None)  # they hold copies and keys
-            cache["versions"] = versions
-        # This may run the bf16 trial, whose decoder would displace ours if it came second.
-        with self._autocast():
-            if "decoder" not in cache:
-                cache["decoder"] = self._new_decoder()
-            hidden = cache["decoder"].last_hidden(sequences, env_ids.tolist())
-        allowed = allowed_ids(obs, hidden.device)
-        is_truncated = self.settings.top_k or self.settings.top_p < 1
-        shortlist = None if is_truncated else self._shortlist(allowed)
-        if shortlist is None and "head" not in cache:
-            cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
-        with cache["head"]() if shortlist is None else nullcontext():
-            logits = self._logits(hidden, shortlist)
-        width, allowed = self._columns(allowed, shortlist)
-        log_probs = scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
-        cache.setdefault("freed", FreedMemory()).count(log_probs)
-        if is_truncated:
-            obs[KEPT_IDS] = scoring.top_k_top_p(log_probs, self.settings.top_k, self.settings.top_p)
-            log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, obs[KEPT_IDS])
-        choice = sample_categorical(log_probs, deterministic)
-        log_prob = log_prob_of(log_probs, choice)
-        tokens = choice if shortlist is None else shortlist[choice]
-        if self.critic is not None and self.critic.trunk is None:
-            return tokens, log_prob, self.critic(hidden.float())
-        return tokens, log_prob
+        legal = legal_ids(obs.get("allowed_ids"))
+        tokens, log_probs, values, kept = self._next_tokens(
+            cache, deterministic, sequences, env_ids.tolist(), legal
+        )
+        if kept is not None:
+            obs[KEPT_IDS] = kept
+        return (tokens, log_probs) if values is None else (tokens, log_probs, values)
+
+    def act_in_chunks(
+        self, requests: list[Request], cache: dict[str, Any], deterministic: bool
+    ) -> list[Chunk]:
+        if requests:
+            checks.check_token_ids([x.sequence for x in requests], self._num_embeddings)
+        if "sampler" not in cache:
+            cache["sampler"] = self.new_sampler(deterministic)
+        return cache["sampler"].sample(requests)
+
+    @property
+    def takes_chunks(self) -> bool:
+        """An `act` or a store of a script's own sees every step."""
+        agent = type(self) if self.is_sharded else self  # sharding wraps the instance's methods
+        return self.settings.fast_paths and not overrides(agent, LanguageAgent, "act", "new_store")
+
+    def new_sampler(self, deterministic: bool) -> Sampler:
+        return TokenSampler(partial(self._next_tokens, {}, deterministic))
 
     def evaluate(self, batch: TokenBatch, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden, (log_prob, entropy) = self._policy_pass(batch, actions, with_entropy=True)
@@ -231,6 +238,49 @@ class LanguageAgent(nn.Module):
             return [self._trunk]
         return [self._trunk, self.critic.trunk]
 
+    def _next_tokens(
+        self,
+        cache: dict[str, Any],
+        deterministic: bool,
+        sequences: list[np.ndarray],
+        env_ids: list[int],
+        legal: list[np.ndarray],
+    ) -> NextTokens:
+        self._check_length(self._trunk, max(map(len, sequences)))
+        if "weights" not in cache:
+            cache["weights"] = [] if self.is_sharded else list(self.parameters())
+        if (versions := [weight._version for weight in cache["weights"]]) != cache.get("versions"):
+            cache.pop("decoder", None), cache.pop("head", None)  # they hold copies and keys
+            cache["versions"] = versions
+        # This may run the bf16 trial, whose decoder would displace ours if it came second.
+        with self._autocast():
+            if "decoder" not in cache:
+                cache["decoder"] = self._new_decoder()
+            hidden = cache["decoder"].last_hidden(sequences, env_ids)
+        allowed = padded_ids(legal, hidden.device)
+        is_truncated = self.settings.top_k or self.settings.top_p < 1
+        shortlist = None if is_truncated else self._shortlist(allowed)
+        if shortlist is None and "head" not in cache:
+            cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
+        with cache["head"]() if shortlist is None else nullcontext():
+            logits = self._logits(hidden, shortlist)
+        width, allowed = self._columns(allowed, shortlist)
+        log_probs = scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
+        cache.setdefault("freed", FreedMemory()).count(log_probs)
+        kept = uniform = values = None
+        if is_truncated:
+            kept = scoring.top_k_top_p(log_probs, self.settings.top_k, self.settings.top_p)
+            log_probs = scoring.token_log_probs(log_probs, self._vocabulary_size, 1, kept)
+        if not deterministic:
+            if "streams" not in cache:
+                cache["streams"] = Streams()
+            uniform = to_device(log_probs.device, cache["streams"].uniform(env_ids))
+        choice = sample_categorical(log_probs, deterministic, uniform)
+        if self.critic is not None and self.critic.trunk is None:
+            values = self.critic(hidden.float())
+        tokens = choice if shortlist is None else shortlist[choice]
+        return NextTokens(tokens, log_prob_of(log_probs, choice), values, kept)
+
     def _policy_pass(
         self, batch: TokenBatch, actions: Tensor, with_entropy: bool
     ) -> tuple[Tensor, list[Tensor]]:
@@ -271,7 +321,7 @@ class LanguageAgent(nn.Module):
             )
 
     def _check_length(self, trunk: PreTrainedModel, length: int) -> None:
-        checks.check_length(length, self._context_length)
+        checks.check_length(length, self.longest_sequence)
         if self.is_sharded and (limit := rope.short_context(trunk.config)) and length > limit:
             raise rope.refuse_sharding(limit)
 

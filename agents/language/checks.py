@@ -66,7 +66,7 @@ def check_spaces(observation_space: Space, action_space: Space, vocabulary_size:
 
 
 def check_length(length: int, context_length: int | None) -> None:
-    if context_length is not None and 0 < context_length < length:
+    if context_length is not None and context_length < length:
         raise InputError(
             f"An episode reached {length} tokens, and the model reads at most "
             f"{context_length}. Lower max_prompt_tokens or max_new_tokens."

@@ -9,9 +9,11 @@ from gymnasium import Space, spaces
 from torch import Tensor
 
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.chunks import Chunk
 from ppo_gym.tensors import to_device
 
 KEPT_IDS = "kept_ids"  # the agent adds this key to an observation: the ids that top-k/top-p kept
+_ANY = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -32,43 +34,68 @@ class TokenStore:
     def __init__(self, device: torch.device) -> None:
         self._sequences: list[np.ndarray] = []
         self._newest: dict[int, int] = {}  # by env: the index of its newest sequence
-        self._sequence: list[int] = []  # by row
-        self._position: list[int] = []  # by row
-        self._allowed: list[np.ndarray] = []  # by row, if the observations have a mask
+        # By row: its sequence, its last position in that, and the tokens that it adds to it.
+        self._table, self._parts = np.zeros((0, 3), int), list[np.ndarray]()
+        self._count = 0
+        self._allowed: dict[int, np.ndarray] = {}  # by row that has a mask
         self._device = device
 
     def add(self, obs: Mapping[str, Tensor], env_ids: np.ndarray) -> None:
+        rows = []
         for env, tokens in zip(env_ids.tolist(), unpadded(obs), strict=True):
-            index = self._newest.get(env)
-            if index is not None and extends(tokens, self._sequences[index]):
-                self._sequences[index] = tokens
-            else:
-                index = self._newest[env] = len(self._sequences)
-                self._sequences.append(tokens)
-            self._sequence.append(index)
-            self._position.append(len(tokens) - 1)
-        if (allowed := obs.get(KEPT_IDS, obs.get("allowed_ids"))) is not None:
-            self._allowed += [ids[ids >= 0].astype(np.int32) for ids in allowed.cpu().numpy()]
+            index, known = self._keep(env, tokens, len(tokens))
+            rows.append((index, len(tokens) - 1, len(tokens) - known))
+        self._add_rows(np.array(rows), legal_ids(obs.get(KEPT_IDS, obs.get("allowed_ids"))))
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        prompt = chunk.request.sequence
+        tokens = np.concatenate([prompt, chunk.actions[:-1]])
+        index, known = self._keep(chunk.request.env, tokens, len(prompt))
+        rows = np.ones((len(chunk.actions), 3), int)
+        rows[:, 0], rows[:, 1] = index, np.arange(len(prompt) - 1, len(tokens))
+        rows[0, 2] = len(prompt) - known
+        self._add_rows(rows, chunk.masks)
 
     def batch(self, rows: np.ndarray) -> TokenBatch:
-        used, sequence = np.unique([self._sequence[row] for row in rows], return_inverse=True)
-        position = np.array([self._position[row] for row in rows])
+        indices, position, _ = self._rows()[rows].T.copy()
+        used, sequence = np.unique(indices, return_inverse=True)
         last = np.zeros(len(used), int)
         np.maximum.at(last, sequence, position)
         tokens = tuple(self._sequences[i][: end + 1] for i, end in zip(used, last, strict=True))
+        masks = [self._allowed.get(row, _ANY) for row in rows.tolist()] if self._allowed else []
         return TokenBatch(
             input_ids=to_device(self._device, padded(tokens)),
             sequence=to_device(self._device, sequence),
             position=to_device(self._device, position),
             tokens=tokens,
             keys=tuple(self._sequences[index].tobytes() for index in used),
-            allowed=_padded_allowed(
-                [self._allowed[row] for row in rows if self._allowed], self._device
-            ),
+            allowed=padded_ids(masks, self._device),
         )
 
     def sequence_ids(self) -> np.ndarray:
-        return np.array(self._sequence, int)
+        return self._rows()[:, 0]
+
+    def tokens(self, rows: np.ndarray) -> np.ndarray:
+        return self._rows()[rows, 2]
+
+    def _keep(self, env: int, tokens: np.ndarray, observed: int) -> tuple[int, int]:
+        """Their sequence, and how long that was. The first `observed` are the next observation."""
+        index = self._newest.get(env)
+        if index is None or not extends(tokens[:observed], self._sequences[index]):
+            index = self._newest[env] = len(self._sequences)
+            self._sequences.append(tokens[:0])
+        known, self._sequences[index] = len(self._sequences[index]), tokens
+        return index, known
+
+    def _add_rows(self, rows: np.ndarray, masks: Sequence[np.ndarray]) -> None:
+        self._allowed |= {row: ids for row, ids in enumerate(masks, self._count) if len(ids)}
+        self._parts.append(rows)
+        self._count += len(rows)
+
+    def _rows(self) -> np.ndarray:
+        if self._parts:
+            self._table, self._parts = np.concatenate([self._table, *self._parts]), []
+        return self._table
 
 
 def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
@@ -80,13 +107,12 @@ def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
     return [row[real] for row, real in zip(ids, mask, strict=True)]
 
 
-def allowed_ids(obs: Mapping[str, Tensor], device: torch.device) -> Tensor | None:
-    if "allowed_ids" not in obs:
-        return None
-    return _padded_allowed([ids[ids >= 0] for ids in obs["allowed_ids"].cpu().numpy()], device)
+def legal_ids(table: Tensor | None) -> list[np.ndarray]:
+    """Each row's, without the padding."""
+    return [] if table is None else [x[x >= 0].astype(np.int32) for x in table.cpu().numpy()]
 
 
-def _padded_allowed(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
+def padded_ids(allowed: list[np.ndarray], device: torch.device) -> Tensor | None:
     """Legal ids `[rows, ids]`, padded with -1. None if no row is restricted."""
     if not any(map(len, allowed)):
         return None

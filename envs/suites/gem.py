@@ -25,7 +25,6 @@ from ppo_gym.envs.suites.trust import check_no_code_execution
 from ppo_gym.envs.user_code import import_suite
 from ppo_gym.errors import InputError, in_users_code
 
-_DEFAULT_MAX_TURNS = 50
 _BOXED = "Put your final answer in \\boxed{}."
 # The answer format of each class, which GEM states only in its wrappers.
 _INSTRUCTIONS = {
@@ -56,7 +55,7 @@ class GEM:
             self.played = _GemReasoning(name, trust_code, **env_kwargs)
         else:
             self.played = _GemEnv(task, make, trust_code, **env_kwargs)
-        self.env_defaults = self.played.env_defaults
+        self.env_defaults = getattr(self.played, "env_defaults", {})
         self.check_held_out = self.played.check_held_out
 
     def start(self, rng: np.random.Generator, seed: int) -> str:
@@ -110,8 +109,6 @@ class _GemEnv:
         if held_out_share is None:
             held_out_share = default_held_out_share(inner, _QUESTION_CLASSES)
         self._has_dataset = bool(kinds & {"MathEnv", "QaEnv", "CodeEnv"})
-        turns = getattr(inner, "max_turns", None) or 0
-        self.env_defaults = {"max_turns": max(turns, _DEFAULT_MAX_TURNS)}
         dataset = inner.dataset[inner.question_key][:] if self._has_dataset else None
         self.split = QuestionSplit(task, self._question_for, held_out_share, dataset)
         self.check_held_out = self.split.check

@@ -16,7 +16,6 @@ from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.errors import InputError, excerpt
 
 _MAX_NUMBERS = 256
-_DEFAULT_MAX_TURNS = 50  # for an env without a time limit
 
 
 class GymnasiumGame:
@@ -45,7 +44,7 @@ class GymnasiumGame:
         self._actions: dict[str, int] | None = None
         self._choices, self._is_masked = choices, action_mask
         turns = env.spec and env.spec.max_episode_steps
-        self.env_defaults: dict[str, object] = {"max_turns": turns or _DEFAULT_MAX_TURNS}
+        self.env_defaults: dict[str, object] = {"max_turns": turns}
         if isinstance(env.action_space, spaces.Discrete):
             self._actions = _actions_by_name(task, env.action_space, choices or names)
             self._choices = list(self._actions)

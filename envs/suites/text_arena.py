@@ -17,7 +17,6 @@ from ppo_gym.envs.suites.trust import check_no_code_execution
 from ppo_gym.envs.user_code import import_suite
 from ppo_gym.errors import InputError, brief, in_users_code
 
-_DEFAULT_MAX_TURNS = 50
 _INVALID_MOVE = -1.0  # what TextArena pays for one, unless a game says otherwise
 # Not Sudoku, whose boards never come twice, and take seconds to draw.
 _PUZZLES = {
@@ -46,8 +45,6 @@ class TextArena:
         self._question_for(seed=0)
         if not trust_code:
             check_no_code_execution(task, self._env, "step")
-        turns = self._game.state.max_turns or _DEFAULT_MAX_TURNS
-        self.env_defaults = {"max_turns": 2 * turns + 2}  # an invalid move may be made again
         if held_out_share is None:
             held_out_share = default_held_out_share(self._game, _PUZZLES)
         self.split = QuestionSplit(task, self._question_for, held_out_share)

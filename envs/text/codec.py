@@ -20,15 +20,19 @@ from ppo_gym.data.chat.tokens import TokenCoder, any_of
 from ppo_gym.data.chat.truncation import fit_chat, fit_text
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.text.episode import Choices, TextEpisode
+from ppo_gym.envs.text.lengths import Lengths
 from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.models.pretrained import chat_for, usual_end_tokens
 
 _CHOICES_KEPT = 256
+_CHARACTERS_AT_ONCE = 2**15
 
 
 class Codec:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: TextSettings) -> None:
-        self._coder, self._settings = TokenCoder(tokenizer), settings
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, settings: TextSettings, lengths: Lengths
+    ) -> None:
+        self._coder, self._settings, self._lengths = TokenCoder(tokenizer), settings, lengths
         self.chat = None
         if settings.chat_template and tokenizer.chat_template:
             self.chat = chat_for(tokenizer, settings.chat_template_kwargs)
@@ -48,9 +52,8 @@ class Codec:
         self._choices: dict[tuple[int, tuple[str, ...]], Choices] = {}
 
     def encode_prompt(self, row: Row) -> tuple[list[int], Conversation | None, bool]:
-        """At most `max_prompt_tokens` ids, the chat that they show if there is a template, and
-        whether the prompt was cut for that."""
-        limit, chat = self._settings.max_prompt_tokens, self.chat
+        """Its ids, the chat that they show if there is a template, and whether it had to be cut."""
+        limit, chat = self._lengths.prompt, self.chat
         if chat is None:
             if not isinstance(row.prompt, str):
                 raise InputError(
@@ -114,6 +117,15 @@ class Codec:
         reads_calls = self._reader is not None and bool(self._reader.parsers)
         return reads_calls or bool(self._coder.tokenizer.response_template)
 
+    def may_fit(self, answers: Messages, room: int) -> bool:
+        """A long answer is measured piece by piece, since tokenising it whole takes gigabytes."""
+        text, count = "".join(message["content"] for message in answers), 0
+        for end in range(_CHARACTERS_AT_ONCE, len(text), _CHARACTERS_AT_ONCE):
+            count += len(self._coder.encode(text[end - _CHARACTERS_AT_ONCE : end])) - 1
+            if count > room:
+                return False
+        return True
+
     def encode_answer(
         self, episode: TextEpisode, answers: Messages
     ) -> tuple[list[int], Conversation | None] | None:
@@ -163,7 +175,7 @@ class Codec:
         choices = self._choices.get(key) or self._spell(*key)
         if len(self._choices) < _CHOICES_KEPT:
             self._choices[key] = choices
-        if choices.longest > self._settings.max_new_tokens:
+        if choices.longest > self._lengths.reply:
             raise InputError(
                 f"A legal reply has {choices.longest} tokens. Raise "
                 f"{name_and_flag('max_new_tokens')} to that."
@@ -172,8 +184,9 @@ class Codec:
 
     def has_ended(self, reply: list[int]) -> bool:
         """Whether the newest token is an end token, or completes a stop string."""
-        if reply[-1] in self.end_tokens:
-            return True
+        return reply[-1] in self.end_tokens or self.has_stop_string(reply)
+
+    def has_stop_string(self, reply: list[int]) -> bool:
         stops = self._settings.stop_strings
         if not stops:
             return False

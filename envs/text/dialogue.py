@@ -12,8 +12,11 @@ import numpy as np
 from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.chat.messages import Prompt, as_messages, checked_prompt
 from ppo_gym.envs import user_code
-from ppo_gym.envs.randomness import HELD_OUT_SEEDS
-from ppo_gym.envs.text.calls import Call, Caller, Failure, then
+from ppo_gym.envs.randomness import HELD_OUT_SEEDS, OwnRandomness
+from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then
+from ppo_gym.envs.text.calls.failures import Failure
+from ppo_gym.envs.text.calls.pool import Lease, Pool
+from ppo_gym.envs.text.calls.threads import uses_math_verify
 from ppo_gym.envs.text.episode import Response, TextEpisode
 from ppo_gym.envs.text.rewards import accepted_keywords, as_number
 from ppo_gym.errors import InputError, brief, excerpt, in_users_code, name_and_flag
@@ -25,7 +28,7 @@ Answer = tuple[str | None, float]  # the text, and the reward for the reply
 class Dialogue(Protocol):
     """One episode. The env makes a new one for each, so it may keep what it likes on `self`.
 
-    `DialogueHooks` has the optional members.
+    `DialogueHooks` has the optional members. A method `close()` is called when it is done with.
     """
 
     def start(self, rng: np.random.Generator) -> Prompt | Awaitable[Prompt | None] | None:
@@ -53,8 +56,6 @@ class DialogueHooks(Hooks):
     """For one that keeps questions for `HELD_OUT_SEEDS`: raises `InputError` if it has none."""
 
 
-DialogueSource = Callable[..., Dialogue] | str  # a class, or `file.py:Class`
-
 _WORKERS = 32
 _ARGUMENTS = ("task", "wording", "choices", "trust_code")  # settings that a class may ask for
 
@@ -62,8 +63,8 @@ _ARGUMENTS = ("task", "wording", "choices", "trust_code")  # settings that a cla
 class Dialogues:
     """The `Responder` that makes a user's dialogues, calls them, and checks what they give."""
 
-    def __init__(self, source: DialogueSource, settings: TextSettings, caller: Caller) -> None:
-        make: object = source
+    def __init__(self, settings: TextSettings, caller: Caller, num_envs: int) -> None:
+        make = source = settings.dialogue
         if isinstance(source, str) and user_code.names_code(source):
             make = user_code.import_named(source)
         if not callable(make):
@@ -73,18 +74,25 @@ class Dialogues:
             )
         self.name = user_code.name_of(make, otherwise="dialogue")
         self._make = partial(make, **self._arguments(make, settings))
-        self._caller, self._spare = caller, list[Dialogue]()
+        self._caller, self._pool = caller, Pool(self.name, self._new, caller)
         # A class shows its hooks. What takes arguments is made once, to refuse bad ones now.
         is_plain = isinstance(make, type) and not self._make.keywords
         self.hooks = DialogueHooks.of(make if is_plain else self._trial())
-        self.workers = settings.dialogue_workers or _WORKERS
+        self._pool.close()
+        self._workers = min(settings.dialogue_workers or _WORKERS, num_envs)
+        if uses_math_verify(make):
+            self._workers = 1
         self._seeds: range | None = None
 
     def held_out(self) -> "Dialogues":
         """They ask held-out questions, if they keep any, whatever the episode's seed."""
         if self.hooks.check_held_out is None:
             return self
-        cast(Any, self._new()).check_held_out()
+        lease = self._pool.take(None)
+        try:
+            lease.instance.check_held_out()
+        finally:
+            self._pool.give_back(lease, is_reusable=False)
         dialogues = copy.copy(self)
         dialogues._seeds = HELD_OUT_SEEDS
         return dialogues
@@ -95,46 +103,65 @@ class Dialogues:
         if episode.columns or episode.prompt:
             offered["prompt"] = episode.prompt
 
+        worker = episode.env % self._workers if self._workers > 1 else None
+        leases: list[Lease] = []
+
         def attempt() -> object:
-            dialogue = self._spare.pop() if self._spare else self._new()
+            leases.append(self._pool.take(worker))
+            dialogue = leases[-1].instance
             start = partial(dialogue.start, np.random.default_rng(episode.own_seed))
             prompt = start(**accepted_keywords(f"{self.name}.start", start, offered))
-            return then(prompt, lambda prompt: (dialogue, prompt, _legal_replies(dialogue)))
+            return then(prompt, lambda prompt: (prompt, _legal_replies(dialogue)))
 
-        [started] = self._caller.run([Call(self.name, attempt, "in start")], workers=1)
-        if not isinstance(started, tuple):
+        shared = OwnRandomness(episode.own_seed)  # so that a group shares its start
+        call = Call(
+            self.name, attempt, "in start", worker=worker, randomness=shared, runs_alone=True
+        )
+        [started] = self._caller.run([one(call)])
+        if isinstance(started, Failure):
             episode.has_failed = True
+        else:
+            episode.responders["dialogue"] = leases.pop()
+        for failed in leases:
+            self._pool.give_back(failed, is_reusable=False)
+        if episode.has_failed:
             return
-        episode.responders["dialogue"], prompt, legal = started
+        prompt, legal = started
         if prompt is not None or not episode.prompt:
             prompt = checked_prompt(prompt, f"What {self.name}.start gave")
             episode.row = replace(episode.row, prompt=prompt)
         self._restrict(episode, legal)
 
-    def answer(self, episodes: list[TextEpisode]) -> list[Response | None]:
-        def respond(dialogue: Any, reply: str) -> object:
+    def answer(self, episode: TextEpisode) -> Job[Response | None]:
+        lease, reply = cast(Lease, episode.responders["dialogue"]), episode.last_reply
+
+        def respond() -> object:
+            dialogue = lease.instance
             return then(dialogue.respond(reply), lambda x: (x, _legal_replies(dialogue, x)))
 
-        calls = [
-            Call(
-                self.name,
-                partial(respond, episode.responders["dialogue"], episode.last_reply),
-                f"for {excerpt(episode.last_reply)}",
-                has_state=True,
-            )
-            for episode in episodes
-        ]
-        return list(map(self._checked, self._caller.run(calls, self.workers), episodes))
+        outcome = yield Call(
+            self.name,
+            respond,
+            f"for {excerpt(reply)}",
+            worker=lease.worker,
+            randomness=episode.randomness,
+            has_state=True,
+        )
+        return self._checked(outcome, episode)
 
     def finish(self, episode: TextEpisode) -> None:
-        if episode.has_failed:
-            return
-        dialogue = cast(Dialogue, episode.responders["dialogue"])
-        hooks = DialogueHooks.of(dialogue)
-        if isinstance(hooks.is_success, bool | np.bool_):
-            episode.is_success = bool(hooks.is_success)
-        if hooks.is_reusable:
-            self._spare.append(dialogue)
+        if not episode.has_failed:
+            hooks = DialogueHooks.of(cast(Lease, episode.responders["dialogue"]).instance)
+            if isinstance(hooks.is_success, bool | np.bool_):
+                episode.is_success = bool(hooks.is_success)
+
+    def release(self, episode: TextEpisode) -> None:
+        if lease := cast(Lease | None, episode.responders.get("dialogue")):
+            is_reusable = DialogueHooks.of(lease.instance).is_reusable
+            self._pool.give_back(lease, is_reusable and episode.is_intact)
+
+    def close(self) -> None:
+        self._pool.close()
 
     def _arguments(self, make: Callable[..., object], settings: TextSettings) -> dict[str, object]:
         arguments = dict(settings.env_kwargs or {})
@@ -152,7 +179,7 @@ class Dialogues:
 
     def _trial(self) -> Dialogue:
         try:
-            return self._new()
+            return cast(Dialogue, self._pool.take(None).instance)
         except InputError:
             raise
         except Exception as error:

@@ -1,7 +1,7 @@
 """One text episode at a time, as a plain `gymnasium.Env`."""
 
 import copy
-from typing import Any, SupportsInt
+from typing import Any, SupportsInt, cast
 
 import gymnasium as gym
 
@@ -10,12 +10,13 @@ from ppo_gym.config.fields import keywords_of
 from ppo_gym.envs.text.episode import TextEpisode
 from ppo_gym.envs.text.observations import Observation
 from ppo_gym.envs.text.task import TextTask
+from ppo_gym.rollout.env import ResetOptions
 
 
 class TextEnv(gym.Env):
     """The observation is the tokens so far, an action is one token, and the score comes last.
 
-    A reply ends on an end token, a stop string or at `max_new_tokens`. Each terminates the
+    A reply ends on an end token, a stop string or at its limit. Each terminates the
     episode (the reply was scored, so no future is left to estimate) or, in a dialogue, the turn.
 
     Arguments, all by keyword:
@@ -58,17 +59,18 @@ class TextEnv(gym.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._episode = self._task.start(seed, self.np_random)
+        self._task.release(filter(None, [self._episode]))
+        self._episode = self._task.start(seed, self.np_random, options=cast(ResetOptions, options))
         return self._observe(self._episode), {}
 
     def step(self, action: SupportsInt) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         episode = self._episode
         if episode is None or episode.done:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
-        self._task.add_token(episode, int(action))
+        self._task.add_tokens(episode, [int(action)])
         if not episode.waiting:
-            return self._observe(episode), 0.0, False, False, {}
-        self._task.answer([episode])
+            return self._observe(episode), 0.0, False, False, {"mid_turn": True}
+        self._task.take_answer(episode, *self._task.caller.run([self._task.answer(episode)]))
         if not episode.is_complete:
             return self._observe(episode), episode.earned, False, False, self._task.turn_info()
         [outcome] = self._task.finish([episode])
@@ -78,6 +80,9 @@ class TextEnv(gym.Env):
         if not self.render_mode or self._episode is None:
             return None
         return self._task.render(self._episode)
+
+    def close(self) -> None:
+        self._task.close()
 
     def _observe(self, episode: TextEpisode) -> Observation:
         return {key: rows[0] for key, rows in self._task.observe([episode]).items()}

@@ -3,11 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, TypedDict
 
 from ppo_gym.data.chat.messages import Conversation, Messages, Prompt, as_messages, as_text
 from ppo_gym.data.chat.replies import Reply
 from ppo_gym.data.rows import Row
+from ppo_gym.distributed.devices import derive_seed
+from ppo_gym.envs.randomness import OwnRandomness
+from ppo_gym.envs.text.calls.caller import Job
 from ppo_gym.errors import InputError, excerpt
 
 
@@ -39,6 +43,9 @@ class Choices:
     def allowed(self, reply: list[int]) -> list[int]:
         return self._next.get(tuple(reply), [])
 
+    def spells(self, reply: list[int]) -> bool:
+        return tuple(reply) in self._texts
+
     def spelled_by(self, reply: list[int]) -> str | None:
         return self._texts.get(tuple(reply))
 
@@ -63,14 +70,18 @@ class ReplyInfo(TypedDict, total=False):
     """The last reply stopped on an end token or a stop string, and not for lack of tokens."""
     ran_out: bool
     """The opposite, under the name that PPO knows."""
+    was_cut: bool
+    """A limit cut one of its replies short, or left no room for an answer."""
+    cut_by: str
+    """There if that limit was not the user's: the setting. The episode is then left out."""
     extra: dict[str, str]
     """Text that rewards passed to `log_extra`, by column. Only in an env with a reward."""
     metrics: dict[str, float]
     """Each reward's unweighted score as `rewards/<name>`, and what rewards passed to `log_metric`
     as `logged/<name>`. With tools, `tools/calls` and `tools/errors` too."""
     exclude_episode: bool
-    """There, and True, if every reward gave None, or if a call failed and was skipped. The episode
-    then stays out of the update."""
+    """There, and True, if the episode has no score: a reward gave none, a call failed and was
+    skipped, or a default limit cut it. It then stays out of the update."""
     start_id: str
     """The same for episodes on one prompt or, in a dialogue, from one seed."""
 
@@ -82,6 +93,9 @@ class TextEpisode:
     seed: int  # episodes of one group have the same
     own_seed: int  # of its dialogue's generator
     start_id: str
+    env: int = 0  # its number in a vector env
+    max_steps: int | None = None
+    max_length: int | None = None  # that the agent can read
     legal_replies: Sequence[str] | None = None  # for the next reply; None allows any
 
     tokens: list[int] = field(default_factory=list)  # what the model reads, with the newest reply
@@ -106,8 +120,27 @@ class TextEpisode:
     score: float = 0.0  # of the task so far, without the penalties for length
     is_success: bool | None = None
     is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
-    has_failed: bool = False  # a call of its dialogue failed, so it is left out
+    has_failed: bool = False  # it is left out
+    was_cut: bool = False
+    cut_by: str | None = None
     done: bool = False
+
+    def cut(self, by: str | None) -> None:
+        """`by` is a setting that the user left out, or None for a limit of their own."""
+        self.was_cut = True
+        if by and not self.has_failed:
+            self.cut_by, self.has_failed = by, True
+
+    @property
+    def is_intact(self) -> bool:
+        """No call of it has failed or may still be running, so what it has used can be reused."""
+        is_being_answered = self.waiting and not self.is_complete
+        return not (is_being_answered or (self.has_failed and not self.cut_by))
+
+    @cached_property
+    def randomness(self) -> OwnRandomness:
+        """For its tools and its dialogue, once it has started as the rest of its group."""
+        return OwnRandomness(derive_seed(self.own_seed, self.env))
 
     @property
     def prompt(self) -> Prompt:
@@ -141,8 +174,11 @@ class TextEpisode:
             completion=transcript(self.turns),
             ended=self.ended,
             ran_out=not self.ended,
+            was_cut=self.was_cut,
             start_id=self.start_id,
         )
+        if self.cut_by:
+            info["cut_by"] = self.cut_by
         if self.responders:
             info.update({"messages": prompt + self.turns, "answers": self.answers})
         if self.metrics:
@@ -164,10 +200,17 @@ class Responder(Protocol):
     def start(self, episode: TextEpisode) -> None:
         """It may replace the episode's `row`, and set `legal_replies` or `has_failed`."""
 
-    def answer(self, episodes: list[TextEpisode]) -> list[Response | None]:
-        """For each one's last reply, side by side. None leaves a reply to the next responder."""
+    def answer(self, episode: TextEpisode) -> Job[Response | None]:
+        """For its last reply. None leaves that to the next responder."""
 
-    def finish(self, episode: TextEpisode) -> None: ...
+    def finish(self, episode: TextEpisode) -> None:
+        """Before the episode is scored."""
+
+    def release(self, episode: TextEpisode) -> None:
+        """After it is scored, or abandoned."""
+
+    def close(self) -> None:
+        """Closes all that it has opened. It may be used again."""
 
 
 def transcript(messages: Messages) -> str:

@@ -1,21 +1,12 @@
-"""What a policy observes of a text episode, and how long that may be."""
-
-from dataclasses import replace
+"""What a policy observes of a text episode."""
 
 import numpy as np
 from gymnasium import spaces
 
 from ppo_gym import limits
-from ppo_gym.config.envs import TextSettings
 from ppo_gym.envs.text.episode import TextEpisode
 
 Observation = dict[str, np.ndarray]
-
-SHORTER_EPISODES = (
-    "Lower max_new_tokens (--max-new-tokens) or max_prompt_tokens (--max-prompt-tokens) or, in a "
-    "dialogue, max_turns (--max-turns) or max_episode_tokens (--max-episode-tokens)."
-)
-_ANSWER_TOKENS = 128
 
 
 class Observer:
@@ -46,20 +37,3 @@ class Observer:
                 allowed = episode.choices.allowed(episode.reply) if episode.choices else []
                 row[: len(allowed)] = allowed
         return observation
-
-
-def tokens_after_prompt(settings: TextSettings) -> int:
-    """The most that the model may have to read."""
-    if not (settings.has_turns and settings.history):
-        return settings.max_new_tokens
-    if settings.max_episode_tokens is not None:
-        return settings.max_episode_tokens
-    answers = settings.max_turns - 1
-    return settings.max_turns * settings.max_new_tokens + answers * _ANSWER_TOKENS
-
-
-def fit_prompts_to(context: int, settings: TextSettings, budget: int) -> TextSettings:
-    """Lower `max_prompt_tokens` to what a model's context leaves beside `budget` tokens."""
-    if 0 < context - budget < settings.max_prompt_tokens:
-        return replace(settings, max_prompt_tokens=context - budget)
-    return settings

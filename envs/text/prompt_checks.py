@@ -8,10 +8,12 @@ from ppo_gym.data.chat.messages import Conversation, Messages, Tools, as_message
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.text.codec import Codec
+from ppo_gym.envs.text.lengths import Lengths
 from ppo_gym.envs.text.rewards import GROUP_IDS, Rewards
-from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.errors import InputError, InputWarning, name_and_flag
 
 _PROMPTS_MEASURED = 1000  # the others are tokenised when their turn comes
+_TO_CUT = f"To cut off their beginnings, set {name_and_flag('max_prompt_tokens')}."
 
 
 class Warner:
@@ -23,8 +25,13 @@ class Warner:
             self._topics.add(topic)
             warnings.warn(message, InputWarning, stacklevel=1)
 
-    def of_cut(self, subject: str, limit: int, topic: str = "cut") -> None:
-        self.once(topic, f"{subject} over max_prompt_tokens ({limit}): the beginning is cut off.")
+    def of_cut(self, subject: str, lengths: Lengths, topic: str = "cut") -> None:
+        message = f"{subject} over max_prompt_tokens ({lengths.prompt}): the beginning is cut off."
+        if lengths.prompt_cut_by:
+            message = (
+                f"{subject} over the {lengths.prompt:,} tokens that fit, and left out. {_TO_CUT}"
+            )
+        self.once(topic, message)
         self._topics.add("cut")
 
 
@@ -55,23 +62,32 @@ class PromptChecker:
         if not all_are_used:
             prompts.check_shown(taken)
 
-    def check_rows(self, prompts: Prompts, name: str, limit: int, tools: Tools | None) -> None:
+    def check_rows(
+        self, prompts: Prompts, name: str, lengths: Lengths, tools: Tools | None
+    ) -> int | None:
+        """Gives the length of the longest, if they are few enough to measure them all."""
         measured, as_chat = min(len(prompts), _PROMPTS_MEASURED), self._codec.chat is not None
         rows = (prompts.row(i, as_chat)[0] for i in range(measured))
-        too_long = sum(self._check_row(replace(row, tools=tools or row.tools)) for row in rows)
-        if too_long:
+        sizes = [self._check_row(replace(row, tools=tools or row.tools)) for row in rows]
+        if too_long := sum(was_cut for _, was_cut in sizes):
             count = str(too_long)
             if measured < len(prompts):
                 count = f"About {too_long * len(prompts) // measured:,}"
-            self._warner.of_cut(f"{count} of {len(prompts):,} {name} are", limit, topic=name)
+            subject = f"{count} of {len(prompts):,} {name} are"
+            if lengths.prompt_cut_by and 2 * too_long > measured:
+                raise InputError(
+                    f"{subject} over the {lengths.prompt:,} tokens that fit. {_TO_CUT}"
+                )
+            self._warner.of_cut(subject, lengths, topic=name)
+        return max(size for size, _ in sizes) if measured == len(prompts) else None
 
     def check_judges(self, row: Row) -> None:
         whole = self._conversation(row, as_messages("Yes.", "assistant"))
         if self._rewards is not None and whole is not None:
             self._rewards.check_conversation(whole)
 
-    def _check_row(self, row: Row) -> bool:
-        """Whether it must be cut. Raises if the policy's or a judge's template refuses it."""
+    def _check_row(self, row: Row) -> tuple[int, bool]:
+        """Its length, and whether it was cut. Raises if a template refuses it."""
         chat = self._codec.chat
         if chat is None and (row.tools or row.options):
             self._warner.once(
@@ -81,6 +97,6 @@ class PromptChecker:
             )
         if chat is not None and row.options:
             chat.check_options(row.options)
-        *_, was_cut = self._codec.encode_prompt(row)
+        ids, _, was_cut = self._codec.encode_prompt(row)
         self.check_judges(row)
-        return was_cut
+        return len(ids), was_cut

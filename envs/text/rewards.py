@@ -2,9 +2,8 @@
 
 import inspect
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Protocol, runtime_checkable
@@ -15,10 +14,13 @@ from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.chat.messages import Conversation
 from ppo_gym.data.columns import Columns, normalized_name, same_name
 from ppo_gym.envs import user_code
-from ppo_gym.envs.text.calls import Call, Caller, Failure
+from ppo_gym.envs.randomness import OwnRandomness
+from ppo_gym.envs.text.calls.caller import Call, Caller, one
+from ppo_gym.envs.text.calls.failures import Failure
+from ppo_gym.envs.text.calls.threads import uses_math_verify
 from ppo_gym.envs.text.classifier import ClassifierReward
 from ppo_gym.envs.user_code import name_of
-from ppo_gym.errors import InputError, InputWarning, brief, excerpt
+from ppo_gym.errors import InputError, brief, excerpt
 
 RewardFunction = Callable[..., object]
 # A function, `file.py:function`, or a classifier as `NAME` or `NAME#LABEL`.
@@ -41,7 +43,7 @@ class TrainerState:
 
 @dataclass
 class Score:
-    """Of one reply. `total` is None if no reward scored it, or if the call of one failed."""
+    """Of one reply. `total` is None if no reward scored it, or if one failed to."""
 
     total: float | None = None
     has_failed: bool = False
@@ -56,6 +58,14 @@ class _Job:
     name: str
     columns: Columns
     scores: list[Score]  # of those replies, to be filled in
+    seeds: list[int]
+    worker: int | None = None
+
+    def of_rows(self, rows: list[int]) -> "_Job":
+        columns: Columns = {key: [cells[i] for i in rows] for key, cells in self.columns.items()}
+        return _Job(
+            self.name, columns, [self.scores[i] for i in rows], [self.seeds[i] for i in rows]
+        )
 
 
 class Rewards:
@@ -64,11 +74,11 @@ class Rewards:
     def __init__(
         self,
         sources: RewardSources,
-        own: Mapping[str, RewardFunction],
+        own: Sequence[str],
         settings: TextSettings,
         caller: Caller,
     ) -> None:
-        """`own` are the rewards of the environments. Each has the weight 1."""
+        """`own` name the rewards of the environments. Each has the weight 1."""
         self.functions = _load_functions(sources, settings)
         weights = settings.reward_weights or (1.0,) * len(self.functions)
         if len(weights) != len(self.functions):
@@ -79,9 +89,13 @@ class Rewards:
         self.state = TrainerState()
         self._weights = dict(zip(self.functions, weights, strict=True))
         self._weights |= dict.fromkeys(own, 1.0)
-        self.functions |= own
         self._settings, self._caller = settings, caller
-        self._warned = False
+        self._split: set[str] = set()  # after an outage, those get one group in each call
+        self.task_columns: list[str] = []  # those that may say which rewards apply to a row
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._weights)
 
     @property
     def models(self) -> list[ClassifierReward]:
@@ -109,37 +123,102 @@ class Rewards:
             model.check(conversation)
 
     def __call__(
-        self, columns: Columns, chats: Sequence[Conversation | None], groups: Sequence[int]
+        self,
+        columns: Columns,
+        chats: Sequence[Conversation | None],
+        seeds: Sequence[int],
+        own: Sequence[tuple[str, object] | None],
     ) -> list[Score]:
-        """Replies with the same number in `groups` go to the same call."""
-        scores = [Score() for _ in groups]
-        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-        group_ids = [numbers[group] for group in groups]
+        """Replies with the same seed are a group, and go to the same call. `own` has what each
+        one's environment gave, with its name."""
+        scores = [Score() for _ in seeds]
+        numbers = {seed: number for number, seed in enumerate(dict.fromkeys(seeds))}
         conversations = [chat and chat.messages for chat in chats]
-        columns = {GROUP_IDS: group_ids, **columns, "conversations": conversations}
+        columns = {
+            GROUP_IDS: [numbers[x] for x in seeds],
+            **columns,
+            "conversations": conversations,
+        }
+        everything = _Job("", columns, scores, list(seeds))
         jobs: list[_Job] = []
         for name, function in self.functions.items():
+            job = replace(everything, name=name)
             if isinstance(function, ClassifierReward):  # it batches, and waits for no server
-                job = _Job(name, {**columns, "conversations": chats}, scores)  # with their tools
+                job = replace(job, columns={**columns, "conversations": chats})  # with their tools
                 self._add(job, self._classify(job))
             else:
-                jobs += self._shares(name, columns, scores, group_ids)
-        results = self._caller.run(list(map(self._call, jobs)), self._settings.reward_workers)
-        for job, result in zip(jobs, results, strict=True):
-            self._add(job, result)
+                jobs += self._shares(job, by_group=name in self._split)
+        self._call_all(jobs)
+        for row, named in enumerate(own):
+            if named is not None:
+                result = named[1] if isinstance(named[1], Failure) else [named[1]]
+                self._add(replace(everything.of_rows([row]), name=named[0]), result)
+        self._check_gaps(everything)
         for score in scores:
             self._finish(score)
         return scores
 
-    def _shares(
-        self, name: str, columns: Columns, scores: list[Score], group_ids: list[int]
-    ) -> list[_Job]:
-        groups, jobs = np.arange(max(group_ids) + 1), []
-        for own in np.array_split(groups, min(self._settings.reward_workers, len(groups))):
-            rows = np.flatnonzero(np.isin(group_ids, own)).tolist()
-            share: Columns = {key: [cells[row] for row in rows] for key, cells in columns.items()}
-            jobs.append(_Job(name, share, [scores[row] for row in rows]))
-        return jobs
+    def _shares(self, job: _Job, by_group: bool) -> list[_Job]:
+        groups, workers = list(dict.fromkeys(job.seeds)), self._settings.reward_workers
+        count = len(groups) if by_group else min(workers, len(groups))
+        has_workers = workers > 1 and not uses_math_verify(self.functions[job.name])
+        shares = []
+        for number, own in enumerate(np.array_split(np.arange(len(groups)), count)):
+            seeds = {groups[i] for i in own}
+            share = job.of_rows([row for row, seed in enumerate(job.seeds) if seed in seeds])
+            shares.append(replace(share, worker=number % workers if has_workers else None))
+        return shares
+
+    def _call_all(self, jobs: list[_Job]) -> None:
+        """A call that meets an outage is tried again group by group, so that the next one repeats
+        little. Where one request in a hundred is refused, a whole batch might never get through."""
+
+        def can_split(job: _Job, failure: Failure) -> bool:
+            may_retry = failure.is_outage and self._caller.retries_of(failure) > 0
+            return may_retry and len(set(job.seeds)) > 1
+
+        calls = [replace(self._call(job), expects=partial(can_split, job)) for job in jobs]
+        again: list[_Job] = []
+        for job, result in zip(jobs, self._caller.run(map(one, calls)), strict=True):
+            if isinstance(result, Failure) and can_split(job, result):
+                self._split.add(job.name)
+                again += self._shares(job, by_group=True)
+            else:
+                self._add(job, result)
+        calls = [replace(self._call(job), earlier_tries=1) for job in again]
+        for job, result in zip(again, self._caller.run(map(one, calls)), strict=True):
+            self._add(job, result)
+
+    def _check_gaps(self, job: _Job) -> None:
+        """A None may mean that a reward is for other tasks. Where no column shows that, it is a
+        judge that failed, and the sum of the other rewards would count it as 0."""
+        for name in self.functions:
+            gaps = [f"rewards/{name}" not in score.metrics for score in job.scores]
+            if not any(gaps) or any(_parts(cells, gaps) for cells in self._task_cells(name, job)):
+                continue
+            for score, has_gap in zip(job.scores, gaps, strict=True):
+                if has_gap and score.total is not None and not score.has_failed:
+                    score.has_failed = True
+                    message = (
+                        f'The reward "{name}" gave None for a reply, and no column shows that it '
+                        "is for other tasks. Such replies stay out of the update. Where it does "
+                        "not apply, have it give 0."
+                    )
+                    self._caller.warn_once(name, "gap", message)
+
+    def _task_cells(self, name: str, job: _Job) -> Iterator[Sequence[object]]:
+        """Of the columns that the reward gets: the kind of task, or that a cell is empty."""
+        parameters = inspect.signature(self.functions[name]).parameters.values()
+        for column, cells in job.columns.items():
+            if column in (*_PER_REPLY, GROUP_IDS):
+                continue
+            if any(x.kind is x.VAR_KEYWORD or same_name(column, x.name) for x in parameters):
+                if column == "environments":
+                    yield list(map(type, cells))
+                elif column in self.task_columns:
+                    yield cells
+                elif any(empty := [x is None or (isinstance(x, str) and not x) for x in cells]):
+                    yield empty
 
     def _classify(self, job: _Job) -> object:
         try:
@@ -158,7 +237,14 @@ class Rewards:
         about = f"on the reply {excerpt(replies[0])}"
         if len(replies) > 1:
             about = f"on {len(replies)} replies, the first being {excerpt(replies[0])}"
-        return Call(f'The reward "{job.name}"', partial(self._run, job), about, advice)
+        return Call(
+            f'The reward "{job.name}"',
+            partial(self._run, job),
+            about,
+            advice,
+            job.worker,
+            OwnRandomness(job.seeds[0]),
+        )
 
     def _run(self, job: _Job) -> object:
         def log_metric(name: str, value: float) -> None:
@@ -193,10 +279,15 @@ class Rewards:
         limit = self._settings.clip_reward
         if score.total is not None and limit is not None:
             score.total = min(max(score.total, -limit), limit)
-        if score.total is None and not self._warned:
-            self._warned = True
+        if score.total is None:
             message = "Every reward gave None for a reply. Such replies stay out of the update."
-            warnings.warn(message, InputWarning, stacklevel=1)
+            self._caller.warn_once("rewards", "none", message)
+
+
+def _parts(cells: Sequence[object], gaps: list[bool]) -> bool:
+    """Whether no value stands both where a reward gave None and where it gave a number."""
+    with_gap = {str(cell) for cell, has_gap in zip(cells, gaps, strict=True) if has_gap}
+    return all(gap or str(cell) not in with_gap for cell, gap in zip(cells, gaps, strict=True))
 
 
 def _load_functions(sources: RewardSources, settings: TextSettings) -> dict[str, RewardFunction]:

@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -9,7 +11,6 @@ import numpy as np
 from gymnasium import spaces
 from transformers import PreTrainedTokenizerBase
 
-from ppo_gym import limits
 from ppo_gym.config.envs import TextSettings
 from ppo_gym.data import preview
 from ppo_gym.data.chat.messages import Conversation, Messages, with_reply
@@ -17,7 +18,7 @@ from ppo_gym.data.columns import Columns
 from ppo_gym.data.prompts import Prompts
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.text.arguments import check_arguments, load_prompts
-from ppo_gym.envs.text.calls import Caller
+from ppo_gym.envs.text.calls.caller import Caller, Job
 from ppo_gym.envs.text.codec import Codec
 from ppo_gym.envs.text.dialogue import Dialogues
 from ppo_gym.envs.text.episode import (
@@ -28,18 +29,16 @@ from ppo_gym.envs.text.episode import (
     TextEpisode,
     transcript,
 )
-from ppo_gym.envs.text.observations import (
-    SHORTER_EPISODES,
-    Observer,
-    fit_prompts_to,
-    tokens_after_prompt,
-)
+from ppo_gym.envs.text.lengths import Lengths
+from ppo_gym.envs.text.observations import Observer
 from ppo_gym.envs.text.prompt_checks import PromptChecker, Warner
 from ppo_gym.envs.text.rewards import Rewards
 from ppo_gym.envs.text.tools import ToolUse, load_response_template
 from ppo_gym.errors import InputError
 from ppo_gym.models.hub import portable_name, repository
 from ppo_gym.models.pretrained import context_beside, load_tokenizer
+from ppo_gym.rollout.chunks import Request
+from ppo_gym.rollout.env import ResetOptions
 
 
 @dataclass
@@ -53,48 +52,42 @@ class Outcome:
 class TextTask:
     """Starts, extends and scores episodes, which the env keeps."""
 
-    def __init__(self, asked: TextSettings) -> None:
+    def __init__(self, asked: TextSettings, num_envs: int = 1) -> None:
         check_arguments(asked)
-        caller, self._dialogues, self._tools = Caller(asked), None, None
+        self.caller, self._dialogues, self._tools = Caller(asked), None, None
         defaults = TextSettings.defaults()
         if asked.dialogue is not None:
-            self._dialogues = Dialogues(asked.dialogue, asked, caller)
+            self._dialogues = Dialogues(asked, self.caller, num_envs)
             defaults |= self._dialogues.hooks.env_defaults
+        given = {name: x for name, x in asked.given().items() if x is not None}
         settings = TextSettings.of(
-            defaults | asked.given() | {"choices": asked.choices or defaults["choices"]}
+            defaults | given | {"choices": asked.choices or defaults["choices"]}
         )
-        self._budget = tokens_after_prompt(settings)
-        length = settings.max_prompt_tokens + self._budget
-        limits.EPISODE_TOKENS.check(length, "An episode could have", SHORTER_EPISODES)
+        Lengths(settings)  # refuses absurd limits before anything is read
 
         self._prompts, self._held_out = load_prompts(settings)
+        self.first_seed: int | None = None  # of the run, from which passes over the prompts count
         self.tokenizer = _as_tokenizer(settings.tokenizer)
-        self._context = context_beside(self.tokenizer)
-        if settings.task:  # a game's own number of turns may be more than any model reads
-            self._budget = min(
-                self._budget, max(self._context // 2, self._context - settings.max_prompt_tokens)
-            )
-        if "max_prompt_tokens" not in asked.given():
-            settings = fit_prompts_to(self._context, settings, self._budget)
-        self._codec = Codec(self.tokenizer, settings)
+        self.lengths = Lengths(settings, context_beside(self.tokenizer))
+        self._codec = Codec(self.tokenizer, settings, self.lengths)
         name = portable_name(repository(self.tokenizer.name_or_path))
         self.settings = replace(settings, tokenizer=name)
 
         if settings.has_tools:
             self._codec.read_calls(load_response_template(settings.response_template))
-            self._tools = ToolUse(settings, caller)
+            self._tools = ToolUse(settings, self.caller, num_envs)
         self._responders: list[Responder] = [x for x in (self._tools, self._dialogues) if x]
-        self.rewards = self._load_rewards(caller)
+        self._warner = Warner()
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.rewards = self._load_rewards()
+            longest_prompt = self._check_prompts()
+            on_failure.pop_all()
 
         has_choices = settings.choices or (self._dialogues and self._dialogues.hooks.legal_replies)
-        length = settings.max_prompt_tokens + self._budget
+        length = self.lengths.observed(None if self._responders else longest_prompt)
         self.observe = Observer(len(self.tokenizer), length, bool(has_choices))
         self.action_space = spaces.Discrete(len(self.tokenizer))
-        self.max_episode_steps = settings.max_new_tokens * (
-            settings.max_turns if self._responders else 1
-        )
-        self._warner = Warner()
-        self._check_prompts()
 
     def held_out(self) -> "TextTask":
         """Episodes that a seed makes need no prompts for that: evaluation has other seeds."""
@@ -102,70 +95,84 @@ class TextTask:
             raise InputError("No prompts are held out. Pass eval_prompts: a share, count or file.")
         task = copy.copy(self)
         task._prompts = self._held_out
-        task._held_out = None
+        task._held_out = task.first_seed = None
         if self._dialogues:
             task._dialogues = self._dialogues.held_out()
             task._responders = [x for x in (task._tools, task._dialogues) if x]
         return task
 
-    def start(self, seed: int | None, rng: np.random.Generator) -> TextEpisode:
+    def start(
+        self,
+        seed: int | None,
+        rng: np.random.Generator,
+        env: int = 0,
+        options: ResetOptions | None = None,
+    ) -> TextEpisode:
         """A seed is an episode number: consecutive ones go through the prompts without repeats."""
         own_seed = int(rng.integers(2**63)) if seed is None or self._responders else seed
-        seed = own_seed if seed is None else seed
-        if self._prompts is None:
-            episode = TextEpisode(
-                Row("", [], f"Episode {seed}"), {}, seed, own_seed, f"seed {seed}"
-            )
-        else:
-            row, columns = self._prompts.row(seed, as_chat=self._codec.chat is not None)
+        first_seed, seed = (None, own_seed) if seed is None else (self.first_seed, seed)
+        row, columns, start_id = Row("", [], f"Episode {seed}"), dict[str, object](), f"seed {seed}"
+        if self._prompts is not None:
+            number = seed if first_seed is None else self._prompts.in_pass(seed, first_seed)
+            row, columns = self._prompts.row(number, as_chat=self._codec.chat is not None)
             # What answers a reply may read the other columns, so then each row is its own task.
             start_id = row.where if self._responders else str(row.prompt)
-            episode = TextEpisode(row, columns, seed, own_seed, start_id)
+        episode = TextEpisode(row, columns, seed, own_seed, start_id, env)
+        if options:
+            episode.max_steps, episode.max_length = (
+                options.get("max_steps"),
+                options.get("max_length"),
+            )
         for responder in reversed(self._responders):  # a dialogue's prompt gets the tools
             if not episode.has_failed:
                 responder.start(episode)
         self._show(episode, episode.row)
         return episode
 
-    def add_token(self, episode: TextEpisode, token: int) -> None:
-        """If the token completes the reply, the episode is `waiting` for `answer`."""
-        if not 0 <= token < self.action_space.n:
-            raise InputError(f"The action {token} is no token: ids are in {self.action_space}.")
-        choices = episode.choices
-        if choices and token not in choices.allowed(episode.reply):
+    def request(self, episode: TextEpisode) -> Request:
+        """The next reply, as `add_tokens` will see it end."""
+        prompt, room = np.array(episode.tokens, np.int64), self._room(episode)
+        if choices := episode.choices:
+            return Request(episode.env, prompt, room, is_stop=choices.spells, legal=choices.allowed)
+        is_stop = self._codec.has_stop_string if self.settings.stop_strings else None
+        return Request(episode.env, prompt, room, self._codec.end_tokens, is_stop)
+
+    def add_tokens(self, episode: TextEpisode, tokens: list[int]) -> None:
+        """Only the last may complete the reply. The episode is then `waiting` for `answer`."""
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.action_space.n:
+                raise InputError(f"The action {token} is no token: ids are in {self.action_space}.")
+        is_full, choices = len(tokens) >= self._room(episode), episode.choices
+        if choices and tokens[-1] not in choices.allowed(episode.reply + tokens[:-1]):
             episode.has_failed = True
             message = 'An action was not in the observation\'s "allowed_ids".'
             self._warner.once("illegal", f"{message} Such an episode ends, and is left out.")
-        episode.tokens.append(token)
-        episode.reply.append(token)
-        episode.steps += 1
-        if choices:
-            episode.ended = choices.spelled_by(episode.reply) is not None
-        else:
-            episode.ended = self._codec.has_ended(episode.reply)
-        reply_is_full = len(episode.reply) == self.settings.max_new_tokens
-        episode_is_full = len(episode.tokens) == episode.limit
-        episode.waiting = episode.ended or reply_is_full or episode_is_full or episode.has_failed
+        episode.tokens += tokens
+        episode.reply += tokens
+        episode.steps += len(tokens)
+        episode.ended = (choices.spells if choices else self._codec.has_ended)(episode.reply)
+        if is_full and not episode.ended and not episode.has_failed:
+            is_users = episode.steps == episode.max_steps
+            episode.cut(None if is_users else self.lengths.reply_cut_by(len(episode.reply)))
+        episode.waiting = episode.ended or is_full or episode.has_failed
 
-    def answer(self, episodes: list[TextEpisode]) -> None:
-        """Answer the complete replies of `episodes`, all together. Each then has `earned`
-        something, and either goes on or `is_complete`."""
-        for episode in episodes:
-            choice = episode.choices and episode.choices.spelled_by(episode.reply)
-            text = choice or self._codec.decode_reply(episode.context, episode.reply)
-            episode.said, turn = self._codec.read(episode, text)
-            episode.turns.append({"role": "assistant", "content": choice} if choice else turn)
-            episode.texts.append(text)
-        responses: dict[TextEpisode, Response] = {}
+    def answer(self, episode: TextEpisode) -> Job[Response]:
+        """Fetches what its complete reply is answered with."""
+        choice = episode.choices and episode.choices.spelled_by(episode.reply)
+        text = choice or self._codec.decode_reply(episode.context, episode.reply)
+        episode.said, turn = self._codec.read(episode, text)
+        episode.turns.append({"role": "assistant", "content": choice} if choice else turn)
+        episode.texts.append(text)
         for responder in self._responders:
-            unanswered = [x for x in episodes if x not in responses and not x.has_failed]
-            answers = zip(unanswered, responder.answer(unanswered), strict=True)
-            responses |= {episode: response for episode, response in answers if response}
-        for episode in episodes:
-            response = responses.get(episode, Response([]))
-            episode.score += response.reward
-            episode.earned = response.reward - _penalty(episode, self.settings)
-            episode.is_complete = episode.waiting = not self._next_turn(episode, response)
+            if not episode.has_failed and (response := (yield from responder.answer(episode))):
+                return response
+        return Response([])
+
+    def take_answer(self, episode: TextEpisode, response: Response) -> None:
+        """The episode has then `earned` something, and either goes on or `is_complete`."""
+        episode.score += response.reward
+        episode.earned = response.reward - _penalty(episode, self.settings, self.lengths.reply)
+        episode.is_complete = episode.waiting = not self._next_turn(episode, response)
 
     def finish(self, episodes: list[TextEpisode]) -> list[Outcome]:
         """Score complete episodes, all together."""
@@ -173,13 +180,25 @@ class TextTask:
         for episode in episodes:
             for responder in self._responders:
                 responder.finish(episode)
-            episode.waiting, episode.done = False, True
             outcomes.append(Outcome(episode.earned, episode.info()))
             outcomes[-1].info["task_score"] = episode.score
             if episode.has_failed:
                 outcomes[-1].info["exclude_episode"] = True
         self._add_scores(episodes, outcomes)
+        self.release(episodes)
         return outcomes
+
+    def release(self, episodes: Iterable[TextEpisode]) -> None:
+        """They are over, so their dialogues and environments are free for others."""
+        for episode in episodes:
+            for responder in self._responders if not episode.done else ():
+                responder.release(episode)
+            episode.waiting, episode.done = False, True
+
+    def close(self) -> None:
+        self.caller.cancel()
+        for responder in self._responders:
+            responder.close()
 
     def turn_info(self) -> dict[str, float]:
         """Of a step after which another turn begins."""
@@ -198,13 +217,14 @@ class TextTask:
             )
             reply = " | ".join(episode.legal_replies or self.settings.choices or ["the reply"])
             shown.append(f"{text}{preview.START}{reply}{preview.END}")
+            self.release([episode])
         return preview.page(shown, has_marks=True)
 
     def describe(self) -> dict[str, object]:
         return {
             "chat_template": self._codec.chat is not None,
             "end_tokens": sorted(self._codec.end_tokens),
-            "rewards": list(self.rewards.functions) if self.rewards else [],
+            "rewards": self.rewards.names if self.rewards else [],
             "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues.name if self._dialogues else None,
             "tools": self._tools.names if self._tools else [],
@@ -219,11 +239,23 @@ class TextTask:
         """Begin a reply to a prompt that stands alone."""
         episode.tokens, episode.shown, was_cut = self._codec.encode_prompt(row)
         if was_cut:
-            self._warner.of_cut("A prompt is", self.settings.max_prompt_tokens)
-        episode.limit = len(episode.tokens) + self._budget
-        if self._responders and len(episode.tokens) < self._context:
-            episode.limit = min(episode.limit, self._context)
+            self._warner.of_cut("A prompt is", self.lengths)
+            if setting := self.lengths.prompt_cut_by:
+                episode.cut(setting)
+        ends = (
+            len(episode.tokens) + self.lengths.after_prompt,
+            self.observe.length,
+            episode.max_length,
+        )
+        episode.limit = min(filter(None, ends))
         episode.reply, episode.choices = [], self._choices(episode, episode.tokens)
+
+    def _room(self, episode: TextEpisode) -> int:
+        """The tokens that its reply may still have. An episode ends on a step, so at least one."""
+        if episode.has_failed:
+            return 1
+        room = min(self.lengths.reply - len(episode.reply), episode.limit - len(episode.tokens))
+        return max(1, min(room, episode.max_steps - episode.steps) if episode.max_steps else room)
 
     def _choices(self, episode: TextEpisode, context: list[int]) -> Choices | None:
         texts = episode.legal_replies or self.settings.choices
@@ -233,9 +265,17 @@ class TextTask:
 
     def _next_turn(self, episode: TextEpisode, response: Response) -> bool:
         """Show the answer, if there is one and both a turn and room are left to reply to it."""
-        if not response.messages or len(episode.answers) + 1 == self.settings.max_turns:
+        if not response.messages or episode.steps == episode.max_steps:
+            return False
+        if len(episode.answers) + 1 == self.lengths.turns:
+            if setting := self.lengths.turns_cut_by:
+                episode.cut(setting)
             return False
         if not self.settings.history:
+            setting = self.lengths.prompt_cut_by
+            if setting and not self._codec.may_fit(response.messages, self.lengths.prompt):
+                episode.cut(setting)
+                return False
             episode.earlier_ids += episode.reply
             self._show(episode, replace(episode.row, prompt=transcript(response.messages)))
         elif not self._append(episode, response):
@@ -245,18 +285,14 @@ class TextTask:
         return True
 
     def _append(self, episode: TextEpisode, response: Response) -> bool:
+        if not self._codec.may_fit(response.messages, episode.limit):
+            return self._overflow(episode)
         if (encoded := self._codec.encode_answer(episode, response.messages)) is None:
             return False
         ids, shown = encoded
         choices = self._choices(episode, ids)
         if len(ids) + (choices.longest if choices else 1) > episode.limit:
-            self._warner.once(
-                "overflow",
-                f"An answer of {len(ids) - len(episode.tokens)} tokens left no room in "
-                f"max_episode_tokens ({self._budget}) or in the model's context. Such an episode "
-                "ends there, and keeps its rewards so far.",
-            )
-            return False
+            return self._overflow(episode)
         if self.rewards:
             answer = ids[len(episode.tokens) :]
             if self._codec.chat and shown and ids[: len(episode.tokens)] != episode.tokens:
@@ -265,6 +301,16 @@ class TextTask:
         episode.tokens, episode.shown, episode.reply, episode.choices = ids, shown, [], choices
         return True
 
+    def _overflow(self, episode: TextEpisode) -> bool:
+        episode.cut(self.lengths.episode_cut_by)
+        fate = "is left out" if episode.has_failed else "keeps its rewards so far"
+        self._warner.once(
+            "overflow",
+            "An answer left no room for a reply, in max_episode_tokens or in the model's context. "
+            f"Such an episode ends there, and {fate}.",
+        )
+        return False
+
     def _add_scores(self, episodes: list[TextEpisode], outcomes: list[Outcome]) -> None:
         whole = {i: episode for i, episode in enumerate(episodes) if not episode.has_failed}
         if self.rewards is None or not whole:
@@ -272,7 +318,8 @@ class TextTask:
         arguments = _reward_arguments(list(whole.values()), self._codec.parts_replies)
         groups = [episode.seed for episode in whole.values()]
         chats = [self._conversation(episode.row, episode.turns) for episode in whole.values()]
-        scores = self.rewards(arguments, chats, groups)
+        own = self.caller.run(map(self._tools.own_reward, whole.values())) if self._tools else []
+        scores = self.rewards(arguments, chats, groups, own)
         for i, score in zip(whole, scores, strict=True):
             outcome = outcomes[i]
             outcome.reward += score.total or 0.0
@@ -289,18 +336,22 @@ class TextTask:
         options = {**(self.settings.chat_template_kwargs or {}), **row.options}
         return Conversation(with_reply(prompt.messages, turns[0]) + turns[1:], row.tools, options)
 
-    def _load_rewards(self, caller: Caller) -> Rewards | None:
-        own = self._tools.rewards if self._tools else {}
+    def _load_rewards(self) -> Rewards | None:
+        own = self._tools.rewards if self._tools else []
         if self.settings.has_reward or own:
             given = [] if self.settings.reward is None else self.settings.reward
-            return Rewards(given, own, self.settings, caller)
+            rewards = Rewards(given, own, self.settings, self.caller)
+            if self._prompts is not None and len(rewards.names) > 1:
+                rewards.task_columns = self._prompts.task_columns()
+            return rewards
         if self._dialogues is None:
             raise InputError(
                 "Nothing scores an episode. Pass reward=, or add get_reward to your class."
             )
         return None
 
-    def _check_prompts(self) -> None:
+    def _check_prompts(self) -> int | None:
+        """Gives the length of the longest, if it is known."""
         checker = PromptChecker(self._codec, self.rewards, self._conversation, self._warner)
         others = ["environments"] if self.settings.environment_factory else []
         checker.check_columns(self._prompts, others, all_are_used=self.settings.makes_prompts)
@@ -309,9 +360,12 @@ class TextTask:
         if self._prompts is None:
             checker.check_judges(Row("Hello.", [], "A dialogue"))
         tools = self._tools.longest_list if self._tools else None
-        for name, prompts in (("prompts", self._prompts), ("held-out prompts", self._held_out)):
-            if prompts is not None:
-                checker.check_rows(prompts, name, self.settings.max_prompt_tokens, tools)
+        longest = [
+            checker.check_rows(prompts, name, self.lengths, tools) or 0
+            for name, prompts in (("prompts", self._prompts), ("held-out prompts", self._held_out))
+            if prompts is not None
+        ]
+        return max(longest) if longest and all(longest) else None
 
 
 def _as_tokenizer(source: object) -> PreTrainedTokenizerBase:
@@ -320,13 +374,13 @@ def _as_tokenizer(source: object) -> PreTrainedTokenizerBase:
     return cast(PreTrainedTokenizerBase, source)
 
 
-def _penalty(episode: TextEpisode, settings: TextSettings) -> float:
+def _penalty(episode: TextEpisode, settings: TextSettings, limit: int) -> float:
     """For the newest reply."""
     penalty = settings.length_penalty * len(episode.reply)
     if not episode.ended:
         penalty += settings.no_end_penalty
-    if not episode.choices and (stretch := settings.overlong_share * settings.max_new_tokens):
-        penalty += max(0, 1 - (settings.max_new_tokens - len(episode.reply)) / stretch)
+    if not episode.choices and (stretch := settings.overlong_share * limit):
+        penalty += max(0, 1 - (limit - len(episode.reply)) / stretch)
     return penalty
 
 

@@ -2,7 +2,9 @@
 
 import inspect
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,38 +17,55 @@ from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.chat.messages import Message, Messages, Prompt, Tools, as_messages
 from ppo_gym.envs import user_code
 from ppo_gym.envs.randomness import OwnRandomness
-from ppo_gym.envs.text.calls import Call, Caller, Failure, then
+from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then
+from ppo_gym.envs.text.calls.failures import Failure, where_raised
+from ppo_gym.envs.text.calls.pool import Lease, Pool, has_close
+from ppo_gym.envs.text.calls.threads import uses_math_verify
 from ppo_gym.envs.text.episode import Response, TextEpisode
 from ppo_gym.errors import InputError, brief, excerpt
 
 Function = Callable[..., Any]
 
 
-@dataclass(frozen=True)
+# Of one tool, in a row. So many are no longer the model's doing.
+_MOST_TIME_OUTS, _MOST_ERRORS = 8, 32
+
+
+@dataclass
 class _Toolbox:
     functions: dict[str, Function]
-    environment: Any
+    worker: int | None
+    pool: Pool | None = None
+    lease: Lease | None = None  # of its environment
+    has_timed_out: bool = False  # which may have left that in any state
 
 
 class ToolUse:
-    """The `Responder` that runs the calls in a reply. Whatever goes wrong is told to the model."""
+    """The `Responder` that runs the calls in a reply. The model is told of its own mistakes, and
+    never of an outage."""
 
-    def __init__(self, settings: TextSettings, caller: Caller) -> None:
+    def __init__(self, settings: TextSettings, caller: Caller, num_envs: int) -> None:
         tools, factory = settings.tools, settings.environment_factory
         listed = tools if isinstance(tools, list | tuple) else filter(None, [tools])
         self._functions = [_loaded(tool, "tools") for tool in listed]
-        factories = factory if isinstance(factory, Mapping) else {None: factory}
-        self._factories = {k: _loaded(x, "environment_factory") for k, x in factories.items() if x}
-        examples = {name: make() for name, make in self._factories.items()} or {None: None}
-        self._schemas = {name: _schemas(self._tools_of(x)) for name, x in examples.items()}
-        self.rewards = {
-            type(x).__name__: partial(_own_rewards, type(x))
-            for x in examples.values()
-            if hasattr(type(x), "get_reward")
-        }
-        self._caller, self._tool_caller = caller, Caller(settings, expects_failures=True)
-        self._workers = settings.dialogue_workers or 1  # TRL's need not be safe in threads
-        self._timeout = settings.call_timeout
+        named = factory if isinstance(factory, Mapping) else {None: factory}
+        factories = {k: _loaded(x, "environment_factory") for k, x in named.items() if x}
+        self._caller, self._timeout = caller, settings.call_timeout
+        self._workers = min(
+            settings.dialogue_workers or 1, num_envs
+        )  # TRL's may be unsafe in threads
+        if any(map(uses_math_verify, [*self._functions, *factories.values()])):
+            self._workers = 1
+        self._time_outs, self._errors = Counter[str](), Counter[str]()
+        self._pools = {k: Pool(user_code.name_of(x), x, caller) for k, x in factories.items()}
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            examples = {kind: self._example(x) for kind, x in self._pools.items()} or {None: None}
+            self._schemas = {kind: _schemas(self._tools_of(x)) for kind, x in examples.items()}
+            on_failure.pop_all()
+        self.rewards = [
+            type(x).__name__ for x in examples.values() if hasattr(type(x), "get_reward")
+        ]
 
     @property
     def names(self) -> list[str]:
@@ -63,58 +82,118 @@ class ToolUse:
                 f'{episode.row.where} has the "environment" {excerpt(kind)}. Use one of: '
                 f"{', '.join(map(str, self._schemas))}."
             )
-        environment, prompt = None, episode.prompt
-        if self._factories:
-            make = self._factories[cast(Any, kind)]
-            reset = Call(user_code.name_of(make), partial(_reset, make, episode, kind), "in reset")
-            [started] = self._caller.run([reset], workers=1)
-            if not isinstance(started, tuple):
+        toolbox, prompt = _Toolbox({}, self._worker(episode.env)), episode.prompt
+        episode.responders["tools"] = toolbox
+        if self._pools:
+            toolbox.pool = pool = self._pools[cast(Any, kind)]
+            reset = partial(_reset, toolbox, pool, episode, kind)
+            shared = OwnRandomness(episode.own_seed)  # so that a group shares its start
+            call = Call(pool.name, reset, "in reset", worker=toolbox.worker, randomness=shared)
+            [observation] = self._caller.run([one(replace(call, runs_alone=True, has_state=True))])
+            if isinstance(observation, Failure):
                 episode.has_failed = True
                 return
-            environment, prompt = started[0], _with_observation(prompt, started[1], reset.name)
+            prompt = _with_observation(prompt, observation, pool.name)
         episode.row = replace(episode.row, prompt=prompt, tools=self._schemas[kind] or None)
-        functions = {tool.__name__: tool for tool in self._tools_of(environment)}
-        episode.responders["tools"] = _Toolbox(functions, environment)
+        tools = self._tools_of(toolbox.lease and toolbox.lease.instance)
+        toolbox.functions = {tool.__name__: tool for tool in tools}
         episode.metrics.update({"tools/calls": 0, "tools/errors": 0})
 
-    def answer(self, episodes: list[TextEpisode]) -> list[Response | None]:
-        responses = list(map(self._read, episodes))
-        calls = {i: x.turns[-1].get("tool_calls", ()) for i, x in enumerate(episodes)}
-        # One episode's calls run in their order, and those of different episodes side by side.
-        for number in range(max(map(len, calls.values()), default=0)):
-            due = {i: own[number] for i, own in calls.items() if number < len(own)}
-            jobs = [_job(episodes[i], call["function"]) for i, call in due.items()]
-            for (i, call), result in zip(
-                due.items(), self._tool_caller.run(jobs, self._workers), strict=True
-            ):
-                cast(Response, responses[i]).messages.append(
-                    self._result(episodes[i], call, result)
-                )
-        return responses
-
-    def finish(self, episode: TextEpisode) -> None:
-        if self._factories and not episode.has_failed:
-            toolbox = cast(_Toolbox, episode.responders["tools"])
-            episode.columns = episode.columns | {"environments": toolbox.environment}
-
-    def _read(self, episode: TextEpisode) -> Response | None:
-        """If the reply calls a tool: a response that is still without its results."""
+    def answer(self, episode: TextEpisode) -> Job[Response | None]:
         if episode.said.is_malformed:
             episode.metrics.update(["tools/calls", "tools/errors"])
             error = str({"error": "The call is not well formed."})
             return Response(as_messages(error, "user"))  # a tool's message would answer no call
-        return Response([]) if episode.said.calls else None
+        if not episode.said.calls:
+            return None
+        messages = []
+        for call in episode.turns[-1].get("tool_calls", ()):
+            content = yield from self._result(episode, call["function"])
+            if episode.has_failed:
+                return Response([])
+            message = {"role": "tool", "name": call["function"]["name"], "content": content}
+            messages.append(message | ({"tool_call_id": call["id"]} if "id" in call else {}))
+        return Response(messages)
 
-    def _result(self, episode: TextEpisode, call: Message, result: object) -> Message:
+    def finish(self, episode: TextEpisode) -> None:
+        if not episode.has_failed and (lease := _toolbox(episode).lease):
+            episode.columns = episode.columns | {"environments": lease.instance}
+
+    def own_reward(self, episode: TextEpisode) -> Job[tuple[str, object] | None]:
+        """Its environment's name and what `get_reward` gives, in that environment's thread."""
+        toolbox = _toolbox(episode)
+        if toolbox.lease is None or not hasattr(type(toolbox.lease.instance), "get_reward"):
+            return None
+        name = type(toolbox.lease.instance).__name__
+        result = yield Call(
+            f'The reward "{name}"',
+            toolbox.lease.instance.get_reward,
+            f"on the reply {excerpt(episode.last_reply)}",
+            worker=toolbox.worker,
+            randomness=episode.randomness,
+        )
+        return name, result
+
+    def release(self, episode: TextEpisode) -> None:
+        toolbox = _toolbox(episode) if "tools" in episode.responders else None
+        if toolbox and toolbox.pool and toolbox.lease:
+            toolbox.pool.give_back(toolbox.lease, episode.is_intact and not toolbox.has_timed_out)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+    def _worker(self, env: int) -> int | None:
+        return env % self._workers if self._workers > 1 else None
+
+    def _example(self, pool: Pool) -> object:
+        """The first episode goes on to use it."""
+        worker = self._worker(0)
+        call = Call(pool.name, partial(pool.take, worker), "when it was built", worker=worker)
+        [lease] = self._caller.run(
+            [one(replace(call, randomness=OwnRandomness(0), runs_alone=True))]
+        )
+        if isinstance(lease, Failure):
+            raise InputError(f"{pool.name} cannot be built, so its tools are not known. Fix it.")
+        pool.give_back(lease, is_reusable=True)
+        return lease.instance
+
+    def _result(self, episode: TextEpisode, asked: Message) -> Job[str]:
+        toolbox, name = _toolbox(episode), asked["name"]
         episode.metrics["tools/calls"] += 1
-        if isinstance(result, Failure):
+        if name not in toolbox.functions:
             episode.metrics["tools/errors"] += 1
-            cause = (
-                f"No answer in {self._timeout} s." if result.error is None else str(result.error)
-            )
-            result = str({"error": cause})
-        message = {"role": "tool", "name": call["function"]["name"], "content": result}
-        return message | ({"tool_call_id": call["id"]} if "id" in call else {})
+            return str({"error": f"Tool {name} not found."})
+        call = Call(
+            f'The tool "{name}"',
+            lambda: then(toolbox.functions[name](**asked["arguments"]), str),
+            f"for {excerpt(asked['arguments'])}",
+            worker=toolbox.worker,
+            randomness=episode.randomness,
+            expects=lambda failure: not failure.is_outage,
+        )
+        result = yield call
+        if not isinstance(result, Failure):
+            self._time_outs[name] = self._errors[name] = 0
+            return cast(str, result)
+        episode.metrics["tools/errors"] += 1
+        toolbox.has_timed_out |= result.error is None
+        episode.has_failed = result.is_outage or self._never_answers(call, name, result)
+        cause = f"No answer in {self._timeout} s." if result.error is None else str(result.error)
+        return str({"error": cause})
+
+    def _never_answers(self, call: Call, name: str, failure: Failure) -> bool:
+        """One time-out may be the model's endless loop, and one error its bad argument."""
+        self._time_outs[name] = self._time_outs[name] + 1 if failure.is_time_out else 0
+        self._errors[name] += 1
+        if self._time_outs[name] >= _MOST_TIME_OUTS:
+            self._caller.give_up(call, failure, f", as in its last {self._time_outs[name]} calls")
+            return True
+        if self._errors[name] == _MOST_ERRORS and failure.error:
+            message = f"{call.name} has failed {_MOST_ERRORS} times in a row, last with "
+            message += f"{where_raised(failure.error)}. Check that the model is at fault."
+            self._caller.warn_once(call.name, "errors", message)
+        return False
 
     def _tools_of(self, environment: object) -> list[Function]:
         if environment is None:
@@ -123,7 +202,8 @@ class ToolUse:
         methods = dict(inspect.getmembers(type(environment), inspect.isfunction))
         if "reset" not in methods:
             raise InputError(f"{type(environment).__name__} needs a method reset(**row). Add one.")
-        public = [x for x in methods if not x.startswith("_") and x not in ("reset", "get_reward")]
+        ours = {"reset", "get_reward", *["close"] * has_close(type(environment))}
+        public = [x for x in methods if not x.startswith("_") and x not in ours]
         return self._functions + [getattr(environment, name) for name in public]
 
 
@@ -169,13 +249,18 @@ def _schemas(functions: list[Function]) -> Tools:
     return schemas
 
 
-def _reset(make: Function, episode: TextEpisode, kind: object) -> object:
+def _toolbox(episode: TextEpisode) -> _Toolbox:
+    return cast(_Toolbox, episode.responders["tools"])
+
+
+def _reset(toolbox: _Toolbox, pool: Pool, episode: TextEpisode, kind: object) -> object:
     row = {**episode.columns, "prompt": episode.prompt or [{"role": "user", "content": ""}]}
     if kind is not None:
         del row["environment"]  # it has chosen the class
-    with OwnRandomness(episode.own_seed).in_use():  # so that a group shares its start
-        environment = make()
-        return then(environment.reset(**row), lambda observation: (environment, observation))
+    if toolbox.lease is None:
+        with OwnRandomness(episode.env).in_use():  # a new one must start as one that is used again
+            toolbox.lease = pool.take(toolbox.worker)
+    return toolbox.lease.instance.reset(**row)
 
 
 def _with_observation(prompt: Prompt, observation: object, name: str) -> Prompt:
@@ -189,23 +274,3 @@ def _with_observation(prompt: Prompt, observation: object, name: str) -> Prompt:
         return prompt + observation
     *earlier, last = cast(Messages, prompt) or [{"role": "user", "content": ""}]
     return [*earlier, last | {"content": last["content"] + observation}]
-
-
-def _job(episode: TextEpisode, call: Message) -> Call:
-    functions, name = cast(_Toolbox, episode.responders["tools"]).functions, call["name"]
-
-    def run() -> object:
-        if name not in functions:
-            raise ValueError(f"Tool {name} not found.")
-        return then(functions[name](**call["arguments"]), str)
-
-    return Call(f'The tool "{name}"', run, f"for {excerpt(call['arguments'])}")
-
-
-def _own_rewards(kind: object, environments: list[Any]) -> object:
-    scores = [x.get_reward() if type(x) is kind else None for x in environments]
-
-    async def awaited() -> list[object]:
-        return [await score if inspect.isawaitable(score) else score for score in scores]
-
-    return awaited() if any(map(inspect.isawaitable, scores)) else scores

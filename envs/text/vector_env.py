@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, SupportsInt
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, SupportsInt, cast
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -14,20 +15,21 @@ from ppo_gym import limits
 from ppo_gym.config.envs import TextSettings
 from ppo_gym.config.fields import checked, keywords_of
 from ppo_gym.distributed.devices import explaining_memory
-from ppo_gym.envs.text.episode import TextEpisode
-from ppo_gym.envs.text.observations import SHORTER_EPISODES, Observation
+from ppo_gym.envs.text.batch import EpisodeBatch
+from ppo_gym.envs.text.lengths import SHORTER_EPISODES
+from ppo_gym.envs.text.observations import Observation
 from ppo_gym.envs.text.task import TextTask
 from ppo_gym.errors import InputError
+from ppo_gym.hooks import overrides
+from ppo_gym.rollout.env import ResetOptions
 
 
 class TextVectorEnv(VectorEnv):
     """`num_envs` copies of `TextEnv`, with its arguments. Autoreset is next-step.
 
     After `reset(options={"may_idle": True})`, as in a whole-episode rollout, an env whose reply
-    is complete is `info["waiting"]` until all are. Their answers and scores are then fetched
-    together, however unequal the replies. Envs with the same seed are a group, and wait to be
-    scored together. A finished env idles until the next reset, so the reward never sees a reply
-    that nobody asked for.
+    is complete is `info["waiting"]` until its answer is taken or all episodes are scored. A
+    finished env idles until the next reset, so the reward never sees a reply that nobody asked for.
     """
 
     metadata = {  # noqa: RUF012
@@ -36,21 +38,13 @@ class TextVectorEnv(VectorEnv):
         "render_modes": ["ansi"],
     }
     held_out_of: "TextVectorEnv | None" = None
-    _episodes: list[TextEpisode]
-    _rngs: list[np.random.Generator]
 
     @keywords_of(TextSettings)
     def __init__(self, num_envs: int, *, render_mode: str | None = None, **settings: Any) -> None:
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
         limits.COPIED_ENVS.check(self.num_envs, "num_envs (--num-envs) asks for", "Lower it.")
         self.render_mode = render_mode
-        task = TextTask(TextSettings.of(settings))
-        way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."
-        limits.OBSERVED_TOKENS.check(
-            self.num_envs * task.observe.length, "The envs could hold", way_out
-        )
-        with explaining_memory(way_out):
-            self._use(task)
+        self._use(TextTask(TextSettings.of(settings), self.num_envs))
 
     def held_out(self) -> "TextVectorEnv":
         """The same envs on the held-out prompts, sharing the tokenizer and the reward."""
@@ -66,45 +60,56 @@ class TextVectorEnv(VectorEnv):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Observation, dict[str, Any]]:
-        seeds = self._seeds(seed)
-        for i, env_seed in enumerate(seeds):
-            if env_seed is not None:
-                self._rngs[i] = seeding.np_random(env_seed)[0]
-        self._may_idle = bool(options and options.get("may_idle"))
-        self._episodes = list(map(self._task.start, seeds, self._rngs))
-        return self._task.observe(self._episodes), {}
+        with self._holding_observations():
+            self._batch.start(self._seeds(seed), cast(ResetOptions, options or {}))
+            return self._task.observe(self._batch.episodes), {}
 
     def step(
         self, actions: np.ndarray | Sequence[SupportsInt]
     ) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        episodes = self._episodes
+        batch, episodes = self._batch, self._batch.episodes
         if not episodes:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
-        for i, episode in enumerate(episodes):
+        may_idle = batch.options.get("may_idle", False)
+        terminated, truncated, mid_turn = np.zeros((3, self.num_envs), bool)
+        for env, episode in enumerate(episodes):
             if not episode.done and not episode.waiting:
-                self._task.add_token(episode, int(actions[i]))
-            elif episode.done and not self._may_idle:
-                episodes[i] = self._task.start(None, self._rngs[i])
+                batch.send(env, [int(actions[env])])
+                mid_turn[env] = not episode.waiting
+            elif episode.done and not may_idle:
+                batch.restart(env)
         rewards = np.zeros(self.num_envs)
-        terminated = np.zeros(self.num_envs, bool)
-        truncated = np.zeros(self.num_envs, bool)
         infos: dict[str, Any] = {}
-        if not self._may_idle or all(episode.waiting or episode.done for episode in episodes):
-            infos = self._answer(rewards)
-            ready = self._ready_to_finish()
-            outcomes = self._task.finish([episodes[i] for i in ready])
-            for i, outcome in zip(ready, outcomes, strict=True):
-                rewards[i], terminated[i] = outcome.reward, True
-                infos = self._add_info(infos, dict(outcome.info), i)
-        for i, episode in enumerate(episodes):
-            if episode.waiting:
-                infos = self._add_info(infos, {"waiting": True}, i)
+        for env, reward, has_ended, info in batch.recv(not (may_idle and mid_turn.any())):
+            rewards[env], terminated[env] = reward, has_ended
+            infos = self._add_info(infos, info, env)
+        for key, flags in (("waiting", [x.waiting for x in episodes]), ("mid_turn", mid_turn)):
+            if any(flags):
+                infos[key], infos[f"_{key}"] = np.array(flags), np.array(flags)
         return self._task.observe(episodes), rewards, terminated, truncated, infos
+
+    @property
+    def in_chunks(self) -> EpisodeBatch | None:
+        return None if overrides(self, TextVectorEnv, "reset", "step") else self._batch
+
+    @cached_property
+    def observation_space(self) -> gym.Space:  # type: ignore[override]
+        """Made on demand, because its bounds are as large as every env's longest episode."""
+        with self._holding_observations():
+            return batch_space(self.single_observation_space, self.num_envs)
+
+    def release(self) -> None:
+        """Closes the dialogues and the environments of tools. Later episodes get new ones."""
+        self._task.close()
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "_task"):
+            self._task.close()
 
     def render(self) -> tuple[str, ...] | None:
         if not self.render_mode:
             return None
-        return tuple(map(self._task.render, self._episodes))
+        return tuple(map(self._task.render, self._batch.episodes))
 
     def set_device(self, device: str) -> None:
         """PPO tells the agent's, and reward models that were given none follow it."""
@@ -118,6 +123,10 @@ class TextVectorEnv(VectorEnv):
             self._task.rewards.state.global_step = iteration
             self._task.rewards.state.max_steps = iterations
 
+    def set_first_seed(self, seed: int) -> None:
+        """PPO tells it, so that each later pass over the prompts has an order of its own."""
+        self._task.first_seed = seed
+
     def describe(self) -> dict[str, Any]:
         """Its rewards, its tools and the fingerprints of its prompts, for a run's `config.json`."""
         return self._task.describe()
@@ -128,42 +137,24 @@ class TextVectorEnv(VectorEnv):
 
     @property
     def max_episode_steps(self) -> int:
-        return self._task.max_episode_steps
+        return self._task.lengths.most_steps
 
     @property
     def compares_groups(self) -> bool:
         return self._task.rewards is not None and self._task.rewards.compare_groups
 
-    def _answer(self, rewards: np.ndarray) -> dict[str, Any]:
-        """Answers the complete replies, and pays those after which the episode goes on."""
-        replied = {i: x for i, x in enumerate(self._episodes) if x.waiting and not x.is_complete}
-        if replied:
-            self._task.answer(list(replied.values()))
-        infos: dict[str, Any] = {}
-        for i, episode in replied.items():
-            if not episode.is_complete:
-                rewards[i] = episode.earned
-                infos = self._add_info(infos, self._task.turn_info(), i)
-        return infos
-
-    def _ready_to_finish(self) -> list[int]:
-        """In a whole-episode rollout, a group is scored when its last dialogue has ended."""
-        episodes = self._episodes
-        holds_groups = self._may_idle and self._task.rewards is not None
-        going_on = {x.seed for x in episodes if holds_groups and not x.is_complete}
-        complete = [i for i, x in enumerate(episodes) if x.is_complete and not x.done]
-        return [i for i in complete if episodes[i].seed not in going_on]
-
     def _use(self, task: TextTask) -> None:
-        self._task = task
-        self._episodes = []
-        self._rngs = [np.random.default_rng() for _ in range(self.num_envs)]
-        self._may_idle = False
+        self._task, self._batch = task, EpisodeBatch(task, self.num_envs)
         self.tokenizer, self.settings = task.tokenizer, task.settings
         self.single_observation_space = task.observe.space
         self.single_action_space = task.action_space
-        self.observation_space = batch_space(task.observe.space, self.num_envs)
         self.action_space = batch_space(task.action_space, self.num_envs)
+
+    def _holding_observations(self) -> AbstractContextManager[None]:
+        way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."
+        tokens = self.num_envs * self._task.observe.length
+        limits.OBSERVED_TOKENS.check(tokens, "Stepped one token at a time, the envs hold", way_out)
+        return explaining_memory(way_out)
 
     def _seeds(self, seed: int | Sequence[int | None] | None) -> list[int | None]:
         if seed is None:

@@ -32,6 +32,12 @@ class Rollout:
     critic_lambda: float | None = None
     discounts: Tensor | float = 1.0
     """What each step multiplies gamma by: 1, unless the env gives `info["step_discount"]`."""
+    mid_turn: Tensor | None = None
+    """True where the next step belongs to the same turn, as the tokens of one reply do."""
+
+    def between_turns(self, factor: Tensor | float) -> Tensor | float:
+        """Gamma or lambda as it acts at each step: it is 1 within a turn."""
+        return factor if self.mid_turn is None else torch.where(self.mid_turn, 1.0, factor)
 
 
 AdvantageEstimator = Callable[[Rollout], Tensor | tuple[Tensor, Tensor]]
@@ -45,8 +51,13 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
     delta_t = r_t + gamma V(s_t+1) - V(s_t)
     A_t     = delta_t + gamma lambda A_t+1      within an episode
     R_t     = A_t + V(s_t)                      with the critic's lambda, if it has its own
+
+    Within a turn, gamma and lambda are 1.
     """
-    gamma, values = rollout.gamma * rollout.discounts, rollout.values.detach()
+    gamma, values = (
+        rollout.between_turns(rollout.gamma) * rollout.discounts,
+        rollout.values.detach(),
+    )
     deltas = rollout.rewards + gamma * rollout.next_values - values
     advantages = for_critic = _discounted_sums(deltas, rollout.gae_lambda, rollout)
     if rollout.critic_lambda is not None:
@@ -62,7 +73,9 @@ def reinforce(rollout: Rollout) -> Tensor:
 
 def _discounted_sums(terms: Tensor, gae_lambda: Tensor | float, rollout: Rollout) -> Tensor:
     goes_on = rollout.valid & ~rollout.ends
-    decay = (rollout.gamma * gae_lambda * rollout.discounts * goes_on).numpy()
+    decay = (
+        rollout.between_turns(rollout.gamma * gae_lambda) * rollout.discounts * goes_on
+    ).numpy()
     sums = terms.detach().where(rollout.valid, 0.0)
     a = sums.numpy()  # the same memory, and far quicker row by row
     for t in reversed(range(len(a) - 1)):

@@ -15,6 +15,7 @@ from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import sharding
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import Hooks
+from ppo_gym.rollout.chunks import ActInChunks
 from ppo_gym.rollout.recurrent import SequenceStore
 from ppo_gym.rollout.stores import Batch, StackedStore, Store
 from ppo_gym.spaces import Tree
@@ -69,6 +70,12 @@ class AgentHooks(Hooks):
     in a dict, and adds the `next_state`. `evaluate` and `value` get `Sequences`."""
     new_store: Callable[[], Store] | None = None
     """Makes the store of a rollout's observations, in place of the usual one."""
+    act_in_chunks: ActInChunks | None = None
+    """In place of `act`, on an env that takes chunks. Its store then needs `add_chunk`."""
+    takes_chunks: bool = True
+    """False turns that off."""
+    longest_sequence: int | None = None
+    """The most that it can read, for an env whose observation grows."""
     misses_mask: bool = False
     """It would obey a mask of legal actions, and its observations hold none. PPO then refuses an
     env that offers one elsewhere."""
@@ -124,7 +131,8 @@ def place(agent: Agent, device: torch.device, shard: bool) -> None:
     # Dropout would make the same action's probability differ between sampling and the update.
     module.eval()
     if not hooks.is_sharded:
-        passes = ["act", "evaluate", "value"] + (["log_prob"] if hooks.log_prob else [])
+        optional = [name for name in ("log_prob", "act_in_chunks") if getattr(hooks, name)]
+        passes = ["act", "evaluate", "value", *optional]
         sharding.place(module, device, hooks.blocks_to_shard if shard else None, passes)
 
 

@@ -34,6 +34,8 @@ class PolicyBatch:
     dual_clip: float | None = None
     is_masked: Tensor | None = None
     """PPO gives these steps no weight, under `mask_truncated`."""
+    are_densities: bool = False
+    """The actions are continuous, so `exp(log_prob)` is no probability."""
 
 
 PolicyLoss = Callable[[PolicyBatch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
@@ -94,11 +96,26 @@ def cispo_loss(batch: PolicyBatch) -> Tensor:
     return -weight * batch.advantage * batch.log_prob
 
 
+@SURROGATE_NEEDS["dppo"]
+def dppo_loss(batch: PolicyBatch) -> Tensor:
+    """-r A, without a gradient where the action's probability has moved by over epsilon in the
+    direction of A (DPPO, arXiv 2602.04879). So a rare action may grow by any ratio.
+
+    A difference of densities depends on their units, so for those it is relative, as in PPO.
+    """
+    ratio, advantage = (batch.log_prob - batch.old_log_prob).exp(), batch.advantage
+    moved = (ratio.detach() - 1) * (1 if batch.are_densities else batch.old_log_prob.exp())
+    high = batch.clip_coef_high or batch.clip_coef
+    is_far = torch.where(advantage > 0, moved > high, moved < -batch.clip_coef)
+    return _dual_clipped(-ratio.where(~is_far, ratio.detach()) * advantage, batch)
+
+
 SURROGATES: dict[str, PolicyLoss] = {
     "clip": clipped_loss,
     "gspo": gspo_loss,
     "sequence": sequence_loss,
     "cispo": cispo_loss,
+    "dppo": dppo_loss,
 }
 
 
@@ -111,11 +128,14 @@ def _episode_log_ratios(batch: PolicyBatch) -> tuple[Tensor, Tensor]:
 
 
 def _clipped_loss(log_ratio: Tensor, batch: PolicyBatch) -> Tensor:
-    advantage, high = batch.advantage, batch.clip_coef_high or batch.clip_coef
-    loss = -_clipped(log_ratio.exp(), advantage, batch.clip_coef, high)
+    high = batch.clip_coef_high or batch.clip_coef
+    return _dual_clipped(-_clipped(log_ratio.exp(), batch.advantage, batch.clip_coef, high), batch)
+
+
+def _dual_clipped(loss: Tensor, batch: PolicyBatch) -> Tensor:
     if batch.dual_clip is None:
         return loss
-    return loss.where(advantage >= 0, loss.minimum(-batch.dual_clip * advantage))
+    return loss.where(batch.advantage >= 0, loss.minimum(-batch.dual_clip * batch.advantage))
 
 
 def _clipped(ratio: Tensor, advantage: Tensor, below: float, above: float) -> Tensor:

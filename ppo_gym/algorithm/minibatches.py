@@ -3,6 +3,9 @@
 A sequence is never split. It is a whole episode, what a store keeps together, or a single step.
 """
 
+from collections.abc import Sequence
+from math import inf
+
 import numpy as np
 
 
@@ -17,18 +20,38 @@ def minibatches(sequence_ids: np.ndarray, count: int, rng: np.random.Generator) 
 
 
 def micro_batches(
-    steps: np.ndarray, sequence_ids: np.ndarray, size: int | None, in_order: bool = False
+    sequence_ids: np.ndarray,
+    size: int | None,
+    tokens: np.ndarray | None = None,
+    most_tokens: int | None = None,
+    in_order: bool = False,
 ) -> list[np.ndarray]:
-    """Positions within `steps`, in sets of at most `size` sequences. `in_order` keeps neighbours
-    together, such as the episodes of a group, whose common start an agent may compute once."""
-    positions = np.arange(len(steps))
-    if size is None:
+    """Positions within `sequence_ids`, in sets of at most `size` sequences and, given each step's
+    `tokens`, of at most `most_tokens` with their padding. `in_order` keeps neighbours together,
+    such as the episodes of a group, whose common start an agent may compute once."""
+    positions = np.arange(len(sequence_ids))
+    most_tokens = None if tokens is None else most_tokens
+    if size is None and most_tokens is None:
         return [positions]
-    _, sequence, lengths = np.unique(sequence_ids[steps], return_inverse=True, return_counts=True)
-    if in_order:
-        return _split(positions, sequence // size)
-    rank = lengths.argsort(kind="stable").argsort()  # like with like, so that little is padding
-    return _split(positions, rank[sequence] // size)
+    sequence = np.unique(sequence_ids, return_inverse=True)[1]
+    lengths = np.bincount(sequence, tokens)
+    # Like goes with like, so that little is padding.
+    order = np.arange(len(lengths)) if in_order else lengths.argsort(kind="stable")
+    if size is not None and most_tokens is None:
+        return _split(positions, order.argsort()[sequence] // size)
+    parts = fill(lengths[order].tolist(), size, most_tokens)
+    return _split(positions, np.array(parts)[order.argsort()[sequence]])
+
+
+def fill(lengths: Sequence[float], size: int | None, most_tokens: int | None) -> list[int]:
+    """The number of each sequence's micro-batch, when they are filled in this order."""
+    parts, part, count, longest = [], 0, 0, 0.0
+    for length in lengths:
+        count, longest = count + 1, max(longest, length)
+        if count > 1 and (count > (size or inf) or count * longest > (most_tokens or inf)):
+            part, count, longest = part + 1, 1, length
+        parts.append(part)
+    return parts
 
 
 def _split(items: np.ndarray, part: np.ndarray) -> list[np.ndarray]:

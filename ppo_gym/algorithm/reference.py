@@ -29,10 +29,10 @@ class Reference:
             if id(tensor) not in critic
         }
 
-    def log_probs(self, buffer: RolloutBuffer, micro_batch_size: int | None) -> Tensor:
+    def log_probs(self, buffer: RolloutBuffer, config: PPOConfig) -> Tensor:
         """log pi_ref of every action taken, `[steps, envs]`."""
         with self.swapped_in():
-            return passes.log_probs(self._agent, buffer, micro_batch_size)
+            return passes.log_probs(self._agent, buffer, config)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from ppo_gym.algorithm.advantages import normalize
@@ -33,19 +34,27 @@ from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import lockstep
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.actions import has_densities
 from ppo_gym.rollout.buffer import RolloutBuffer
+from ppo_gym.rollout.stores import tokens_of
 from ppo_gym.tensors import take, to_device
 
 
 class Learner:
     def __init__(
-        self, agent: Agent, config: PPOConfig, policy_loss: PolicyLoss, longest_episode: int
+        self,
+        agent: Agent,
+        config: PPOConfig,
+        policy_loss: PolicyLoss,
+        longest_episode: int,
+        action_space: Space,
     ) -> None:
         self.optimizer = Optimizer(
             module_of(agent), config.max_grad_norm, config.adam_epsilon, config.weight_decay
         )
         self.optimizer.scale_rate(critic_weights(agent), config.critic_rate_factor)
         self._longest_episode = longest_episode
+        self._are_densities = has_densities(action_space)
         self._agent = agent
         self._config = config
         self._policy_loss = policy_loss
@@ -88,6 +97,7 @@ class Learner:
             returns=None if returns is None else flat(returns.float()),
             dual_clip=self._config.dual_clip,
             is_masked=flat(buffer.ran_out()) if self._config.mask_truncated else None,
+            are_densities=self._are_densities,
         )
 
     def update(
@@ -104,10 +114,11 @@ class Learner:
         config, sequence_ids = self._config, buffer.sequence_ids
         self._kl_coef = kl_coef if config.kl_in == "loss" else 0.0
         trained = critic_weights(self._agent) if critic_only else None
-        if critic_only and batch.returns is None:
+        if (critic_only or config.critic_epochs) and batch.returns is None:
+            setting = "critic_warmup" if critic_only else "critic_epochs"
             raise InputError(
-                "critic_warmup trains the critic, and this advantage estimator gives no returns. "
-                "Give them too, or set critic_warmup to 0."
+                f"{setting} trains the critic, and this advantage estimator gives no returns. "
+                f"Give them too, or leave out {setting}."
             )
         steps_by_rank, sequences_by_rank = np.array(
             ranks.all_gather((len(sequence_ids), sequence_ids.max() + 1))
@@ -129,6 +140,8 @@ class Learner:
                 batch = estimate_again()
             if is_new and config.norm_adv and not single_steps and sequences_by_rank.sum() > 1:
                 batch = _normalized(batch)
+            if epoch >= (config.critic_epochs or math.inf) and not critic_only:
+                batch, closed_form = replace(batch, returns=None), None
             for steps in minibatches(sequence_ids, count, rng):
                 minibatch = _select(batch, steps)
                 if config.norm_adv and single_steps:
@@ -138,7 +151,7 @@ class Learner:
                     log.add(**closed_form(buffer.batch(steps), actions, minibatch, config))
                     norm = self.optimizer.step_flat(learning_rate)
                 else:
-                    self._backward(buffer, steps, minibatch, log)
+                    self._backward(self._losses, buffer, steps, minibatch, log)
                     norm = self.optimizer.step(learning_rate, only=trained)
                 if math.isfinite(norm):
                     log.keep_minibatch(norm)
@@ -146,6 +159,10 @@ class Learner:
                     log.skip_minibatch()
             if config.target_kl is not None and log.last_approx_kl() > config.target_kl:
                 break
+        for _ in range(config.update_epochs, config.critic_epochs or 0):
+            for steps in minibatches(sequence_ids, count, rng):
+                self._backward(self._critic_losses, buffer, steps, _select(batch, steps), log)
+                self.optimizer.step(learning_rate, only=critic_weights(self._agent))
         log.report_skipped()
         if not critic_only:
             self._update_statistics(buffer)
@@ -172,19 +189,29 @@ class Learner:
             ranks.broadcast(module_of(self._agent).buffers())  # a user's may differ by rank
 
     def _backward(
-        self, buffer: RolloutBuffer, steps: np.ndarray, minibatch: PolicyBatch, log: Diagnostics
+        self,
+        losses_at: Callable[[RolloutBuffer, np.ndarray, PolicyBatch, Diagnostics], Tensor],
+        buffer: RolloutBuffer,
+        steps: np.ndarray,
+        minibatch: PolicyBatch,
+        log: Diagnostics,
     ) -> None:
         """This rank's share of the gradient of the minibatch's mean loss, over micro-batches."""
         episode = minibatch.episode
         if minibatch.is_masked is not None:
             episode = episode.masked_fill(minibatch.is_masked, -1)
         weights = ranks.apply_globally(self._weights, episode)
-        size, has_groups = self._config.micro_batch_size, self._config.group_size > 1
-        parts = micro_batches(steps, buffer.sequence_ids, size, in_order=has_groups)
+        parts = micro_batches(
+            buffer.sequence_ids[steps],
+            self._config.micro_batch_size,
+            tokens_of(buffer.store, buffer.rows[steps]),
+            self._config.micro_batch_tokens,
+            in_order=self._config.group_size > 1,
+        )
 
         def dummy_pass() -> None:
             first, unlogged = np.zeros(1, int), Diagnostics(0, 0)
-            losses = self._losses(buffer, steps[first], _select(minibatch, first), unlogged)
+            losses = losses_at(buffer, steps[first], _select(minibatch, first), unlogged)
             (0 * losses).backward()
 
         with lockstep(self._is_sharded, dummy_pass) as announce_pass:
@@ -193,7 +220,7 @@ class Learner:
                 batch, own_weights = minibatch, weights
                 if len(parts) > 1:
                     batch, own_weights = _select(minibatch, part), take(weights, part)
-                (self._losses(buffer, steps[part], batch, log) * own_weights).sum().backward()
+                (losses_at(buffer, steps[part], batch, log) * own_weights).sum().backward()
 
     def _weights(self, episode: Tensor) -> Tensor:
         """The mean is over the steps that are not masked, whose episode is not -1."""
@@ -224,13 +251,23 @@ class Learner:
         if self._kl_coef and batch.reference_log_prob is not None:
             losses = losses + self._kl_coef * kl_loss(log_prob, batch.reference_log_prob)
         if batch.returns is not None:
-            old_value = batch.old_value if config.clip_vloss else None
-            errors = value_loss(value, batch.returns, old_value, config.clip_coef)
+            errors = self._value_loss(value, batch)
             log.add(value_loss=errors)
             losses = losses + config.vf_coef * errors
         if config.ent_coef:
             losses = losses - config.ent_coef * entropy
         return losses
+
+    def _critic_losses(
+        self, buffer: RolloutBuffer, steps: np.ndarray, batch: PolicyBatch, log: Diagnostics
+    ) -> Tensor:
+        value = self._agent.value(buffer.batch(steps))
+        return self._config.vf_coef * self._value_loss(value, batch)
+
+    def _value_loss(self, value: Tensor, batch: PolicyBatch) -> Tensor:
+        assert batch.returns is not None
+        old_value = batch.old_value if self._config.clip_vloss else None
+        return value_loss(value, batch.returns, old_value, self._config.clip_coef)
 
 
 def _select(batch: PolicyBatch, steps: np.ndarray) -> PolicyBatch:

@@ -17,7 +17,9 @@ from ppo_gym.distributed.devices import derive_seed, seeded
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.buffer import Episode
 from ppo_gym.rollout.collector import Collector
+from ppo_gym.rollout.cuts import Cuts
 from ppo_gym.rollout.env import EnvHooks
+from ppo_gym.rollout.stores import NoStore
 
 _FIRST_SEED = 2**31  # above the seeds of training episodes
 
@@ -40,6 +42,8 @@ class Evaluation:
     """Of another model or checkpoint, from the same starts."""
     deterministic: "Evaluation | None" = None
     """Of a control policy's most likely actions, which `predict` and an export take."""
+    cut: int = 0
+    """Episodes in which a limit cut a reply short, whether they were scored or left out."""
 
     def __repr__(self) -> str:
         kl = "" if self.kl is None else f", KL {self.kl:.2f}"
@@ -132,25 +136,32 @@ def play_held_out(
     first_seed = _FIRST_SEED + derive_seed(seed)
     episodes: list[Episode] = []
     kls: list[float] = []
+    cuts, store = Cuts(), None if reference else NoStore()
     own = ranks.rank() * envs.num_envs  # each rank plays its share of a round
     with seeded(first_seed + own, device_of(agent), config.num_threads):
         for played in range(own, config.eval_episodes + own, ranks.world_size() * envs.num_envs):
-            buffer = collector.collect(first_seed + played // group, config.eval_deterministic)
-            # Episodes are listed as they ended. Going by env instead keeps the long ones too.
-            env_of = (buffer.ends & buffer.valid).nonzero()[:, 1].tolist()
-            wanted = sorted(env for env in env_of if played + env < config.eval_episodes)
-            own_episodes = [buffer.episodes[env_of.index(env)] for env in wanted]
-            for env, episode in zip(wanted, own_episodes, strict=True):
+            buffer = collector.collect(
+                first_seed + played // group, config.eval_deterministic, store
+            )
+            # Trajectories are listed as they ended. Going by env instead keeps the long ones too.
+            by_env = sorted(buffer.trajectories, key=lambda trajectory: trajectory.env)
+            wanted = by_env[: max(0, config.eval_episodes - played)]
+            cuts.add([trajectory.info or {} for trajectory in wanted])
+            cuts.check()
+            scored = {x.env: x.episode for x in wanted if x.episode}
+            for env, episode in scored.items():
                 episode.info.setdefault("start_id", f"start {(played + env) // group}")
-            episodes += ranks.all_gather_list(own_episodes)
+            episodes += ranks.all_gather_list(list(scored.values()))
             if reference is not None:
-                kl = buffer.log_probs - reference.log_probs(buffer, config.micro_batch_size)
-                kls += ranks.all_gather_list(kl.sum(0)[wanted].tolist())
+                kl = buffer.log_probs - reference.log_probs(buffer, config)
+                kls += ranks.all_gather_list(kl.sum(0)[list(scored)].tolist())
     if not episodes:
+        cuts.check(at_least=1)
         raise NothingScoredError("No held-out episode was scored. Check the reward.")
     return Evaluation(
         episodes,
         float(np.mean(kls)) if kls else None,
         config.eval_episodes - len(episodes),
         samples,
+        cut=cuts.cut,
     )

@@ -35,6 +35,7 @@ def as_json(evaluation: Evaluation, success_at: float) -> dict[str, object]:
     report: dict[str, object] = {
         "episodes": len(evaluation.episodes),
         "left_out": evaluation.left_out,
+        "cut": evaluation.cut,
         "samples": evaluation.samples,
         "mean_return": evaluation.mean_return,
         "standard_error": evaluation.standard_error,

@@ -13,8 +13,6 @@ from ppo_gym.errors import InputError
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.writing import user_path
 
-_USUAL_REPLY = 256  # tokens, for a model that is no run
-
 
 class ChatSession:
     """A model without a chat template continues each line by itself."""
@@ -45,7 +43,7 @@ class ChatSession:
             )
         else:
             agent = agents.LanguageAgent(source, critic="none").to(choose_device(device))
-            self._generator = ReplyGenerator(agent, {"max_new_tokens": _USUAL_REPLY})
+            self._generator = ReplyGenerator(agent, {})
         if system_prompt is not None and not self._generator.is_chat:
             raise InputError("This model has no chat template. Leave out --system-prompt.")
         self._options, self._system_prompt = (deterministic, max_new_tokens), system_prompt

@@ -46,6 +46,8 @@ Location = str | os.PathLike
 _IN_A_SCRIPT = "Evaluate there, with ppo_gym.load(run_dir).predict(observation)."
 _OF_PROMPTS = ("prompts", "prompt_column", "encoding")
 
+_LONGEST_VIDEO = 10_000  # steps
+
 
 @hidden_in_errors()
 def evaluate(
@@ -106,7 +108,7 @@ def evaluate(
             act = partial(policy.predict, deterministic=config.eval_deterministic)
             try:
                 with seeded(seed, device_of(policy.agent), config.num_threads):
-                    camera.film(act, seed, config.episode_step_limit)
+                    camera.film(act, seed, config.episode_step_limit or _LONGEST_VIDEO)
             except BaseException as error:
                 error.add_note(f"Only the video is lost: {evaluation}")
                 raise

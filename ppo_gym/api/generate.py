@@ -70,7 +70,7 @@ class ReplyGenerator:
         checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
         self._prompt = checked_prompt(prompt, "The prompt")
         env, cache = self._env(max_new_tokens, tools), dict[str, Any]()
-        observation, info = env.reset()
+        observation, info = env.reset(options={"max_length": self.agent.longest_sequence})
         terminated = False
         while not terminated:
             batch = as_batch(observation, observation_device(self.agent))
@@ -92,7 +92,9 @@ class ReplyGenerator:
     def _env(
         self, max_new_tokens: int | None, tools: Sequence[Callable[..., object]] | None
     ) -> "TextEnv":
-        from ppo_gym.models.pretrained import context_beside  # a control run never imports it
+        # A control run never imports these.
+        from ppo_gym.envs.text.lengths import REPLY_TOKENS
+        from ppo_gym.models.pretrained import context_beside
 
         if tools is None:
             self.check_tools()
@@ -102,9 +104,11 @@ class ReplyGenerator:
             settings |= {"tools": tools} if tools else {}
             if not settings.get("tools"):
                 settings |= {"max_turns": 1, "response_template": None}
+            # A chat must be answered, so a long one loses its oldest turns and is not left out.
             context = context_beside(tokenizer)
-            room = max(context - settings["max_new_tokens"], context // 2)
-            settings["max_prompt_tokens"] = min(room, _LONGEST_PROMPT)
+            reply = settings.get("max_new_tokens") or min(REPLY_TOKENS, context // 2)
+            room = min(max(context - reply, context // 2), _LONGEST_PROMPT)
+            settings |= {"max_new_tokens": reply, "max_prompt_tokens": room}
             env = envs.TextEnv(tokenizer=tokenizer, dialogue=lambda: self, **settings)
             self._made = (max_new_tokens, tools), env
         return self._made[1]

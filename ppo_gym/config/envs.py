@@ -78,8 +78,9 @@ class ChatSettings(Settings):
     """Keywords for the chat template, as in enable_thinking=false."""
     system_prompt: str | None = setting(None, verbatim=True)
     """For the prompts that have none of their own."""
-    max_new_tokens: int = setting(64, at_least=1)
-    """A reply ends after this many tokens, if nothing ended it sooner."""
+    max_new_tokens: int | None = setting(None, at_least=1, resume="tunable")
+    """A reply ends after this many tokens, and is scored as it is. None gives it 1,024 or what the
+    context leaves, and leaves out an episode that needs more."""
     end_tokens: tuple[int, ...] | None = setting(None, at_least=0, resume="implied")
     """Token ids that end a reply. None takes those of the tokenizer, its chat template and the
     generation config."""
@@ -100,9 +101,11 @@ class ChatSettings(Settings):
     )
     """For tool calls in a format that is not known: a response template of transformers, or a
     JSON file of one."""
-    max_turns: int = overridable(4, at_least=1, needs="a dialogue or tools")
+    max_turns: int | None = overridable(
+        None, at_least=1, resume="tunable", needs="a dialogue or tools"
+    )
     """With a dialogue or tools: the most replies in an episode. Left out, it is a game's own
-    number, or else 4."""
+    number, or else the episode is played to its end."""
     call_timeout: float | None = setting(None, above=0, resume="incidental")
     """Seconds that one call of a reward, a dialogue or a tool may take. None waits for ever."""
 
@@ -138,9 +141,9 @@ class TextSettings(ChatSettings):
     """Of the data's text files, such as cp1251 or shift_jis. None detects it."""
     data_version: int = setting(DATA_VERSION, resume="implied", is_flag=False)
     """Of the rules that read and split the prompts. A stored run has its own in `config.json`."""
-    max_prompt_tokens: int = overridable(512, at_least=1)
-    """A longer prompt loses its oldest turns, and then its beginning. Left out, it is 512, or
-    what a model with a short context leaves."""
+    max_prompt_tokens: int | None = setting(None, at_least=1, resume="tunable")
+    """A longer prompt loses its oldest turns, and then its beginning. None cuts none, and leaves
+    out one that the model cannot read."""
 
     reward: Any = setting(
         None, flag_type=tuple[str, ...], repeats=True, names="code", metavar="REWARD"
@@ -171,7 +174,7 @@ class TextSettings(ChatSettings):
     environment_factory: Any = setting(
         None, flag_type=str | None, names="code", metavar="FILE:CLASS"
     )
-    """A class whose methods are tools, as file.py:Class. Each episode gets an instance."""
+    """A class whose methods are tools, as file.py:Class. Instances are reset for each episode."""
     task: str | None = setting(None, may_hold_secret=True, needs="a dialogue")
     """Which env of a suite to play, such as leg_counting."""
     env_kwargs: dict | None = setting(None, may_hold_secret=True, needs="a dialogue")
@@ -187,17 +190,20 @@ class TextSettings(ChatSettings):
     """In a dialogue: show the earlier turns. Without, the model reads only the newest answer. Left
     out, it is on, except for a Gymnasium env with Discrete actions."""
     turn_gamma: float = setting(1.0, at_least=0, at_most=1, needs="a dialogue or tools")
-    """The discount from one turn to the next. gamma discounts from token to token."""
-    max_episode_tokens: int | None = setting(None, at_least=1, needs="a dialogue or tools")
-    """With those: the most tokens after the prompt, replies and answers together. None
-    allows 128 for each answer."""
+    """The task's own discount from one turn to the next, on top of gamma."""
+    max_episode_tokens: int | None = setting(
+        None, at_least=1, resume="tunable", needs="a dialogue or tools"
+    )
+    """With those: the most tokens after the prompt, replies and answers together. None allows what
+    the model can read, and leaves out an episode that needs more."""
     dialogue_workers: int | None = setting(
         None, at_least=1, resume="incidental", needs="a dialogue or tools"
     )
     """How many envs answer side by side. 1 uses no threads. None takes 32 for dialogues, and runs
     plain tools one at a time."""
-    call_retries: int = setting(0, at_least=0, resume="incidental")
-    """How often such a call is tried again after it raised or ran out of time."""
+    call_retries: int | None = setting(None, at_least=0, resume="incidental")
+    """How often a call that has failed is tried again. None takes 3 for a service that is down or
+    overloaded, and else 0."""
     on_call_failure: Literal["stop", "skip"] = setting("stop", resume="incidental")
     """When its last try has failed: save and stop, or leave its episodes out of the update."""
 

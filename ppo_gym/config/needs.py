@@ -63,10 +63,11 @@ ESTIMATOR_NEEDS = _named(
     rloo=needs(groups=True),
     reinforce=needs(whole_episodes=True),
 )
-SurrogateName = Literal["clip", "gspo", "sequence", "cispo"]
+SurrogateName = Literal["clip", "gspo", "sequence", "cispo", "dppo"]
 SURROGATE_NEEDS = _named(
     clip=needs(),
     gspo=needs(whole_episodes=True),
     sequence=needs(whole_episodes=True),
     cispo=needs(),
+    dppo=needs(),
 )

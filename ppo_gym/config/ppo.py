@@ -23,6 +23,7 @@ _GROUP_SIZE = 4
 _WITHOUT_CRITIC = {
     "critic_learning_rate": None,
     "critic_lambda": None,
+    "critic_epochs": None,
     "adaptive_lambda": None,
     "recompute_advantages": False,
 }
@@ -44,8 +45,12 @@ class PPOConfig(RunnerSettings):
     """Steps per env in a rollout. None collects one whole episode from every env."""
     group_size: int = overridable(1, at_least=1)
     """Whole episodes that share one start."""
-    episode_step_limit: int = overridable(10_000, at_least=1)
-    """A whole episode, in training or evaluation, is truncated after this many steps."""
+    episode_step_limit: int | None = overridable(None, at_least=1, resume="tunable")
+    """A whole episode, in training or evaluation, ends after this many steps. None leaves that to
+    the env, and truncates at 100,000 where it names no limit."""
+    async_rollouts: bool = overridable(False, resume="incidental")
+    """Go on with each episode as soon as its env has answered, and not once all have. A run then
+    no longer repeats exactly."""
     refill_groups: int = overridable(0, at_least=0, resume="tunable")
     """Drop groups whose scores are all equal, and play up to this many more rollouts for others."""
     mask_truncated: bool = overridable(False, resume="tunable")
@@ -55,9 +60,12 @@ class PPOConfig(RunnerSettings):
     """What a return is compared with: a critic's value (gae), nothing (reinforce), or the rest of
     its group. Groups default to 4 whole episodes, and ignore gamma."""
     gamma: float = overridable(0.99, at_least=0, at_most=1)
-    """The discount per step."""
+    """The discount from one turn to the next. In control, each step is a turn."""
     gae_lambda: float = overridable(0.95, at_least=0, at_most=1, resume="tunable")
     """GAE's trade between trusting the critic (0) and trusting the rewards (1)."""
+    discount_by: Literal["turn", "step"] = overridable("turn", resume="tunable")
+    """Where gamma and lambda act: between turns, so that credit passes through a reply
+    undiminished, or between all steps."""
     critic_lambda: float | None = overridable(None, at_least=0, at_most=1, resume="tunable")
     """A separate lambda for the critic's targets. None takes that of the advantages."""
     adaptive_lambda: float | None = overridable(None, above=0, resume="tunable")
@@ -72,7 +80,7 @@ class PPOConfig(RunnerSettings):
     """Divide rewards by the running standard deviation of their discounted sum."""
 
     surrogate: SurrogateName = overridable("clip")
-    """The policy loss: PPO's, PPO's with an episode's mean or whole log-ratio, or CISPO's."""
+    """The policy loss: PPO's, that with an episode's mean or whole log-ratio, CISPO's or DPPO's."""
     clip_coef: float = overridable(0.2, above=0, below=1, resume="tunable")
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
     clip_coef_high: float | None = overridable(None, above=0, resume="tunable")
@@ -91,11 +99,16 @@ class PPOConfig(RunnerSettings):
 
     update_epochs: int = overridable(4, at_least=1, resume="tunable")
     """Passes over each rollout."""
+    critic_epochs: int | None = overridable(None, at_least=1, resume="tunable")
+    """The critic's passes over each rollout. Those beyond update_epochs train it alone. None takes
+    update_epochs."""
     num_minibatches: int = overridable(4, at_least=1, resume="tunable")
     """Optimiser steps per pass."""
     micro_batch_size: int | None = overridable(None, at_least=1, resume="incidental")
     """Most episodes (or steps, in a minibatch of single steps) in memory at once. Changes no
     gradient."""
+    micro_batch_tokens: int | None = overridable(None, at_least=1, resume="incidental")
+    """Most tokens in memory at once, though an episode is never split. Changes no gradient."""
     learning_rate: float = overridable(2.5e-4, above=0, resume="tunable")
     """Adam's step size."""
     lr_schedule: Literal["linear", "cosine", "constant"] = overridable("linear", resume="tunable")

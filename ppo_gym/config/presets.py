@@ -90,9 +90,7 @@ PRESETS = {
         config=PPOConfig(
             num_iterations=32,
             learning_rate=3.5e-4,
-            gae_lambda=1.0,
             kl_coef=0.007,
-            adam_epsilon=1e-8,
             eval_episodes=64,
         ),
     ),
@@ -121,7 +119,7 @@ PRESETS = {
         config=PPOConfig(
             num_iterations=150,
             learning_rate=3e-4,
-            micro_batch_size=64,
+            micro_batch_tokens=8192,
             ent_coef=0.08,
             kl_coef=0.0,
             log_kl=False,

@@ -13,7 +13,7 @@ RECIPES: dict[str, Values] = {
     "ppo":         {"advantage": "gae"},
     "vapo":        {"advantage": "gae", "num_steps": None, "clip_coef_high": 0.28, "kl_coef": 0.0,
                     "critic_warmup": 1, "critic_rate_factor": 2.0, "critic_lambda": 1.0,
-                    "adaptive_lambda": 0.05, "gae_lambda": 0.8},
+                    "adaptive_lambda": 0.05, "gae_lambda": 0.8, "discount_by": "step"},
     "grpo":        {"advantage": "grpo", "loss_reduction": "episode", "kl_coef": 0.04},
     "dr-grpo":     {"advantage": "dr_grpo", "loss_reduction": "constant", "kl_coef": 0.0},
     "dapo":        {"advantage": "grpo", "clip_coef_high": 0.28, "kl_coef": 0.0,

@@ -40,14 +40,16 @@ class StageSettings(RunnerSettings):
     """Rows in an optimiser step, over all ranks."""
     micro_batch_size: int = setting(8, at_least=1, resume="incidental")
     """Most rows in memory at once. Changes no gradient."""
+    micro_batch_tokens: int = setting(4096, at_least=1, resume="incidental")
+    """Most tokens in memory at once, though a row is never split. Changes no gradient."""
     learning_rate: float | None = setting(None, above=0, resume="tunable")
     """Adam's largest step size: it rises over a twentieth of the run, then falls to 0. None
     takes 5e-5, or 1e-5 for DPO, and six times that for LoRA or top blocks."""
     max_grad_norm: float = setting(1.0, above=0, resume="tunable")
     """A gradient longer than this is scaled down to it."""
-    max_tokens: int = setting(1024, at_least=2)
-    """A longer row, or one longer than the model reads, loses its oldest turns, then the beginning
-    of its prompt, and then its end."""
+    max_tokens: int | None = setting(None, at_least=2)
+    """A longer row loses its oldest turns, then the beginning of its prompt, and then its end. None
+    cuts only plain documents, and leaves out any other row that the model cannot read."""
     train_blocks: int | Literal["all"] = setting("all", at_least=1)
     """Train only this many transformer blocks, from the top, or all weights."""
 

@@ -3,10 +3,11 @@
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, repeat
 from numbers import Number
 from typing import cast
@@ -30,6 +31,7 @@ from ppo_gym.data.sources import DataSource, source_name
 from ppo_gym.data.unused_columns import check_shown, check_text_only
 from ppo_gym.errors import InputError
 
+_MOST_KINDS = 16
 _PROMPTS_FINGERPRINTED = 1000
 _PROMPTS_CHECKED = 1000
 _CELLS_AT_ONCE = 1024
@@ -83,6 +85,28 @@ class Prompts:
         cells = columns | {"prompt": self._prompts[index] if self._has_prompts else ""}
         as_chat &= self._is_derived
         return row_of(self._layout, cells, f"Record {index + 1} of {self.name}", as_chat), columns
+
+    def in_pass(self, number: int, first: int) -> int:
+        """For `row`, so that each pass over the prompts from `first` on has an order of its own."""
+        passes = (number - first) // len(self)
+        return (
+            int(_order_of_pass(len(self), first, passes)[number % len(self)])
+            if passes > 0
+            else number
+        )
+
+    def task_columns(self) -> list[str]:
+        """Those that sort the rows into a few kinds."""
+        found = []
+        for name, cells in self._columns.items():
+            some = list(islice(cells_of(cells), _CELLS_AT_ONCE))
+            if all(isinstance(x, str | int | None) for x in some):
+                is_named_so = re.search(
+                    "task|source|type|kind|environment", str(name), re.IGNORECASE
+                )
+                if is_named_so or 1 < len(set(some)) <= min(_MOST_KINDS, len(some) / 2):
+                    found.append(name)
+        return found
 
     def check_shown(self, taken: Collection[str]) -> None:
         """Refuses columns that belong in the prompt but would not reach the model, except those in
@@ -195,6 +219,11 @@ class Prompts:
         layout = replace(self._layout, prompt=None, completions=())
         for number, record in enumerate(records_of(self._columns, layout.columns), 1):
             row_of(self._layout, record | {"prompt": ""}, f"Record {number} of {self.name}")
+
+
+@lru_cache(maxsize=2)
+def _order_of_pass(count: int, first: int, number: int) -> np.ndarray:
+    return np.random.default_rng([first, number]).permutation(count)
 
 
 def _as_json(columns: Iterable[Sequence[object]]) -> Iterator[str]:

@@ -23,6 +23,11 @@ def is_continuous(space: Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype.kind == "f"
 
 
+def has_densities(space: Space) -> bool:
+    """Whether any part of an action is continuous."""
+    return any(map(is_continuous, leaves(parts_of(space))))
+
+
 def center_and_scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """For each entry of a `Box` of floats: the middle and half the width of the range to explore.
 

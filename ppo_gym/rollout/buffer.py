@@ -1,19 +1,15 @@
-"""The record of one rollout. It is data, and runs no network."""
+"""The record of one rollout: its trajectories, and their steps laid out as `[steps, envs]`."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_gym.errors import InputWarning
-from ppo_gym.rollout.env import Info
-from ppo_gym.rollout.recurrent import States
-from ppo_gym.rollout.stepper import Final, Transition
-from ppo_gym.rollout.stores import Batch, Store, as_batch, to_tensors
-from ppo_gym.spaces import Tree
+from ppo_gym.rollout.chunks import Info
+from ppo_gym.rollout.stores import Batch, Store
 from ppo_gym.tensors import take
 
 
@@ -28,87 +24,88 @@ class Episode:
     """What the environment said on the last step."""
 
 
-class RolloutBuffer:
-    """Takes a rollout step by step, and `finish` lays it out as `[steps, envs]`.
+class Steps(NamedTuple):
+    """All that were taken, in the order of the store's rows."""
 
-    Each env has its own clock, which stops while it waits for an outcome. So an action and its
-    outcome share a step, and an episode has no gaps. The valid steps are numbered in the order of
-    `tensor[valid]`: by time, then by env.
-    """
+    actions: Tensor
+    log_probs: np.ndarray
+    values: np.ndarray | None  # if the agent gave them while it acted
+    rewards: np.ndarray  # in float64, so that scores add up exactly
+    discounts: np.ndarray  # the env's own, on top of gamma
+    mid_turn: np.ndarray
+
+
+@dataclass(slots=True)
+class Trajectory:
+    """What a rollout has of one episode."""
+
+    env: int
+    start: int  # the time of its first step
+    rows: np.ndarray  # of `Steps`
+    info: Info | None  # of the episode's last step, if it has ended
+    needs_bootstrap: bool  # it was truncated, or the rollout ran out
+    group: int  # those with the same number began from the same start
+    policy_version: int  # the iterations that the policy had been trained for
+    task: str | None = None  # as the env's last info names it
+    player: str | int | None = None  # likewise
+    is_valid: bool = True  # it is learned from
+    episode: Episode | None = None  # once it has ended, unless the env excludes it
+
+    @property
+    def last(self) -> int:
+        return self.start + len(self.rows) - 1
+
+
+class RolloutBuffer:
+    """It is data, and runs no network. The valid steps are numbered in the order of
+    `tensor[valid]`: by time, then by env."""
 
     acted: np.ndarray  # [steps, envs]: an action was taken
-    valid: Tensor  # [steps, envs]: an action was taken, and its episode is not excluded
-    rewards: Tensor  # [steps, envs], in float64 so that scores add up exactly
+    valid: Tensor  # [steps, envs]: an action was taken, and its trajectory is valid
+    rewards: Tensor  # [steps, envs]
     log_probs: Tensor  # [steps, envs]
-    values: Tensor | None  # [steps, envs], if the agent gave them while it acted
-    discounts: Tensor  # [steps, envs]: the env's own, on top of gamma
+    values: Tensor | None  # [steps, envs]
+    discounts: Tensor  # [steps, envs]
+    mid_turn: Tensor | None  # [steps, envs], if any step is
     ends: Tensor  # [steps, envs]
-    needs_bootstrap: Tensor  # [steps, envs]: the episode was truncated, or the rollout ran out
+    needs_bootstrap: Tensor  # [steps, envs]
     episode: Tensor  # [steps, envs]: a number for each episode of the rollout
-    final_infos: list[Info]  # in the order of `ends.nonzero()`
-    episodes: list[Episode]  # the valid ones that ended, in that order
-    dropped: Sequence[Episode] = ()  # those of groups that were refilled
-    row: np.ndarray  # [steps, envs]: each step's row in `store`, or -1
+    group: Tensor  # [envs]
 
-    all_actions: Tensor  # [rows of the store, ...]
     actions: Tensor  # [valid steps, ...]
     rows: np.ndarray  # [valid steps]: each step's row in `store`
     sequence_ids: np.ndarray  # [valid steps]: steps with the same number are never separated
 
     def __init__(
         self,
-        states: States,
-        new_store: Callable[[], Store],
-        device: torch.device,
-        store: Store | None = None,
+        trajectories: Sequence[Trajectory],
+        steps: Steps,
+        store: Store,
+        bootstrap_store: Store,
+        num_envs: int,
+        num_steps: int | None,
     ) -> None:
-        """A `store` of earlier rollouts keeps their rows, and `concatenate` joins them."""
-        self.store = store or new_store()
-        self.bootstrap_store = new_store()  # the observation after each step that `needs_bootstrap`
-        self._device, self._states = device, states
-        self._choices: list[tuple[Tensor, ...]] = []
-        self._transitions: list[Transition] = []
-        self._clocks = [np.zeros(len(states.is_first), int)]  # at each transition, and at the next
-        self._finals: dict[tuple[int, int], Final] = {}  # by step and env
+        """`bootstrap_store` has the observation after each step that `needs_bootstrap`. Without
+        `num_steps`, each env has played one whole episode."""
+        self.trajectories = sorted(trajectories, key=lambda x: (x.last, x.env))
+        self.steps, self.store, self.bootstrap_store = steps, store, bootstrap_store
+        self.num_envs, self.num_steps = num_envs, num_steps
+        self._lay_out()
 
-    def add_actions(self, obs: Tree, env_ids: np.ndarray, choice: tuple[Tensor, ...]) -> None:
-        """`choice` is what `agent.act` gave for `obs`."""
-        self.store.add(obs, env_ids)
-        self._choices.append(choice)
+    @property
+    def final_infos(self) -> list[Info]:
+        """In the order of `ends.nonzero()`."""
+        return [x.info for x in self.trajectories if x.info is not None]
 
-    def add_transition(self, transition: Transition) -> None:
-        clock = self._clocks[-1]
-        for env, final in transition.finals.items():
-            env_ids = np.array([env])
-            if not transition.terminated[env]:  # with the state as it is before the restart
-                obs = self._states.attached(as_batch(final.obs, self._device), env_ids)
-                final = final._replace(obs=obs)
-            self._finals[clock[env], env] = final
-            self._states.restart(env_ids)
-        self._transitions.append(transition)
-        self._clocks.append(clock + ~transition.waiting)
+    @property
+    def episodes(self) -> list[Episode]:
+        """The valid ones that ended, in that order."""
+        return [x.episode for x in self.trajectories if x.episode and x.is_valid]
 
-    def finish(self, last_obs: Tree, whole_episodes: bool) -> None:
-        clocks = np.array(self._clocks[:-1])
-        self.row = row = self._lay_out_outcomes(clocks, whole_episodes)
-        self._keep_bootstrap_observations(last_obs)
-
-        ends = self.ends.numpy()
-        finals = [self._finals.get((t, env)) for t, env in np.argwhere(ends)]
-        self.final_infos = [final.info if final else {} for final in finals]
-        excluded = np.array([info.get("exclude_episode", False) for info in self.final_infos], bool)
-        num_envs = ends.shape[1]
-        episode = (ends.cumsum(0) - ends) * num_envs + np.arange(num_envs)
-        valid = self.acted & ~np.isin(episode, episode[ends][excluded])
-        self.episode, self.valid = torch.from_numpy(episode), torch.from_numpy(valid)
-
-        self.rows = row[valid]
-        if whole_episodes:
-            self.sequence_ids = renumber(episode[valid])
-        else:
-            labels = self.store.sequence_ids()
-            self.sequence_ids = renumber(self.rows if labels is None else labels[self.rows])
-        self._lay_out_choices()
+    @property
+    def dropped(self) -> list[Episode]:
+        """Those that were scored, and then filtered out."""
+        return [x.episode for x in self.trajectories if x.episode and not x.is_valid]
 
     def batch(self, steps: np.ndarray) -> Batch:
         """The observations of these valid steps."""
@@ -116,66 +113,61 @@ class RolloutBuffer:
 
     def ran_out(self) -> Tensor:
         """`[steps, envs]`: the step's episode ended for lack of steps."""
-        said = torch.tensor(
-            [info.get("ran_out", False) for info in self.final_infos], dtype=torch.bool
+        ran_out = np.zeros(self.acted.shape, bool)
+        for x in self.trajectories:
+            if x.info is not None and (x.needs_bootstrap or x.info.get("ran_out")):
+                ran_out[x.start : x.last + 1, x.env] = True
+        return torch.from_numpy(ran_out)
+
+    def filtered(self, keep: Callable[[Trajectory], bool]) -> "RolloutBuffer":
+        """The other trajectories stay in their places, and are no longer valid."""
+        marked = [replace(x, is_valid=x.is_valid and keep(x)) for x in self.trajectories]
+        stores = self.store, self.bootstrap_store
+        return RolloutBuffer(marked, self.steps, *stores, self.num_envs, self.num_steps)
+
+    def joined(self, later: "RolloutBuffer") -> "RolloutBuffer":
+        """With their envs side by side. The later one has gone on in the same store, and neither
+        is bootstrapped from."""
+        rows, groups = len(self.steps.actions), int(self.group.max()) + 1
+        moved = [
+            replace(x, env=x.env + self.num_envs, rows=x.rows + rows, group=x.group + groups)
+            for x in later.trajectories
+        ]
+        steps = Steps(*map(_concatenated, self.steps, later.steps))
+        stores, num_envs = (self.store, self.bootstrap_store), self.num_envs + later.num_envs
+        return RolloutBuffer(self.trajectories + moved, steps, *stores, num_envs, self.num_steps)
+
+    def _lay_out(self) -> None:
+        shape = self.num_steps or self.trajectories[-1].last + 1, self.num_envs
+        row, group = np.full(shape, -1), np.arange(self.num_envs)
+        valid, ends, needs_bootstrap = np.zeros((3, *shape), bool)
+        for x in self.trajectories:
+            own, last = (slice(x.start, x.last + 1), x.env), (x.last, x.env)
+            row[own], valid[own], group[x.env] = x.rows, x.is_valid, x.group
+            ends[last], needs_bootstrap[last] = x.info is not None, x.needs_bootstrap
+        episode = (ends.cumsum(0) - ends) * self.num_envs + np.arange(self.num_envs)
+        self.valid, self.ends, self.needs_bootstrap, self.episode, self.group = map(
+            torch.from_numpy, (valid, ends, needs_bootstrap, episode, group)
         )
-        return torch.isin(
-            self.episode, self.episode[self.ends][said | self.needs_bootstrap[self.ends]]
-        )
+        self.acted, self.rows = row >= 0, row[valid]
 
-    def _lay_out_outcomes(self, clocks: np.ndarray, whole_episodes: bool) -> np.ndarray:
-        """Gives each step's row in `store`, or -1 where no action was taken."""
-        transitions, envs = self._transitions, np.arange(clocks.shape[1])
+        def laid_out(by_row: np.ndarray, where: np.ndarray, elsewhere: int = 0) -> Tensor:
+            table = np.full(shape, elsewhere, by_row.dtype)
+            table[where] = by_row[row[where]]
+            return torch.from_numpy(table)
 
-        def by_clock(outcomes: list[np.ndarray]) -> np.ndarray:
-            # A waiting env's outcomes are zero until the real one, so their sum is that one.
-            laid_out = np.zeros(clocks.shape, outcomes[0].dtype)
-            np.add.at(laid_out, (clocks, envs), np.array(outcomes))
-            return laid_out
-
-        acted = np.array([x.acted for x in transitions])
-        row = np.full(clocks.shape, -1)
-        row[clocks[acted], acted.nonzero()[1]] = np.arange(acted.sum())
-        terminated = by_clock([x.terminated for x in transitions])
-        truncated = by_clock([x.truncated for x in transitions])
-        ends, needs_bootstrap = terminated | truncated, truncated & ~terminated
-
-        last = clocks[-1], envs
-        unfinished = (row[last] >= 0) & ~ends[last]
-        needs_bootstrap[last] |= unfinished
-        if whole_episodes and unfinished.any():
-            ends[last] |= unfinished
-            warnings.warn(
-                f"An episode was truncated at the episode_step_limit of {len(clocks):,} steps. "
-                "Raise it, or give the env a time limit.",
-                InputWarning,
-                stacklevel=1,
-            )
-        self.acted = row >= 0
-        self.rewards = torch.from_numpy(by_clock([x.rewards for x in transitions]))
-        self.discounts = 1 - torch.from_numpy(by_clock([x.decay for x in transitions])).float()
-        self.ends, self.needs_bootstrap = torch.from_numpy(ends), torch.from_numpy(needs_bootstrap)
-        return row
-
-    def _keep_bootstrap_observations(self, last_obs: Tree) -> None:
-        for row, (t, env) in enumerate(np.argwhere(self.needs_bootstrap.numpy())):
-            final, env_ids = self._finals.get((t, env)), np.array([env])
-            if final is None:
-                obs = self._states.attached(to_tensors(last_obs, env_ids, self._device), env_ids)
-            self.bootstrap_store.add(final.obs if final else obs, np.array([row]))  # each by itself
-
-    def _lay_out_choices(self) -> None:
-        def laid_out(by_row: Tensor) -> Tensor:
-            zeros = torch.zeros(self.valid.shape)
-            return zeros.masked_scatter(self.valid, by_row.float().cpu()[self.rows])
-
-        self.all_actions = log_probs = torch.empty(0)  # every step may have been a reset
-        values: list[Tensor] = []
-        if self._choices:
-            self.all_actions, log_probs, *values = map(torch.cat, zip(*self._choices, strict=True))
-        self.actions = take(self.all_actions, self.rows)
-        self.log_probs = laid_out(log_probs)
-        self.values = laid_out(values[0]) if values else None
+        steps = self.steps
+        self.rewards = laid_out(steps.rewards, self.acted)
+        self.discounts = laid_out(steps.discounts, self.acted, elsewhere=1)
+        self.mid_turn = laid_out(steps.mid_turn, self.acted) if steps.mid_turn.any() else None
+        self.log_probs = laid_out(steps.log_probs, valid)
+        self.values = None if steps.values is None else laid_out(steps.values, valid)
+        self.actions = take(steps.actions, self.rows)
+        if self.num_steps is None:
+            self.sequence_ids = _renumbered(episode[valid])
+        else:
+            labels = self.store.sequence_ids()
+            self.sequence_ids = _renumbered(self.rows if labels is None else labels[self.rows])
 
 
 class EpisodeTotals:
@@ -198,6 +190,12 @@ class EpisodeTotals:
         return np.array(totals)
 
 
-def renumber(labels: np.ndarray) -> np.ndarray:
+def _concatenated(first: Any, second: Any) -> Any:
+    if first is None:
+        return None
+    return (torch.cat if isinstance(first, Tensor) else np.concatenate)([first, second])
+
+
+def _renumbered(labels: np.ndarray) -> np.ndarray:
     """The same grouping, numbered from 0 without gaps."""
     return np.unique(labels, return_inverse=True)[1]

@@ -1,6 +1,9 @@
 """Runs the agent in a vector env for a number of steps, or for one whole episode each."""
 
+import warnings
 from collections.abc import Callable
+from functools import partial
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -14,15 +17,18 @@ from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.devices import derive_seed
 from ppo_gym.distributed.sharding import lockstep
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, InputWarning, name_and_flag
 from ppo_gym.rollout.buffer import Episode, EpisodeTotals, RolloutBuffer
-from ppo_gym.rollout.dynamic_sampling import concatenate, varied_groups
-from ppo_gym.rollout.env import EnvHooks
+from ppo_gym.rollout.cuts import Cuts
+from ppo_gym.rollout.drivers import ChunkDriver, Driver, StepDriver
+from ppo_gym.rollout.dynamic_sampling import refilled
+from ppo_gym.rollout.env import EnvHooks, ResetOptions
+from ppo_gym.rollout.recorder import Recorder
 from ppo_gym.rollout.recurrent import States
 from ppo_gym.rollout.stepper import Stepper
-from ppo_gym.rollout.stores import Store, to_tensors
+from ppo_gym.rollout.stores import Store
 
-_NO_ACTIONS, _FIRST_ENV = np.empty(0), np.zeros(1, int)
+LONGEST_EPISODE = 100_000  # steps, where neither the env nor the user names a limit
 _MOST_EMPTY_ROLLOUTS = 10
 
 
@@ -39,6 +45,9 @@ class Collector:
         self.lengths = EpisodeTotals(envs.num_envs)
         self.starts = 0  # of episodes or groups so far, on all ranks
         self.left_out = 0  # episodes that were excluded on the way to the latest rollout
+        self.cuts = Cuts()
+        self.env_seconds = 0.0  # of the latest rollout
+        self._policy_version = 0
         way_out = "Lower num_steps (--num-steps) or num_envs (--num-envs)."
         limits.ROLLOUT.check(envs.num_envs * (config.num_steps or 0), "A rollout has", way_out)
         if envs.num_envs % config.group_size:
@@ -60,11 +69,16 @@ class Collector:
         if set_progress := EnvHooks.of(envs.unwrapped).set_progress:
             expected = round(iteration / progress) if iteration else 1
             set_progress(iteration, config.num_iterations or expected)
-        self.left_out = 0
+        if set_first_seed := EnvHooks.of(envs.unwrapped).set_first_seed:
+            set_first_seed(derive_seed(config.seed))
+        self.left_out, self._policy_version = 0, iteration
         for _ in range(_MOST_EMPTY_ROLLOUTS):
             buffer = self._play()
             if all(ranks.all_gather(bool(buffer.valid.any()))):
-                return self._refilled(buffer) if config.refill_groups else buffer
+                if config.refill_groups:
+                    return refilled(buffer, partial(self._play, buffer.store), config.refill_groups)
+                return buffer
+        self.cuts.check(at_least=1)
         where = ", on at least one rank" if ranks.world_size() > 1 else ""
         raise InputError(
             f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from{where}. "
@@ -75,7 +89,7 @@ class Collector:
     def longest_episode(self) -> int:
         envs, limit = self.stepper.envs.unwrapped, self._config.episode_step_limit
         own = EnvHooks.of(envs).max_episode_steps or getattr(envs.spec, "max_episode_steps", None)
-        return min(own or limit, limit)
+        return min(filter(None, (own, limit)), default=LONGEST_EPISODE)
 
     def state_dict(self) -> Values:
         return {
@@ -83,6 +97,7 @@ class Collector:
             "scores": self.scores.running.tolist(),
             "lengths": self.lengths.running.tolist(),
             "states": self.states.state_dict(),
+            "cuts": self.cuts.state_dict(),
         }
 
     def load_state_dict(self, state: Values) -> None:
@@ -92,6 +107,7 @@ class Collector:
             np.array(state["lengths"]),
         )
         self.states.load_state_dict(state["states"])
+        self.cuts.load_state_dict(state["cuts"])
 
     def drop_episodes(self) -> None:
         self.stepper.obs = None
@@ -103,65 +119,79 @@ class Collector:
         buffer = self.collect(seed, store=store)
         self.starts += ranks.world_size() * starts
         self.left_out += len(buffer.final_infos) - len(buffer.episodes)
+        self.cuts.add(buffer.final_infos)
+        self.cuts.check()
         return buffer
-
-    def _refilled(self, first: RolloutBuffer) -> RolloutBuffer:
-        buffers, size = [first], self._config.group_size
-        for _ in range(self._config.refill_groups):
-            found = sum(int(varied_groups(buffer, size).sum()) for buffer in buffers)
-            if all(ranks.all_gather(found * size >= first.valid.shape[1])):
-                break
-            buffers.append(self._play(first.store))
-        return concatenate(buffers, size)
 
     @torch.no_grad()
     def collect(
         self, seed: int, deterministic: bool = False, store: Store | None = None
     ) -> RolloutBuffer:
         """One rollout. Whole episodes start from `seed`; a run by steps uses it only at first."""
-        stepper, agent, config = self.stepper, self._agent, self._config
-        hooks, device = AgentHooks.of(agent), observation_device(agent)
-        whole_episodes = config.num_steps is None
-        resets = whole_episodes or stepper.obs is None
-        if resets:
-            stepper.reset(seed, config.group_size)
-            self.states.restart(np.arange(stepper.envs.num_envs))
-        stepper.seconds = 0.0
-        buffer = RolloutBuffer(self.states, hooks.store, device, store)
+        config, hooks = self._config, AgentHooks.of(self._agent)
+        resets = config.num_steps is None or self.stepper.obs is None
+        driver, num_envs = self._driver(seed if resets else None), self.stepper.envs.num_envs
+        recorder = Recorder(
+            store or hooks.store(), num_envs, config.group_size, self._policy_version
+        )
         cache: dict[str, object] = {}
-        dummy_obs = self.states.attached(to_tensors(stepper.obs, _FIRST_ENV, device), _FIRST_ENV)
-
-        def dummy_pass() -> None:
-            agent.act(dummy_obs, _FIRST_ENV, {}, True)
-
-        with lockstep(hooks.is_sharded, dummy_pass) as announce_pass:
-            for _ in range(config.num_steps or config.episode_step_limit):
-                env_ids, actions = stepper.live.nonzero()[0], _NO_ACTIONS
-                if len(env_ids):
-                    obs = self.states.attached(to_tensors(stepper.obs, env_ids, device), env_ids)
+        self.env_seconds = 0.0
+        with lockstep(hooks.is_sharded, driver.dummy_pass) as announce_pass:
+            while not driver.is_done:
+                if driver.wants_actions:
                     announce_pass()
-                    choice = agent.act(obs, env_ids, cache, deterministic)
-                    self.states.advance(obs, env_ids)
-                    buffer.add_actions(obs, env_ids, choice)
-                    actions = choice[0].cpu().numpy()  # the step's one wait for the device
-                buffer.add_transition(stepper.step(actions))
-                if whole_episodes and not (stepper.live.any() or stepper.waiting.any()):
-                    break
-        buffer.finish(stepper.obs, whole_episodes)
-        if self.on_rollout and not whole_episodes:
-            self.on_rollout(buffer.all_actions.cpu().numpy(), seed if resets else None)
+                    driver.act(recorder, cache, deterministic)
+                started = perf_counter()
+                if outcomes := driver.exchange():
+                    recorder.add_outcomes(outcomes)
+                self.env_seconds += perf_counter() - started
+        buffer = recorder.finish(driver.observe, hooks.store(), config.num_steps)
+        if config.num_steps is None:
+            self._warn_of_truncation(buffer)
+        elif self.on_rollout:
+            self.on_rollout(buffer.steps.actions.cpu().numpy(), seed if resets else None)
         _check_finite(buffer.rewards, buffer.log_probs)
-        buffer.episodes = self._finished_episodes(buffer)
+        self._total_episodes(buffer)
         return buffer
 
-    def _finished_episodes(self, buffer: RolloutBuffer) -> list[Episode]:
+    def _driver(self, seed: int | None) -> Driver:
+        """With a seed, every env starts an episode."""
+        envs, config, hooks = self.stepper.envs, self._config, AgentHooks.of(self._agent)
+        whole_episodes = config.num_steps is None
+        if seed is not None:
+            options = ResetOptions(
+                may_idle=True,
+                as_they_come=config.async_rollouts,
+                max_steps=config.episode_step_limit,
+                max_length=hooks.longest_sequence,
+            )
+            in_chunks = EnvHooks.of(envs).in_chunks if envs is envs.unwrapped else None
+            if whole_episodes and in_chunks and hooks.act_in_chunks and hooks.takes_chunks:
+                seeds = [seed + env // config.group_size for env in range(envs.num_envs)]
+                device = device_of(self._agent)
+                return ChunkDriver(in_chunks, hooks.act_in_chunks, device, seeds, options)
+            self.stepper.reset(seed, config.group_size, options)
+            self.states.restart(np.arange(envs.num_envs))
+        most_steps = config.num_steps or config.episode_step_limit or self.longest_episode
+        return StepDriver(self.stepper, self._agent, self.states, most_steps, whole_episodes)
+
+    def _warn_of_truncation(self, buffer: RolloutBuffer) -> None:
+        if (self.stepper.live | self.stepper.waiting).any():
+            warnings.warn(
+                f"An episode was truncated after {len(buffer.acted):,} steps. Raise "
+                f"{name_and_flag('episode_step_limit')}, or give the env a time limit.",
+                InputWarning,
+                stacklevel=1,
+            )
+
+    def _total_episodes(self, buffer: RolloutBuffer) -> None:
+        """An episode may have begun in an earlier rollout."""
         ends = buffer.ends.numpy()
-        scores = self.scores.add(buffer.rewards.numpy(), ends)
-        lengths = self.lengths.add(buffer.acted, ends)
-        return [
-            Episode(float(scores[i]), int(lengths[i]), buffer.final_infos[i])
-            for i in np.flatnonzero(buffer.valid.numpy()[ends])
-        ]
+        scores = self.scores.add(buffer.rewards.numpy(), ends).tolist()
+        lengths = self.lengths.add(buffer.acted, ends).tolist()
+        ended = [x for x in buffer.trajectories if x.info is not None]
+        for x, info, score, length in zip(ended, buffer.final_infos, scores, lengths, strict=True):
+            x.episode = Episode(score, int(length), info) if x.is_valid else None
 
 
 def _check_finite(rewards: Tensor, log_probs: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -11,9 +11,8 @@ from ppo_gym.config.fields import Values
 from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.hooks import Hooks
 from ppo_gym.rollout.actions import MASK, TO_IGNORE_MASK
+from ppo_gym.rollout.chunks import ChunkedEnv, Info
 
-Info = dict[str, Any]
-"""Gymnasium's `info`, in which an env may put anything."""
 # By the attribute that holds their statistics, which is found through any other wrapper.
 _NORMALIZERS = {
     "obs_rms": ("NormalizeObservation", "the policy would not work afterwards", "norm_obs"),
@@ -27,8 +26,14 @@ class EnvHooks(Hooks):
 
     set_progress: Callable[[int, int], None] | None = None
     """Told the iterations so far and those expected in all, before each rollout."""
+    set_first_seed: Callable[[int], None] | None = None
+    """Told the seed of the run's first episode, from which the others count on."""
     set_device: Callable[[str], None] | None = None
     """Told the agent's torch device, for any model of its own."""
+    release: Callable[[], None] | None = None
+    """Told that `train` has ended, so that it can close what it holds open."""
+    in_chunks: ChunkedEnv | None = None
+    """The same envs, for an agent that acts in chunks. Under a wrapper they are stepped."""
     describe: Callable[[], Values] = dict
     """Its settings, for the run's `config.json`."""
     held_out: Callable[[], VectorEnv] | None = None
@@ -47,12 +52,18 @@ class Metadata(TypedDict, total=False):
     autoreset_mode: AutoresetMode
     """An env that names none is refused."""
     can_idle: bool
-    """The env takes the reset option `may_idle`."""
+    """The env takes the `ResetOptions`."""
 
 
 class ResetOptions(TypedDict, total=False):
     may_idle: bool
     """One episode is wanted of each env, so a finished env need not start another."""
+    as_they_come: bool
+    """An outcome may be given as soon as it is there, though that makes the order unrepeatable."""
+    max_steps: int | None
+    """The env is to end an episode after this many steps, and score it."""
+    max_length: int | None
+    """The agent's `longest_sequence`."""
 
 
 class StepInfo(TypedDict, total=False):
@@ -60,6 +71,8 @@ class StepInfo(TypedDict, total=False):
     """`[envs]`, after `may_idle`: these have had their action, and give its outcome later."""
     step_discount: np.ndarray
     """`[envs]`: discounts what follows this step, on top of gamma. It is 1 where it is left out."""
+    mid_turn: np.ndarray
+    """`[envs]`: the next step belongs to the same turn, so neither gamma nor lambda acts here."""
 
 
 class FinalInfo(TypedDict, total=False):
@@ -71,6 +84,10 @@ class FinalInfo(TypedDict, total=False):
     """Averaged over the episodes and logged by name."""
     ran_out: bool
     """It terminated, but for lack of steps. `mask_truncated` counts it as truncated."""
+    was_cut: bool
+    """A limit cut some part of it short. Summaries count these."""
+    cut_by: str
+    """It is excluded because it met a limit that the user did not set, with this setting."""
     task_score: float
     """The return without the env's own shaping. `refill_groups` compares episodes by it."""
     is_success: bool

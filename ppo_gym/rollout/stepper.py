@@ -1,6 +1,5 @@
 """Steps a Gymnasium vector env, so that its three autoreset modes look alike to the collector."""
 
-from time import perf_counter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -8,8 +7,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
 from ppo_gym.rollout.actions import Filler
+from ppo_gym.rollout.chunks import Info
 from ppo_gym.rollout.env import (
-    Info,
     Metadata,
     ResetOptions,
     StepInfo,
@@ -27,18 +26,17 @@ class Final(NamedTuple):
 
     obs: Tree
     info: Info
+    terminated: bool
 
 
 class Transition(NamedTuple):
-    """One step of every env. Arrays are `[envs]`, and zero for an env with no outcome to tell."""
+    """What the envs have said at once. Arrays are `[envs]`, and count only where `told`."""
 
-    acted: np.ndarray  # the env was live, and took an action on this step
-    waiting: np.ndarray  # the env has had its action, and will give the outcome on a later step
+    told: np.ndarray  # the env has given the outcome of its newest action
     rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    discounts: np.ndarray
+    mid_turn: np.ndarray
     finals: dict[int, Final]  # by env that ended
-    decay: np.ndarray  # 1 - the step's own discount
 
 
 class Stepper:
@@ -52,10 +50,10 @@ class Stepper:
             )
         self.envs = envs
         self.obs: Tree = None
-        self.seconds = 0.0
         self.live = np.zeros(envs.num_envs, bool)
         self.waiting = np.zeros(envs.num_envs, bool)
-        self._whole_episodes, self._no_decay = whole_episodes, np.zeros(envs.num_envs)
+        self._whole_episodes = whole_episodes
+        self._ones, self._nowhere = np.ones(envs.num_envs), np.zeros(envs.num_envs, bool)
         base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
         self._idles = whole_episodes and metadata.get("can_idle", False)
         self._mode, self._misses_mask = autoreset_mode(envs), misses_mask
@@ -67,13 +65,13 @@ class Stepper:
                 "spoils whole episodes. Use shared_memory=True or another autoreset mode."
             )
 
-    def reset(self, seed: int, group_size: int = 1) -> None:
+    def reset(self, seed: int, group_size: int = 1, options: ResetOptions | None = None) -> None:
         """Start an episode in every env, env i from `seed + i // group_size`."""
-        options = dict(ResetOptions(may_idle=True)) if self._idles else None
         seeds: Any = [seed + i // group_size for i in range(self.envs.num_envs)]
         try:
             self.obs, infos = self.envs.reset(
-                seed=seed if group_size == 1 else seeds, options=options
+                seed=seed if group_size == 1 else seeds,
+                options=dict(options) if options and self._idles else None,
             )
         except InputError:
             raise
@@ -96,7 +94,6 @@ class Stepper:
         """Step with one action for each live env."""
         is_played = self._whole_episodes and not self._idles  # else a restart ignores it
         actions = self._filler.around(live_actions, self.live, self.obs, is_played)
-        started = perf_counter()
         try:
             self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
         except (ValueError, TypeError) as error:
@@ -106,28 +103,18 @@ class Stepper:
             raise InputError(f"The envs' rewards have the shape {np.shape(rewards)}. {STEP_RULE}")
         if self._misses_mask and gives_mask(infos):
             raise missed_mask()
-        self.seconds += perf_counter() - started
-        acted = live = self.live
+        live = self.live
         if self._idles:
             waiting = cast(StepInfo, infos).get("waiting", np.zeros_like(live))
             live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
-        decay = self._no_decay
-        if "step_discount" in infos:
-            decay = (1 - infos["step_discount"]) * (live & infos.get("_step_discount", True))
+        discounts = _by_env(infos, "step_discount", self._ones)
+        mid_turn = _by_env(infos, "mid_turn", self._nowhere)
+        transition = Transition(live, np.array(rewards, float), discounts, mid_turn, {})
         if not self._idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
-            return Transition(acted, self.waiting, np.array(rewards, float), done, done, {}, decay)
-        ended = (done & live).nonzero()[0].tolist()
-        finals = {env: self._final(env, infos, terminated[env]) for env in ended}
-        transition = Transition(
-            acted,
-            self.waiting,
-            np.where(live, rewards, 0.0),
-            np.logical_and(terminated, live),
-            np.logical_and(truncated, live),
-            finals,
-            decay,
-        )
+            return transition
+        for env in (done & live).nonzero()[0].tolist():
+            transition.finals[env] = self._final(env, infos, bool(terminated[env]))
         if self._mode == AutoresetMode.DISABLED and done.any():
             self.obs, _ = self.envs.reset(options={"reset_mask": done.copy()})
         if self._whole_episodes:
@@ -138,18 +125,24 @@ class Stepper:
 
     def _final(self, env: int, infos: Info | list[Info], terminated: bool) -> Final:
         if self._mode != AutoresetMode.SAME_STEP:
-            return Final(map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos))
-        if isinstance(infos, list):
-            final = Final(infos[env].get("final_obs"), infos[env].get("final_info", {}))
+            obs, info = map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos)
+        elif isinstance(infos, list):
+            obs, info = infos[env].get("final_obs"), infos[env].get("final_info", {})
         else:
             obs = infos["final_obs"][env] if "final_obs" in infos else None
-            final = Final(obs, _info_of(env, infos.get("final_info", {})))
-        if final.obs is None and not terminated:  # nothing is bootstrapped from a terminal one
+            info = _info_of(env, infos.get("final_info", {}))
+        if obs is None and not terminated:  # nothing is bootstrapped from a terminal one
             raise InputError(
                 "An episode was truncated and restarted in the same step, so its last observation "
                 'is lost. Make the env give that in info["final_obs"], as Gymnasium\'s envs do.'
             )
-        return final
+        return Final(obs, info, terminated)
+
+
+def _by_env(infos: Info | list[Info], key: str, usual: np.ndarray) -> np.ndarray:
+    if isinstance(infos, list):
+        return np.array([info.get(key, x) for info, x in zip(infos, usual, strict=True)])
+    return np.where(infos.get(f"_{key}", True), infos[key], usual) if key in infos else usual
 
 
 def _info_of(env: int, infos: Tree) -> Tree:

@@ -13,7 +13,11 @@ Batch = Any
 
 
 class Store(Protocol):
-    """The observations of one rollout. Rows are numbered in the order that they were added."""
+    """The observations of one rollout. Rows are numbered in the order that they were added.
+
+    One may also have `tokens(rows)`, the number that each row adds to a pass, by which
+    `micro_batch_tokens` counts.
+    """
 
     def add(self, obs: Tree, env_ids: np.ndarray) -> None:
         """Keep one row for each of `env_ids`."""
@@ -41,6 +45,18 @@ class StackedStore:
 
     def sequence_ids(self) -> None:
         return None
+
+
+class NoStore(StackedStore):
+    """For a rollout whose observations nothing will read."""
+
+    def add(self, obs: Tree, env_ids: np.ndarray) -> None: ...
+
+    def add_chunk(self, chunk: object) -> None: ...
+
+
+def tokens_of(store: Store, rows: np.ndarray) -> np.ndarray | None:
+    return store.tokens(rows) if hasattr(store, "tokens") else None
 
 
 def to_tensors(obs: Tree, rows: np.ndarray, device: torch.device) -> Tree:

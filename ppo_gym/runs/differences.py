@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.config.fields import Setting, Values
 from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.runs.record import Record
@@ -105,6 +106,8 @@ def differences(then: Record, now: Record) -> list[Difference]:
     for name, setting in (("advantage", "advantage"), ("policy_loss", "surrogate")):
         if name in then.custom:  # the script's function stands in for the setting
             skipped.append(f"ppo.{setting}")
+    if isinstance(now.parts().get("env"), TextEnvSettings):  # its length follows from the limits
+        skipped += [name for name in old if name.startswith("built.env.observation_space")]
     names = dict.fromkeys([*old, *(name for name in new if not name.startswith("built."))])
     return [
         Difference(name, old.get(name), new.get(name), rules.get(name, "fixed"))

@@ -3,9 +3,11 @@
 import warnings
 import zlib
 from dataclasses import dataclass
+from itertools import compress
 
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym import limits
 from ppo_gym.config.stages import PairSettings, PolicySettings, StageSettings
 from ppo_gym.data import preview
 from ppo_gym.data.layouts import Kind
@@ -80,6 +82,9 @@ def read_examples(model: str, settings: StageSettings) -> Examples:
         for row in {tuple(row.options): row for row in rows}.values():
             chat.check_options(row.options)
     examples = list(map(encode, rows))
+    if settings.max_tokens is None:
+        rows, examples, count = _without_cut_rows(rows, examples, len(training), limit)
+        training = rows[:count]
     if cut := sum(example.was_cut for example in examples):
         _warn(f"{cut:,} of {len(rows):,} rows are over {limit} tokens, and were cut.")
     lost = [row for row, example in zip(rows, examples, strict=True) if example.lost_text]
@@ -95,6 +100,27 @@ def read_examples(model: str, settings: StageSettings) -> Examples:
     return Examples(tokenizer, examples[: len(training)], examples[len(training) :], rows, settings)
 
 
+def _without_cut_rows(
+    rows: list[Row], examples: list[Example], training: int, limit: int
+) -> tuple[list[Row], list[Example], int]:
+    """With how many are for training. A document's beginning is good text, but half of a question
+    or of an answer teaches the wrong thing."""
+    is_kept = [not x.was_cut or _is_document(row) for row, x in zip(rows, examples, strict=True)]
+    if count := is_kept.count(False):
+        problem = (
+            f"{count:,} of {len(rows):,} rows are over the {limit:,} tokens that the model reads"
+        )
+        way_out = f"To cut them, set {name_and_flag('max_tokens')}."
+        if 2 * count > len(rows) or not any(is_kept[:training]):
+            raise InputError(f"{problem}. {way_out}")
+        _warn(f"{problem}, and are left out. {way_out}")
+    return list(compress(rows, is_kept)), list(compress(examples, is_kept)), sum(is_kept[:training])
+
+
+def _is_document(row: Row) -> bool:
+    return not row.prompt and len(row.completions) == 1 and isinstance(row.completions[0], str)
+
+
 def _encoder(
     model: str, settings: StageSettings
 ) -> tuple[PreTrainedTokenizerBase, PolicyEncoder | RewardModelEncoder, int, bool]:
@@ -105,7 +131,9 @@ def _encoder(
         config = load_config(model, "model")
     tokenizer = load_tokenizer(causal_lm.tokenizer_beside(model), "model")
     causal_lm.check_vocabulary(model, tokenizer)
-    limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
+    limit = min(context_beside(tokenizer), limits.EPISODE_TOKENS.most)
+    if settings.max_tokens is not None:
+        limit = min(limit, settings.max_tokens, tokenizer.model_max_length)
     as_chat = bool(tokenizer.chat_template and getattr(settings, "chat_template", True))
     options = settings.chat_template_kwargs
     if options and not as_chat:

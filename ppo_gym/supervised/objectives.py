@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -15,10 +16,11 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.algorithm.agent import place
+from ppo_gym.algorithm.minibatches import fill
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.fields import Values
-from ppo_gym.config.stages import DPOSettings, PolicySettings, RewardModelSettings
+from ppo_gym.config.stages import DPOSettings, PolicySettings, RewardModelSettings, StageSettings
 from ppo_gym.data.chat.tokens import Tokens
 from ppo_gym.distributed import sharding
 from ppo_gym.distributed.devices import seeded
@@ -161,10 +163,10 @@ class RewardModel:
     def finish(self, examples: list[Example]) -> None:
         """Shift the scores so that their mean on the training rows is 0."""
         sample = examples[:: math.ceil(len(examples) / _CENTRING_PAIRS)]
-        head, size = self._head, self._settings.micro_batch_size
+        head = self._head
 
         def mean_output() -> Tensor:
-            parts = (sample[i : i + size] for i in range(0, len(sample), size))
+            parts = micro_batches(sample, self._settings)
             return torch.cat([self._outputs(part) for part in parts]).mean(0)
 
         if head.bias is not None:
@@ -191,6 +193,13 @@ class RewardModel:
         in_bf16 = self._settings.precision == "bf16"
         with torch.autocast(self._device.type, torch.bfloat16, enabled=in_bf16):
             return rope.classify(self.model, ids.to(self._device), mask.to(self._device)).float()
+
+
+def micro_batches(examples: list[Example], settings: StageSettings) -> list[list[Example]]:
+    lengths = [sum(len(x.ids) for x in example.sequences) for example in examples]
+    numbers = fill(lengths, settings.micro_batch_size, settings.micro_batch_tokens)
+    parts = groupby(zip(numbers, examples, strict=True), key=lambda pair: pair[0])
+    return [[example for _, example in part] for _, part in parts]
 
 
 def _sequences(examples: list[Example]) -> list[Tokens]:

@@ -17,7 +17,7 @@ from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import is_dtensor, lockstep
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.supervised.encoding import Example
-from ppo_gym.supervised.objectives import Objective
+from ppo_gym.supervised.objectives import Objective, micro_batches
 
 _WARM_UP = 0.05  # of the run
 _MOST_SKIPPED = 10  # steps in a row
@@ -98,7 +98,7 @@ class SupervisedTrainer:
 
     def _means(self, examples: list[Example]) -> dict[str, float]:
         """The mean of each term and, unless gradients are off, the gradient of the mean loss."""
-        count, size = self._objective.count(examples), self._settings.micro_batch_size
+        count = self._objective.count(examples)
         # Rows of like length go together, so that little is padding.
         examples = sorted(examples, key=lambda example: max(len(x.ids) for x in example.sequences))
         own = examples[ranks.rank() :: ranks.world_size()]
@@ -112,8 +112,8 @@ class SupervisedTrainer:
                 sums[name] += weight * float(values.detach().sum())
 
         with lockstep(self.is_sharded, partial(one_pass, examples[:1], 0)) as announce_pass:
-            for start in range(0, len(own), size):
+            for part in micro_batches(own, self._settings):
                 announce_pass()
-                one_pass(own[start : start + size], 1)
+                one_pass(part, 1)
         by_rank = ranks.all_gather(sums)
         return {name: sum(x[name] for x in by_rank) / count for name in by_rank[0]}

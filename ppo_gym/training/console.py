@@ -55,7 +55,8 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
     for name, evaluation in evaluations.items():
         kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
         left_out = f"   {evaluation.left_out} left out" if evaluation.left_out else ""
-        lines.append(f"  {name:<8}{_score(evaluation)}{kl}{left_out}")
+        cut = f"   {evaluation.cut} cut at a limit" if evaluation.cut else ""
+        lines.append(f"  {name:<8}{_score(evaluation)}{kl}{cut}{left_out}")
         if evaluation.deterministic:
             lines.append(
                 f"  {'':<8}{_score(evaluation.deterministic)}   deterministic, as in an export"

@@ -249,9 +249,10 @@ def _evaluation_to_json(evaluation: Evaluation) -> Values:
         (e.score, e.length, {k: hidden(str(e.info[k])) for k in _KEPT_INFO if k in e.info})
         for e in evaluation.episodes
     ]
-    return {"episodes": episodes, "kl": evaluation.kl, "left_out": evaluation.left_out}
+    counts = {"left_out": evaluation.left_out, "cut": evaluation.cut}
+    return {"episodes": episodes, "kl": evaluation.kl, **counts}
 
 
 def _evaluation_from_json(data: Values) -> Evaluation:
     episodes = [Episode(*episode) for episode in data["episodes"]]
-    return Evaluation(episodes, data["kl"], data["left_out"])
+    return Evaluation(episodes, data["kl"], data["left_out"], cut=data["cut"])

@@ -3,12 +3,14 @@
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppo_gym.analysis.evaluation import Evaluation, with_deterministic
 from ppo_gym.errors import InputError, InputWarning, name_and_flag
+from ppo_gym.rollout.env import EnvHooks
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.secrets import hidden_in_errors
 from ppo_gym.training import console
@@ -63,7 +65,10 @@ def train(
     if ppo.iteration and not resume:
         raise InputError("This PPO has already trained. Make a new one, or pass resume=True.")
     folder = RunFolder.claim(config.run_dir, describe_run(ppo, callbacks), resume, allow_changes)
-    with Runner(folder, ppo, ppo.learner.optimizer, config) as runner:
+    with Runner(folder, ppo, ppo.learner.optimizer, config) as runner, ExitStack() as at_the_end:
+        for envs in (ppo.envs, ppo.eval_envs):
+            if envs is not None and (release := EnvHooks.of(envs.unwrapped).release):
+                at_the_end.callback(release)
         actions, recent = ActionLog(ppo, runner.journal), RecentReturn(config.stop_at_return)
         replies, monitor = ReplyLog(ppo, runner), MonitorCallback(ppo, runner)
         evaluator = Evaluator(ppo, runner, readers=[replies, monitor])
@@ -97,6 +102,8 @@ def train(
         f"Trained for {ppo.steps:,} steps ({ppo.iteration} iterations) {took}. "
         f"The run is in {folder.path}"
     )
+    if (cuts := ppo.collector.cuts).cut:
+        runner.say(f"A limit cut a reply short in {cuts.cut:,} of {cuts.episodes:,} episodes.")
     if result.stopped_early and recent.has_reached_target:
         runner.say(
             f"It has reached a return of {config.stop_at_return:g}. To go on, resume with a higher "

@@ -72,7 +72,7 @@ def report_on(
             stacklevel=1,
         )
     speed = {
-        "time/envs": ppo.collector.stepper.seconds,
+        "time/envs": ppo.collector.env_seconds,
         "time/total": ppo.seconds,
         "charts/SPS": ppo.steps / ppo.seconds,
     }

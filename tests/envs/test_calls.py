@@ -13,7 +13,7 @@ from helpers import END, A, B, letter_tokenizer, make_ppo, play, text_envs, tiny
 from ppo_gym import InputError, InputWarning, TrainingWarning
 from ppo_gym.algorithm.advantages import grpo
 from ppo_gym.envs import TextVectorEnv
-from ppo_gym.envs.text import calls
+from ppo_gym.envs.text.calls import caller as calls
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ def test_a_time_out_is_tried_again(judge):
 
 @pytest.mark.parametrize(
     ("fault", "settings", "said"),
-    [(429, {}, "HTTP Error 429"), ("hang", {"call_timeout": 0.2}, "took over 0.2 s")],
+    [(404, {}, "HTTP Error 404"), ("hang", {"call_timeout": 0.2}, "took over 0.2 s")],
 )
 def test_by_default_a_failure_stops_with_the_reward_s_name(judge, fault, settings, said):
     judge.faults.append(fault)
@@ -99,7 +99,7 @@ def test_by_default_a_failure_stops_with_the_reward_s_name(judge, fault, setting
 def test_a_failed_reward_leaves_its_episodes_out_whatever_the_others_gave(judge):
     judge.faults.append(500)
     rewards = [judge, lambda completions: [5.0] * len(completions)]
-    envs = text_envs(2, reward=rewards, reward_workers=2, on_call_failure="skip")
+    envs = text_envs(2, reward=rewards, reward_workers=2, on_call_failure="skip", call_retries=0)
     with pytest.warns(InputWarning, match="stay out of the update"):
         scores, infos = play(envs, [[END]] * 2)
     assert sorted(zip(left_out(infos), scores, strict=True)) == [(False, 6), (True, 0)]
@@ -130,7 +130,7 @@ def test_a_dialogue_is_tried_again_or_left_out(judge, method):
     assert left_out(play(dialogues(kind, call_retries=1), [[END]] * 2)[1]) == [False, False]
     judge.faults.append(500)
     with pytest.warns(InputWarning, match="Flaky raised HTTPError"):
-        _, infos = play(dialogues(kind, on_call_failure="skip"), [[END]] * 2)
+        _, infos = play(dialogues(kind, on_call_failure="skip", call_retries=0), [[END]] * 2)
     assert sorted(left_out(infos)) == [False, True]
 
 
@@ -212,13 +212,13 @@ def test_a_plain_respond_that_is_still_running_is_not_called_again(judge):
 
     judge.faults.append("hang")
     with pytest.raises(InputError, match="still running"):
-        play(dialogues(Slow, 1, call_timeout=2, call_retries=3), [[END]])
-    assert len(judge.times) == 1
+        play(dialogues(Slow, call_timeout=1, call_retries=3), [[END]] * 2)
+    assert len(judge.times) == 2
 
 
 def test_a_skipped_429_delays_the_next_call(judge):
     judge.faults.append(429)
-    envs = text_envs(1, reward=judge, on_call_failure="skip")
+    envs = text_envs(1, reward=judge, on_call_failure="skip", call_retries=0)
     with pytest.warns(InputWarning):
         play(envs, [[END]])
     assert play(envs, [[END]])[0] == [1]

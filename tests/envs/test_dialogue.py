@@ -24,6 +24,7 @@ from helpers import (
 from ppo_gym import InputError
 from ppo_gym.algorithm import passes
 from ppo_gym.algorithm.advantages import gae
+from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.envs import TextEnv, TextVectorEnv
 from ppo_gym.envs.text.puzzles import Fields, Lookup
 
@@ -64,7 +65,7 @@ def test_the_env_s_tokens_are_in_no_loss_kl_or_discount(length):
     ppo = make_ppo(envs, tiny_agent(), gamma=0.5, gae_lambda=1, extend={"policy_loss": loss})
     [report] = ppo.iterate()
     assert gae(report.rollout)[1].flatten().tolist() == pytest.approx(
-        [1 / 8, 1 / 4, 1 / 2, 1], abs=1e-5
+        [1 / 2, 1 / 2, 1, 1], abs=1e-5
     )
     assert sizes == [(4, 4)]
 
@@ -97,7 +98,9 @@ def test_waiting_for_the_other_envs_changes_no_episode():
 def test_uneven_answers_on_a_sliding_window_model(num_steps):
     agent = tiny_agent("gemma2", {"sliding_window": 4})
     experience = collect(TextVectorEnv(8, **settings_for(tool(None))), agent, num_steps=num_steps)
-    torch.testing.assert_close(experience.log_probs, passes.log_probs(agent, experience, None))
+    torch.testing.assert_close(
+        experience.log_probs, passes.log_probs(agent, experience, PPOConfig().resolved())
+    )
 
 
 def test_the_cap_ends_the_turn_and_the_episode_goes_on():
@@ -111,7 +114,7 @@ def test_the_turns_run_out():
 
 
 def test_an_answer_that_leaves_no_token_ends_the_episode():
-    with pytest.warns(UserWarning, match="no room in max_episode_tokens"):
+    with pytest.warns(UserWarning, match="no room for a reply.*keeps its rewards"):
         assert play([END], tool(pay=(0.5, 1)), max_episode_tokens=3) == ([(0.5, True)], "d<end>")
     outcomes, text = play([END, C], tool(pay=(0.5, 1)), max_episode_tokens=4)
     assert (outcomes, text) == ([(0.5, False), (1, True)], "d<end>ggc")

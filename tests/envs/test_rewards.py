@@ -87,10 +87,11 @@ def test_several_rewards_are_weighted_and_logged_by_name():
     def ones(completions):
         return [1.0] * len(completions)
 
-    def only_for_a(prompts):
-        return [4.0 if prompt == "a" else None for prompt in prompts]
+    def only_for_a(task):
+        return [4.0 if name == "first" else None for name in task]
 
-    report = train_once([ones, only_for_a], prompts=["a", "b"], reward_weights=[2, -0.25])
+    rows = [{"prompt": "a", "task": "first"}, {"prompt": "b", "task": "second"}]
+    report = train_once([ones, only_for_a], prompts=rows, reward_weights=[2, -0.25])
     assert {e.info["prompt"]: e.score for e in report.episodes} == {"a": 1, "b": 2}
     assert (report.metrics["rewards/ones"], report.metrics["rewards/only_for_a"]) == (1, 4)
     assert train_once({"mine": ones}).metrics["rewards/mine"] == 1

@@ -78,7 +78,9 @@ def test_the_length_cap_terminates_and_scores():
 def test_returns_count_back_from_the_end_token():
     settings = text_settings(max_new_tokens=8, reward=lambda completions: [1.0])
     envs = vector(Script(TextEnv(**settings), [A, B, END]), Script(TextEnv(**settings), [A]))
-    [report] = make_ppo(envs, tiny_agent(), gamma=0.5, gae_lambda=1, kl_coef=0).iterate()
+    [report] = make_ppo(
+        envs, tiny_agent(), gamma=0.5, gae_lambda=1, kl_coef=0, discount_by="step"
+    ).iterate()
     returns = gae(report.rollout)[1]
     assert returns[:, 0].tolist() == pytest.approx([0.25, 0.5, 1, 0, 0, 0, 0, 0])
     assert returns[-1, 1] == pytest.approx(1)  # cut at the cap, and not bootstrapped

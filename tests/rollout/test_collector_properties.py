@@ -66,7 +66,7 @@ def plain_advantages(steps):
 
 
 def check(buffer, agent, expected):
-    values, next_values = passes.values(agent, buffer, None)
+    values, next_values = passes.values(agent, buffer, PPOConfig().resolved())
     tensors = {"values": values, "rewards": buffer.rewards.float(), "next_values": next_values}
     tensors |= {"ends": buffer.ends}
     rollout = Rollout(**tensors, valid=buffer.valid, group=None, gamma=GAMMA, gae_lambda=LAMBDA)

@@ -35,7 +35,7 @@ def has_same_rows(record: Record, rows: list[Row], tokenizer: PreTrainedTokenize
 def _fingerprint(
     rows: list[Row], tokenizer: PreTrainedTokenizerBase, settings: StageSettings
 ) -> int:
-    limit = min(settings.max_tokens, context_beside(tokenizer), tokenizer.model_max_length)
+    limit = min(settings.max_tokens or 1024, context_beside(tokenizer), tokenizer.model_max_length)
     crc = 0
     try:
         for row in rows:

@@ -16,6 +16,8 @@ _PPO: Values = {
     **{"warmup_iterations": 0, "refill_groups": 0, "weight_decay": 0.0, "reward_bound": None},
     **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},
 }
+_NO_CUTS: Values = {"episodes": 0, "cut": 0, "recent": []}
+_ANSWER_TOKENS = 128  # that an episode had room for in each answer
 _MLP: Values = {"grids": False, "action_mask": False, "scale_actions": False}
 _SUITES: dict[str, Values] = {  # among their env_kwargs
     "ppo_gym/ReasoningGym-v0": {"strict": False, "instruction": "", "held_out_share": 0},
@@ -58,7 +60,7 @@ def state(old: Values, stored: Values) -> Values:
     kl = {"coef": ppo["kl_coef"], "set_to": [*set_to, stored["spec"]["ppo"]["kl_coef"]][0]}
     ranks = [
         {
-            "collector": {"states": None} | own["collector"],
+            "collector": {"states": None, "cuts": _NO_CUTS} | own["collector"],
             "kl": kl | {"episode_kls": own["episode_kls"]},
             "reward_scaler": own["reward_scaler"],
         }
@@ -69,7 +71,7 @@ def state(old: Values, stored: Values) -> Values:
         "ranks": ranks,
         "action_log": [own["collector"]["action_log"] for own in ppo["ranks"]],
         "recent_returns": old.get("recent_returns", []),
-        "before": old["before"] and {"left_out": 0} | old["before"],
+        "before": old["before"] and {"left_out": 0, "cut": 0} | old["before"],
         "checksums": {name: old.get(f"{name}_checksum") for name in ("start", "reference")},
     }
 
@@ -91,7 +93,10 @@ def _ppo(old: Values, new: Values) -> None:
         ppo["surrogate"] = _LOSSES[name]
     else:
         new["custom"]["policy_loss"] = old["policy_loss"]
-    new["spec"]["ppo"] = {"kind": "ppo", **ppo}
+    if ppo.get("episode_step_limit") == 10_000:  # the default, which cut longer episodes
+        ppo["episode_step_limit"] = None
+    has_turns = "tokenizer" in old["env"]["settings"] | old["env"]["kwargs"]
+    new["spec"]["ppo"] = {"kind": "ppo", "discount_by": "step" if has_turns else "turn", **ppo}
 
 
 def _env(old: Values, new: Values) -> None:
@@ -128,6 +133,14 @@ def _text_env(env: Values, kwargs: Values, assumed: list[str]) -> Values:
         assumed.append("env.env_kwargs.action_mask")
         if env["id"] in _SUITES:
             own["env_kwargs"] = _SUITES[env["id"]] | _suite_arguments(described)
+    if not (described.get("dialogue") or described.get("tools") or own["environment_factory"]):
+        own["max_turns"] = None
+    elif own.get("history", True) and not own.get("max_episode_tokens"):
+        turns = own["max_turns"]
+        own["max_episode_tokens"] = turns * own["max_new_tokens"] + (turns - 1) * _ANSWER_TOKENS
+    own["call_retries"] = own.get("call_retries") or None
+    if "close" in described.get("tools", ()):  # it now closes the environment
+        assumed.append("built.env.tools")
     return {"kind": "text", **own}
 
 

@@ -1,0 +1,73 @@
+"""One episode for each of many envs: their replies are taken now, and answered later."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+from gymnasium.utils import seeding
+
+from ppo_gym.envs.text.episode import Response, TextEpisode
+from ppo_gym.envs.text.task import TextTask
+from ppo_gym.rollout.chunks import Outcome, Request
+from ppo_gym.rollout.env import ResetOptions
+
+
+class EpisodeBatch:
+    """The `ChunkedEnv` of `TextVectorEnv`, whose `step` sends it one token at a time.
+
+    A reply's calls start as soon as it is complete. The answers are taken once the agent has
+    nothing else to do, so that no result depends on how long they took, or else `as_they_come`.
+    """
+
+    def __init__(self, task: TextTask, num_envs: int) -> None:
+        self.episodes: list[TextEpisode] = []
+        self.options = ResetOptions()
+        self._task = task
+        self._rngs = [np.random.default_rng() for _ in range(num_envs)]
+        self._answers: dict[int, Future[Response]] = {}  # by env
+
+    def start(self, seeds: Sequence[int | None], options: ResetOptions) -> None:
+        self._task.caller.cancel()
+        self._task.release(self.episodes)
+        self.episodes, self.options, self._answers = [], options, {}
+        for env, seed in enumerate(seeds):
+            if seed is not None:
+                self._rngs[env] = seeding.np_random(seed)[0]
+            self.episodes.append(self._task.start(seed, self._rngs[env], env, options))
+
+    def restart(self, env: int) -> None:
+        self.episodes[env] = self._task.start(None, self._rngs[env], env, self.options)
+
+    def request(self, env: int) -> Request:
+        return self._task.request(self.episodes[env])
+
+    def send(self, env: int, actions: list[int]) -> None:
+        episode = self.episodes[env]
+        self._task.add_tokens(episode, actions)
+        if episode.waiting:
+            self._answers[env] = self._task.caller.start(self._task.answer(episode))
+
+    def recv(self, may_wait: bool) -> list[Outcome]:
+        answers, as_they_come = self._answers, self.options.get("as_they_come", False)
+        enough = any if as_they_come else all
+        self._task.caller.wait(
+            lambda: not (may_wait and answers) or enough(x.done() for x in answers.values())
+        )
+        if not (may_wait or as_they_come):
+            return []
+        outcomes = []
+        for env in sorted(env for env, answer in answers.items() if answer.done()):
+            episode = self.episodes[env]
+            self._task.take_answer(episode, answers.pop(env).result())
+            if not episode.is_complete:
+                outcomes.append(Outcome(env, episode.earned, False, self._task.turn_info()))
+        return outcomes + self._finish() if may_wait else outcomes
+
+    def _finish(self) -> list[Outcome]:
+        """Where each env plays one episode, the rewards get them all at once, in whole groups."""
+        waits_for_all = self.options.get("may_idle") and self._task.rewards is not None
+        if waits_for_all and not all(x.is_complete for x in self.episodes):
+            return []
+        complete = [x for x in self.episodes if x.is_complete and not x.done]
+        scored = zip(complete, self._task.finish(complete), strict=True)
+        return [Outcome(episode.env, x.reward, True, dict(x.info)) for episode, x in scored]

@@ -1,0 +1,101 @@
+"""Takes actions and outcomes in whatever order they come, and sorts them into trajectories."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_gym.rollout.buffer import RolloutBuffer, Steps, Trajectory
+from ppo_gym.rollout.stepper import Final, Transition
+from ppo_gym.rollout.stores import Store
+from ppo_gym.spaces import Tree
+
+
+class Recorder:
+    """Each action is a row. An outcome belongs to its env's newest one, however late it is."""
+
+    def __init__(
+        self, store: Store, num_envs: int, group_size: int, policy_version: int = 0
+    ) -> None:
+        self.store = store
+        self._group_size, self._policy_version = group_size, policy_version
+        self._count, self._newest = 0, np.full(num_envs, -1)
+        self._env_ids: list[np.ndarray] = []
+        self._times: list[int] = []
+        self._choices: list[tuple[Tensor, ...]] = []
+        self._outcomes: list[tuple[np.ndarray, Transition]] = []  # with each env's newest row
+        self._finals: dict[int, Final] = {}  # by row
+
+    def add_actions(self, env_ids: np.ndarray, choice: tuple[Tensor, ...], time: int) -> None:
+        """For the rows that the store has just had. `choice` is in the form that `act` gives."""
+        first, self._count = self._count, self._count + len(env_ids)
+        np.maximum.at(self._newest, env_ids, np.arange(first, self._count))
+        self._env_ids.append(env_ids)
+        self._times.append(time)
+        self._choices.append(choice)
+
+    def add_outcomes(self, transition: Transition) -> None:
+        self._outcomes.append((self._newest.copy(), transition))
+        for env, final in transition.finals.items():
+            self._finals[int(self._newest[env])] = final
+
+    def finish(
+        self, observe: Callable[[int], Tree], bootstrap_store: Store, num_steps: int | None
+    ) -> RolloutBuffer:
+        """`observe` gives an env's current observation, as a batch of one."""
+        trajectories = self._trajectories(whole_episodes=num_steps is None)
+        unfinished = [x for x in trajectories if x.needs_bootstrap]
+        for row, x in enumerate(sorted(unfinished, key=lambda x: (x.last, x.env))):
+            final = self._finals.get(int(x.rows[-1]))
+            bootstrap_store.add(final.obs if final else observe(x.env), np.array([row]))
+        stores = self.store, bootstrap_store
+        return RolloutBuffer(trajectories, self._steps(), *stores, len(self._newest), num_steps)
+
+    def _trajectories(self, whole_episodes: bool) -> list[Trajectory]:
+        if not self._count:  # every step may have been a reset
+            return []
+        env = np.concatenate(self._env_ids)
+        time = np.repeat(self._times, list(map(len, self._env_ids)))
+        is_last = np.zeros(self._count, bool)
+        is_last[[*self._finals, *self._newest[self._newest >= 0]]] = True
+        by_env = env.argsort(kind="stable")
+        trajectories = []
+        for first, end in pairwise([0, *(is_last[by_env].nonzero()[0] + 1).tolist()]):
+            rows = by_env[first:end]
+            own, final = int(env[rows[0]]), self._finals.get(int(rows[-1]))
+            info = final.info if final else {}
+            trajectories.append(
+                Trajectory(
+                    env=own,
+                    start=int(time[rows[0]]),
+                    rows=rows,
+                    info=info if final or whole_episodes else None,
+                    needs_bootstrap=not (final and final.terminated),
+                    group=own // self._group_size,
+                    policy_version=self._policy_version,
+                    task=info.get("task"),
+                    player=info.get("player"),
+                    is_valid=not info.get("exclude_episode", False),
+                )
+            )
+        return trajectories
+
+    def _steps(self) -> Steps:
+        choices = self._choices or [(torch.empty(0), torch.empty(0))]
+        actions, *numbers = map(torch.cat, zip(*choices, strict=True))
+        log_probs, *values = (x.float().cpu().numpy() for x in numbers)
+        # The steps before a chunk's last have no outcome of their own, and keep these.
+        rewards, discounts = np.zeros(self._count), np.ones(self._count, np.float32)
+        mid_turn = np.ones(self._count, bool)
+        newest, transitions = zip(*self._outcomes, strict=True)
+        told = np.array([x.told for x in transitions])
+        rows = np.array(newest)[told]
+        rewards[rows] = np.array([x.rewards for x in transitions])[told]
+        discounts[rows] = np.array([x.discounts for x in transitions])[told]
+        mid_turn[rows] = np.array([x.mid_turn for x in transitions])[told]
+        mid_turn[list(self._finals)] = False
+        return Steps(
+            actions, log_probs, values[0] if values else None, rewards, discounts, mid_turn
+        )
