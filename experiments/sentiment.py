@@ -12,7 +12,6 @@ config = PPOConfig(
     num_iterations=32,
     num_steps=None,
     learning_rate=3.5e-4,
-    gae_lambda=1.0,
     kl_coef=0.007,
     adam_epsilon=1e-8,
     eval_episodes=64,

@@ -70,8 +70,8 @@ class LanguageAgent(nn.Module):
     is_masked = False  # whether its env says which tokens are legal
     memory_advice = (
         "Or set --gradient-checkpointing, --lora-rank, --train-blocks or --frozen-dtype, lower "
-        "--max-new-tokens or --max-prompt-tokens, move the reward model with --reward-device, or "
-        "--shard under torchrun."
+        "--micro-batch-tokens, --max-new-tokens or --max-prompt-tokens, move the reward model with "
+        "--reward-device, or --shard under torchrun."
     )
 
     @keywords_of(LanguageSettings)
