@@ -1,7 +1,7 @@
 """Samples replies: prompts as ids in, and the ids of replies out, with their log-probs."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -48,11 +48,12 @@ class TokenSampler:
         drawn = self._step([reply.sequence() for reply in replies], list(self._replies), masks)
         if drawn.kept is not None:
             masks = [ids[ids >= 0].astype(np.int32) for ids in drawn.kept.cpu().numpy()]
-        values = [None] * len(replies) if drawn.values is None else drawn.values.tolist()
-        rows: Iterable[tuple[Any, ...]] = zip(
-            replies, drawn.tokens.tolist(), drawn.log_probs.tolist(), values, masks, strict=True
-        )
-        ended = [reply for reply, *step in rows if reply.add(*step)]
+        # Together, for one wait for the device. Any token id is exact in fp32.
+        columns = [
+            x.float() for x in (drawn.tokens, drawn.log_probs, drawn.values) if x is not None
+        ]
+        rows = zip(replies, masks, torch.stack(columns, 1).tolist(), strict=True)
+        ended = [reply for reply, mask, numbers in rows if reply.add(mask, *numbers)]
         return [self._replies.pop(reply.request.env).chunk() for reply in ended]
 
 
@@ -72,13 +73,15 @@ class _Reply:
         legal = self.request.legal
         return _ANY if legal is None else np.array(legal(self._tokens), np.int32)
 
-    def add(self, token: int, log_prob: float, value: float | None, mask: np.ndarray) -> bool:
+    def add(
+        self, mask: np.ndarray, token: float, log_prob: float, value: float | None = None
+    ) -> bool:
         """Whether it has ended."""
         if self._length == len(self._sequence):
             self._sequence = np.resize(self._sequence, 2 * self._length)
         self._sequence[self._length] = token
         self._length += 1
-        self._tokens.append(token)
+        self._tokens.append(int(token))
         self._log_probs.append(log_prob)
         if value is not None:
             self._values.append(value)
