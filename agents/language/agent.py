@@ -139,8 +139,9 @@ class LanguageAgent(nn.Module):
     @property
     def takes_chunks(self) -> bool:
         """An `act` or a store of a script's own sees every step."""
-        agent = type(self) if self.is_sharded else self  # sharding wraps the instance's methods
-        return self.settings.fast_paths and not overrides(agent, LanguageAgent, "act", "new_store")
+        if self.is_sharded:  # which has wrapped the methods
+            return self._took_chunks
+        return self.settings.fast_paths and not overrides(self, LanguageAgent, "act", "new_store")
 
     def new_sampler(self, deterministic: bool) -> Sampler:
         return TokenSampler(partial(self._next_tokens, {}, deterministic))
@@ -167,6 +168,7 @@ class LanguageAgent(nn.Module):
         return TokenStore(self.model.device)
 
     def blocks_to_shard(self) -> list[nn.Module]:
+        self._took_chunks: bool = self.takes_chunks
         if self.critic is not None and self.critic.trunk is not None:
             # FSDP2 cannot share a frozen weight between two blocks.
             self.critic.trunk = copy.deepcopy(self.critic.trunk)
