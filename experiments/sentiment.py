@@ -13,7 +13,6 @@ config = PPOConfig(
     num_steps=None,
     learning_rate=3.5e-4,
     kl_coef=0.007,
-    adam_epsilon=1e-8,
     eval_episodes=64,
     seed=1,
 )

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
@@ -15,7 +15,7 @@ from ppo_gym.data.chat.messages import Conversation
 from ppo_gym.data.columns import Columns, normalized_name, same_name
 from ppo_gym.envs import user_code
 from ppo_gym.envs.randomness import OwnRandomness
-from ppo_gym.envs.text.calls.caller import Call, Caller, one
+from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one
 from ppo_gym.envs.text.calls.failures import Failure
 from ppo_gym.envs.text.calls.threads import uses_math_verify
 from ppo_gym.envs.text.classifier import ClassifierReward
@@ -127,10 +127,10 @@ class Rewards:
         columns: Columns,
         chats: Sequence[Conversation | None],
         seeds: Sequence[int],
-        own: Sequence[tuple[str, object] | None],
+        own: Iterable[Job[tuple[str, object] | None]],
     ) -> list[Score]:
-        """Replies with the same seed are a group, and go to the same call. `own` has what each
-        one's environment gave, with its name."""
+        """Replies with the same seed are a group, and go to the same call. `own` asks each
+        one's environment for its name and its reward."""
         scores = [Score() for _ in seeds]
         numbers = {seed: number for number, seed in enumerate(dict.fromkeys(seeds))}
         conversations = [chat and chat.messages for chat in chats]
@@ -149,7 +149,7 @@ class Rewards:
             else:
                 jobs += self._shares(job, by_group=name in self._split)
         self._call_all(jobs)
-        for row, named in enumerate(own):
+        for row, named in enumerate(self._caller.run(own)):
             if named is not None:
                 result = named[1] if isinstance(named[1], Failure) else [named[1]]
                 self._add(replace(everything.of_rows([row]), name=named[0]), result)

@@ -318,7 +318,7 @@ class TextTask:
         arguments = _reward_arguments(list(whole.values()), self._codec.parts_replies)
         groups = [episode.seed for episode in whole.values()]
         chats = [self._conversation(episode.row, episode.turns) for episode in whole.values()]
-        own = self.caller.run(map(self._tools.own_reward, whole.values())) if self._tools else []
+        own = map(self._tools.own_reward, whole.values()) if self._tools else ()
         scores = self.rewards(arguments, chats, groups, own)
         for i, score in zip(whole, scores, strict=True):
             outcome = outcomes[i]

@@ -89,7 +89,7 @@ class Collector:
     def longest_episode(self) -> int:
         envs, limit = self.stepper.envs.unwrapped, self._config.episode_step_limit
         own = EnvHooks.of(envs).max_episode_steps or getattr(envs.spec, "max_episode_steps", None)
-        return min(filter(None, (own, limit)), default=LONGEST_EPISODE)
+        return min((x for x in (own, limit) if x and x > 0), default=LONGEST_EPISODE)
 
     def state_dict(self) -> Values:
         return {

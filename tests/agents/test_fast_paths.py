@@ -316,7 +316,9 @@ def test_the_sparse_embedding_gradient_trains_like_the_dense_one(max_logits, mon
         critic_table = agent.critic.trunk.get_input_embeddings().weight
         critic_table.register_hook(lambda gradient: is_sparse.append(gradient.is_sparse))
         head.register_forward_hook(lambda *_: is_delayed.append(head.weight is not table.weight))
-        list(make_ppo(text_envs(), agent, micro_batch_size=2, learning_rate=1e-3).iterate())
+        # A smaller epsilon would make whole steps of the rounding in gradients that are nearly 0.
+        settings = {"micro_batch_size": 2, "learning_rate": 1e-3, "adam_epsilon": 1e-5}
+        list(make_ppo(text_envs(), agent, **settings).iterate())
         assert not table.sparse  # between passes the model is a plain one
         assert head.weight is table.weight
         return any(is_sparse), any(is_delayed)

@@ -137,7 +137,7 @@ def test_the_sentiment_env_needs_no_argument(cli):
         "train ppo_gym/Sentiment-v0 --num-iterations 1 --num-envs 4 --eval-episodes 4 "
         "--precision fp32 --run-dir run"
     )
-    assert figures(printed, "before").endswith("KL 0.00")
+    assert figures(printed, "before").endswith("KL 0.00   4 cut at a limit")
     assert re.search(r"before \(\S+\): .* after \(", printed)
     assert recorded("built")["env"]["training_prompts"] > 300
 

@@ -70,10 +70,10 @@ class Player:
         episode = task.start(0, self.env.np_random)
         for token in ids:
             if not episode.waiting:
-                task.add_token(episode, token)
+                task.add_tokens(episode, [token])
         if not episode.reply:
-            task.add_token(episode, min(self.chat.end_tokens))
-        task.answer([episode])
+            task.add_tokens(episode, [min(self.chat.end_tokens)])
+        task.take_answer(episode, *task.caller.run([task.answer(episode)]))
         return list(NOTES), None if episode.is_complete else episode
 
 

@@ -189,7 +189,7 @@ def test_sft_learns_long_rows_whole_and_leaves_out_what_does_not_fit():
 
 def test_each_pass_over_the_prompts_has_its_own_order_after_a_resume_too():
     saved(context=64)
-    Path("seen.py").write_text("def pay(prompts):\n    return [0.0] * len(prompts)\n")
+    Path("seen.py").write_text("def pay(prompts):\n    return [0.0] * len(prompts)\n", "utf-8")
     prompts = [a + b for a in "abcd" for b in "abcd"]
     settings = {"model": "m", "prompts": prompts, "reward": "seen.py:pay", "eval_prompts": 0}
     settings |= {"num_envs": 4, "max_new_tokens": 1, "quiet": True}

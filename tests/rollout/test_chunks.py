@@ -181,6 +181,11 @@ def test_under_async_rollouts_no_dialogue_waits_for_another():
     assert collect(envs, tiny_agent(), async_rollouts=True).rewards.sum() == 1
 
 
+def test_an_env_whose_time_limit_is_turned_off_plays_whole_episodes():
+    envs = gym.make_vec("CartPole-v1", 2, "sync", max_episode_steps=-1)
+    assert len(next(make_ppo(envs, num_steps=None).iterate()).episodes) == 2
+
+
 def test_trajectories_are_joined_and_filtered():
     ppo = make_ppo(text_envs(4, end_tokens=[END]), tiny_agent(), group_size=2)
     first = ppo.collector.next_rollout(iteration=3, progress=0.5)

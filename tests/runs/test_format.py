@@ -131,7 +131,8 @@ def test_the_script_of_a_run_of_format_2_resumes_it(name, monkeypatch):
         "game": ("Blackjack-v1", text | {"train_blocks": "all"}),
     }[name]
     ppo = ppo_gym.make(env_id, run_dir=name, num_iterations=3, eval_episodes=2, **settings)
-    assert ppo.train(resume=True).iterations == 3
+    # The defaults of text have changed, which the script has to allow.
+    assert ppo.train(resume=True, allow_changes="model" in settings).iterations == 3
 
 
 def migrated(name, change=lambda config: None):
