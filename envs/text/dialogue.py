@@ -13,7 +13,7 @@ from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.chat.messages import Prompt, as_messages, checked_prompt
 from ppo_gym.envs import user_code
 from ppo_gym.envs.randomness import HELD_OUT_SEEDS, OwnRandomness
-from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then
+from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then, worker_for
 from ppo_gym.envs.text.calls.failures import Failure
 from ppo_gym.envs.text.calls.pool import Lease, Pool
 from ppo_gym.envs.text.calls.threads import uses_math_verify
@@ -103,7 +103,7 @@ class Dialogues:
         if episode.columns or episode.prompt:
             offered["prompt"] = episode.prompt
 
-        worker = episode.env % self._workers if self._workers > 1 else None
+        worker = worker_for(episode.env, self._workers)
         leases: list[Lease] = []
 
         def attempt() -> object:
@@ -111,7 +111,7 @@ class Dialogues:
             dialogue = leases[-1].instance
             start = partial(dialogue.start, np.random.default_rng(episode.own_seed))
             prompt = start(**accepted_keywords(f"{self.name}.start", start, offered))
-            return then(prompt, lambda prompt: (prompt, _legal_replies(dialogue)))
+            return then(prompt, lambda prompt: (prompt, *_state_of(dialogue)))
 
         shared = OwnRandomness(episode.own_seed)  # so that a group shares its start
         call = Call(
@@ -126,7 +126,8 @@ class Dialogues:
             self._pool.give_back(failed, is_reusable=False)
         if episode.has_failed:
             return
-        prompt, legal = started
+        prompt, legal, hooks = started
+        episode.responders["is_reusable"] = hooks.is_reusable
         if prompt is not None or not episode.prompt:
             prompt = checked_prompt(prompt, f"What {self.name}.start gave")
             episode.row = replace(episode.row, prompt=prompt)
@@ -137,27 +138,26 @@ class Dialogues:
 
         def respond() -> object:
             dialogue = lease.instance
-            return then(dialogue.respond(reply), lambda x: (x, _legal_replies(dialogue, x)))
+            return then(dialogue.respond(reply), lambda x: (x, *_state_of(dialogue, x)))
 
         outcome = yield Call(
             self.name,
             respond,
             f"for {excerpt(reply)}",
             worker=lease.worker,
+            workers=self._workers,
             randomness=episode.randomness,
             has_state=True,
         )
         return self._checked(outcome, episode)
 
     def finish(self, episode: TextEpisode) -> None:
-        if not episode.has_failed:
-            hooks = DialogueHooks.of(cast(Lease, episode.responders["dialogue"]).instance)
-            if isinstance(hooks.is_success, bool | np.bool_):
-                episode.is_success = bool(hooks.is_success)
+        if episode.has_failed:
+            episode.is_success = None
 
     def release(self, episode: TextEpisode) -> None:
         if lease := cast(Lease | None, episode.responders.get("dialogue")):
-            is_reusable = DialogueHooks.of(lease.instance).is_reusable
+            is_reusable = bool(episode.responders["is_reusable"])
             self._pool.give_back(lease, is_reusable and episode.is_intact)
 
     def close(self) -> None:
@@ -199,7 +199,9 @@ class Dialogues:
         if isinstance(outcome, Failure):
             episode.has_failed = True
             return Response([])
-        result, legal = outcome
+        result, legal, hooks = outcome
+        is_known = isinstance(hooks.is_success, bool | np.bool_)
+        episode.is_success = bool(hooks.is_success) if is_known else None
         match result:
             case (None, value) if (reward := as_number(value)) is not None:
                 return Response([], reward)
@@ -226,8 +228,8 @@ class Dialogues:
         episode.legal_replies = None if legal is None else list(map(str, legal))
 
 
-def _legal_replies(dialogue: Dialogue, result: object = None) -> object:
-    """A dialogue that has ended is not asked."""
+def _state_of(dialogue: Dialogue, result: object = None) -> tuple[object, DialogueHooks]:
+    """Its legal replies, unless it has ended, and its hooks. Both are read in its own thread."""
     has_ended = isinstance(result, tuple | list) and result[:1] in ((None,), [None])
-    ask = DialogueHooks.of(dialogue).legal_replies
-    return ask() if ask and not has_ended else None
+    hooks = DialogueHooks.of(dialogue)
+    return hooks.legal_replies() if hooks.legal_replies and not has_ended else None, hooks

@@ -2,9 +2,11 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from numbers import Real
 from typing import Protocol, runtime_checkable
 
@@ -17,7 +19,7 @@ from ppo_gym.envs import user_code
 from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one
 from ppo_gym.envs.text.calls.failures import Failure
-from ppo_gym.envs.text.calls.threads import uses_math_verify
+from ppo_gym.envs.text.calls.threads import check_can_be_async, uses_math_verify
 from ppo_gym.envs.text.classifier import ClassifierReward
 from ppo_gym.envs.user_code import name_of
 from ppo_gym.errors import InputError, brief, excerpt
@@ -80,6 +82,8 @@ class Rewards:
     ) -> None:
         """`own` name the rewards of the environments. Each has the weight 1."""
         self.functions = _load_functions(sources, settings)
+        for function in self.functions.values():
+            check_can_be_async(function)
         weights = settings.reward_weights or (1.0,) * len(self.functions)
         if len(weights) != len(self.functions):
             raise InputError(
@@ -91,7 +95,8 @@ class Rewards:
         self._weights |= dict.fromkeys(own, 1.0)
         self._settings, self._caller = settings, caller
         self._split: set[str] = set()  # after an outage, those get one group in each call
-        self.task_columns: list[str] = []  # those that may say which rewards apply to a row
+        self.task_columns: dict[str, set[str]] = {}  # may say which rewards apply to a row
+        self._scored: dict[tuple[str, str], set[str]] = defaultdict(set)  # by reward and column
 
     @property
     def names(self) -> list[str]:
@@ -192,9 +197,9 @@ class Rewards:
     def _check_gaps(self, job: _Job) -> None:
         """A None may mean that a reward is for other tasks. Where no column shows that, it is a
         judge that failed, and the sum of the other rewards would count it as 0."""
-        for name in self.functions:
+        for name in self.functions if len(self.names) > 1 else ():
             gaps = [f"rewards/{name}" not in score.metrics for score in job.scores]
-            if not any(gaps) or any(_parts(cells, gaps) for cells in self._task_cells(name, job)):
+            if self._are_explained(name, job, gaps):
                 continue
             for score, has_gap in zip(job.scores, gaps, strict=True):
                 if has_gap and score.total is not None and not score.has_failed:
@@ -206,19 +211,26 @@ class Rewards:
                     )
                     self._caller.warn_once(name, "gap", message)
 
-    def _task_cells(self, name: str, job: _Job) -> Iterator[Sequence[object]]:
-        """Of the columns that the reward gets: the kind of task, or that a cell is empty."""
+    def _are_explained(self, name: str, job: _Job, gaps: list[bool]) -> bool:
+        """Whether a column that the reward gets parts its rows from those with a gap."""
         parameters = inspect.signature(self.functions[name]).parameters.values()
+        explained = not any(gaps)
         for column, cells in job.columns.items():
-            if column in (*_PER_REPLY, GROUP_IDS):
+            is_given = any(x.kind is x.VAR_KEYWORD or same_name(column, x.name) for x in parameters)
+            if column in (*_PER_REPLY, GROUP_IDS) or not is_given:
                 continue
-            if any(x.kind is x.VAR_KEYWORD or same_name(column, x.name) for x in parameters):
-                if column == "environments":
-                    yield list(map(type, cells))
-                elif column in self.task_columns:
-                    yield cells
-                elif any(empty := [x is None or (isinstance(x, str) and not x) for x in cells]):
-                    yield empty
+            if column == "environments":
+                kinds = [type(x).__name__ for x in cells]
+                all_kinds = set(self.task_columns.get("environment", ()))
+            elif all_kinds := self.task_columns.get(column, set()):
+                kinds = list(map(str, cells))
+            else:
+                kinds, all_kinds = [str(_is_empty(x)) for x in cells], {"False"}
+            scored = self._scored[name, column]
+            scored.update(kind for kind, has_gap in zip(kinds, gaps, strict=True) if not has_gap)
+            unscored = set(compress(kinds, gaps))
+            explained |= bool(all_kinds - unscored) and not scored & unscored
+        return explained
 
     def _classify(self, job: _Job) -> object:
         try:
@@ -243,6 +255,7 @@ class Rewards:
             about,
             advice,
             job.worker,
+            self._settings.reward_workers,
             OwnRandomness(job.seeds[0]),
         )
 
@@ -284,10 +297,8 @@ class Rewards:
             self._caller.warn_once("rewards", "none", message)
 
 
-def _parts(cells: Sequence[object], gaps: list[bool]) -> bool:
-    """Whether no value stands both where a reward gave None and where it gave a number."""
-    with_gap = {str(cell) for cell, has_gap in zip(cells, gaps, strict=True) if has_gap}
-    return all(gap or str(cell) not in with_gap for cell, gap in zip(cells, gaps, strict=True))
+def _is_empty(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str | list) and not cell)
 
 
 def _load_functions(sources: RewardSources, settings: TextSettings) -> dict[str, RewardFunction]:

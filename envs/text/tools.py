@@ -17,10 +17,10 @@ from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.chat.messages import Message, Messages, Prompt, Tools, as_messages
 from ppo_gym.envs import user_code
 from ppo_gym.envs.randomness import OwnRandomness
-from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then
+from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then, worker_for
 from ppo_gym.envs.text.calls.failures import Failure, where_raised
 from ppo_gym.envs.text.calls.pool import Lease, Pool, has_close
-from ppo_gym.envs.text.calls.threads import uses_math_verify
+from ppo_gym.envs.text.calls.threads import check_can_be_async, uses_math_verify
 from ppo_gym.envs.text.episode import Response, TextEpisode
 from ppo_gym.errors import InputError, brief, excerpt
 
@@ -48,6 +48,8 @@ class ToolUse:
         tools, factory = settings.tools, settings.environment_factory
         listed = tools if isinstance(tools, list | tuple) else filter(None, [tools])
         self._functions = [_loaded(tool, "tools") for tool in listed]
+        for function in self._functions:
+            check_can_be_async(function)
         named = factory if isinstance(factory, Mapping) else {None: factory}
         factories = {k: _loaded(x, "environment_factory") for k, x in named.items() if x}
         self._caller, self._timeout = caller, settings.call_timeout
@@ -130,6 +132,7 @@ class ToolUse:
             toolbox.lease.instance.get_reward,
             f"on the reply {excerpt(episode.last_reply)}",
             worker=toolbox.worker,
+            workers=self._workers,
             randomness=episode.randomness,
         )
         return name, result
@@ -144,7 +147,7 @@ class ToolUse:
             pool.close()
 
     def _worker(self, env: int) -> int | None:
-        return env % self._workers if self._workers > 1 else None
+        return worker_for(env, self._workers)
 
     def _example(self, pool: Pool) -> object:
         """The first episode goes on to use it."""
@@ -169,8 +172,9 @@ class ToolUse:
             lambda: then(toolbox.functions[name](**asked["arguments"]), str),
             f"for {excerpt(asked['arguments'])}",
             worker=toolbox.worker,
+            workers=self._workers,
             randomness=episode.randomness,
-            expects=lambda failure: not failure.is_outage,
+            expects=_is_for_the_model,
         )
         result = yield call
         if not isinstance(result, Failure):
@@ -178,7 +182,11 @@ class ToolUse:
             return cast(str, result)
         episode.metrics["tools/errors"] += 1
         toolbox.has_timed_out |= result.error is None
-        episode.has_failed = result.is_outage or self._never_answers(call, name, result)
+        episode.has_failed = not _is_for_the_model(result) or self._never_answers(
+            call, name, result
+        )
+        if result.goes_on and toolbox.lease:  # which has lost its thread, and is still in use there
+            episode.has_failed = True
         cause = f"No answer in {self._timeout} s." if result.error is None else str(result.error)
         return str({"error": cause})
 
@@ -247,6 +255,10 @@ def _schemas(functions: list[Function]) -> Tools:
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f'Two tools are called "{twice[0]}". Rename one.')
     return schemas
+
+
+def _is_for_the_model(failure: Failure) -> bool:
+    return not (failure.is_outage or failure.is_in_wrong_thread)
 
 
 def _toolbox(episode: TextEpisode) -> _Toolbox:

@@ -136,7 +136,7 @@ def play_held_out(
     first_seed = _FIRST_SEED + derive_seed(seed)
     episodes: list[Episode] = []
     kls: list[float] = []
-    cuts, store = Cuts(), None if reference else NoStore()
+    cuts, store = Cuts(group), None if reference else NoStore()
     own = ranks.rank() * envs.num_envs  # each rank plays its share of a round
     with seeded(first_seed + own, device_of(agent), config.num_threads):
         for played in range(own, config.eval_episodes + own, ranks.world_size() * envs.num_envs):
@@ -156,7 +156,7 @@ def play_held_out(
                 kl = buffer.log_probs - reference.log_probs(buffer, config)
                 kls += ranks.all_gather_list(kl.sum(0)[list(scored)].tolist())
     if not episodes:
-        cuts.check(at_least=1)
+        cuts.check(none_was_scored=True)
         raise NothingScoredError("No held-out episode was scored. Check the reward.")
     return Evaluation(
         episodes,

@@ -31,7 +31,9 @@ from ppo_gym.data.sources import DataSource, source_name
 from ppo_gym.data.unused_columns import check_shown, check_text_only
 from ppo_gym.errors import InputError
 
-_MOST_KINDS = 16
+_MOST_KINDS = 64
+_KINDS = re.compile("task|source|type|kind|environment", re.IGNORECASE)  # in a column's name
+_NO_KINDS = re.compile(r"(answer|label|solution|target|truth|(\b|_)id)s?$", re.IGNORECASE)
 _PROMPTS_FINGERPRINTED = 1000
 _PROMPTS_CHECKED = 1000
 _CELLS_AT_ONCE = 1024
@@ -95,17 +97,19 @@ class Prompts:
             else number
         )
 
-    def task_columns(self) -> list[str]:
-        """Those that sort the rows into a few kinds."""
-        found = []
+    def task_columns(self) -> dict[str, set[str]]:
+        """Those that sort the rows into a few kinds of task, each with its kinds."""
+        found = {}
         for name, cells in self._columns.items():
-            some = list(islice(cells_of(cells), _CELLS_AT_ONCE))
-            if all(isinstance(x, str | int | None) for x in some):
-                is_named_so = re.search(
-                    "task|source|type|kind|environment", str(name), re.IGNORECASE
-                )
-                if is_named_so or 1 < len(set(some)) <= min(_MOST_KINDS, len(some) / 2):
-                    found.append(name)
+            some = [cells[i] for i in self._order[:_CELLS_AT_ONCE].tolist()]
+            if _NO_KINDS.search(str(name)) or not all(
+                isinstance(x, str | int | None) for x in some
+            ):
+                continue
+            kinds = set(map(str, some))
+            repeats = len(kinds) <= len(some) / 2 or _KINDS.search(str(name))
+            if 1 < len(kinds) <= _MOST_KINDS and repeats:
+                found[name] = kinds
         return found
 
     def check_shown(self, taken: Collection[str]) -> None:

@@ -45,7 +45,7 @@ class Collector:
         self.lengths = EpisodeTotals(envs.num_envs)
         self.starts = 0  # of episodes or groups so far, on all ranks
         self.left_out = 0  # episodes that were excluded on the way to the latest rollout
-        self.cuts = Cuts()
+        self.cuts = Cuts(config.group_size)
         self.env_seconds = 0.0  # of the latest rollout
         self._policy_version = 0
         way_out = "Lower num_steps (--num-steps) or num_envs (--num-envs)."
@@ -78,7 +78,7 @@ class Collector:
                 if config.refill_groups:
                     return refilled(buffer, partial(self._play, buffer.store), config.refill_groups)
                 return buffer
-        self.cuts.check(at_least=1)
+        self.cuts.check(none_was_scored=True)
         where = ", on at least one rank" if ranks.world_size() > 1 else ""
         raise InputError(
             f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from{where}. "

@@ -1,21 +1,24 @@
 """Counts the episodes that a limit cut short, and stops a run that would leave most of them out."""
 
-from collections import Counter
+import math
+from collections import Counter, deque
 
 from ppo_gym.config.fields import Values
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.rollout.chunks import Info
 
-_FEWEST_EPISODES = 16  # among fewer, most may be cut by bad luck
+_FEWEST_GROUPS, _RECENT_GROUPS = 8, 256
 
 
 class Cuts:
-    """Of all ranks."""
+    """Of all ranks. A group's episodes share their start, and so count as one piece of evidence."""
 
-    def __init__(self) -> None:
+    def __init__(self, group_size: int) -> None:
         self.episodes = self.cut = 0
-        self._recent: list[str | None] = []  # for each episode, the setting that left it out
+        self._group_size = group_size
+        # For each episode, the setting that left it out. A resume may have changed that.
+        self._recent = deque[str | None](maxlen=_RECENT_GROUPS * group_size)
 
     def add(self, final_infos: list[Info]) -> None:
         own = [(bool(x.get("was_cut")), x.get("cut_by")) for x in final_infos]
@@ -24,22 +27,24 @@ class Cuts:
             self.cut += was_cut
             self._recent.append(setting)
 
-    def check(self, at_least: int = _FEWEST_EPISODES) -> None:
+    def check(self, none_was_scored: bool = False) -> None:
         """What was learned from the rest would hold only for short episodes."""
-        if len(self._recent) < at_least:
+        groups = len(self._recent) / self._group_size
+        if groups < _FEWEST_GROUPS and not none_was_scored:
             return
-        recent, self._recent = self._recent, []
-        settings = Counter(filter(None, recent))
-        if 2 * settings.total() > len(recent):
+        luck = 0 if none_was_scored else 1 / math.sqrt(groups)  # two standard errors of a half
+        settings = Counter(filter(None, self._recent))
+        if settings.total() > (0.5 + luck) * len(self._recent):
             [(setting, _)] = settings.most_common(1)
             raise InputError(
-                f"{settings.total()} of {len(recent)} episodes were cut by a default limit or by "
-                f"the model's context, and so have no score. Set {name_and_flag(setting)} to what "
-                "they need and the model can read. An episode that is cut at your limit is scored."
+                f"{settings.total()} of {len(self._recent)} episodes were cut by a default limit "
+                f"or by the model's context, and so have no score. Set {name_and_flag(setting)}, "
+                "which resume takes too: as high as they need, and so low that a prompt and its "
+                "replies fit the context. An episode that is cut at your limit is scored."
             )
 
     def state_dict(self) -> Values:
-        return {"episodes": self.episodes, "cut": self.cut, "recent": self._recent}
+        return {"episodes": self.episodes, "cut": self.cut}
 
     def load_state_dict(self, state: Values) -> None:
-        self.episodes, self.cut, self._recent = state["episodes"], state["cut"], state["recent"]
+        self.episodes, self.cut = state["episodes"], state["cut"]

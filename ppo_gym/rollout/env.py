@@ -53,6 +53,8 @@ class Metadata(TypedDict, total=False):
     """An env that names none is refused."""
     can_idle: bool
     """The env takes the `ResetOptions`."""
+    takes_limits: bool
+    """It takes `max_steps` and `max_length` alone."""
 
 
 class ResetOptions(TypedDict, total=False):

@@ -56,6 +56,9 @@ class Stepper:
         self._ones, self._nowhere = np.ones(envs.num_envs), np.zeros(envs.num_envs, bool)
         base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
         self._idles = whole_episodes and metadata.get("can_idle", False)
+        self._takes_options = self._idles or (
+            whole_episodes and metadata.get("takes_limits", False)
+        )
         self._mode, self._misses_mask = autoreset_mode(envs), misses_mask
         check_no_normalizer(envs)
         keeps_pending_reset = isinstance(base, AsyncVectorEnv) and not base.shared_memory
@@ -71,7 +74,7 @@ class Stepper:
         try:
             self.obs, infos = self.envs.reset(
                 seed=seed if group_size == 1 else seeds,
-                options=dict(options) if options and self._idles else None,
+                options=dict(options) if options and self._takes_options else None,
             )
         except InputError:
             raise

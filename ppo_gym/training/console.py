@@ -44,7 +44,7 @@ def status(report: Report, recent_return: float | None) -> str:
 
 def summary(evaluations: dict[str, Evaluation]) -> str:
     """Mean return under each heading and, where episodes have replies, a few side by side."""
-    episodes = next(iter(evaluations.values())).episodes
+    episodes = max((evaluation.episodes for evaluation in evaluations.values()), key=len)
     prompts = len({str(episode.info["prompt"]) for episode in episodes if "prompt" in episode.info})
     repeats = f" on {prompts} different prompts" if 0 < prompts < len(episodes) else ""
     repeats = repeats.replace(" 1 different prompts", " one prompt")

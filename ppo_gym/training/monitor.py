@@ -127,8 +127,8 @@ class Monitor:
             self._warn(
                 "left out",
                 f"{share:.0%} of the episodes were left out for lack of a score, so the rest may "
-                f"be no fair sample. Check the reward, or raise {name_and_flag('call_timeout')} or "
-                f"{name_and_flag('call_retries')}.",
+                f"be no fair sample. If they were cut, set {name_and_flag('max_new_tokens')} or "
+                f"another limit. Else check the reward, or raise {name_and_flag('call_retries')}.",
             )
         had_time = memory.episodes >= 32 and (progress >= 0.2 or memory.episodes >= 2000)
         if had_time and not self._scores_vary():

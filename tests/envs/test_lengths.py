@@ -4,6 +4,7 @@ import tracemalloc
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 import ppo_gym
@@ -23,6 +24,7 @@ from helpers import (
 )
 from ppo_gym import InputError, InputWarning
 from ppo_gym.envs import TextVectorEnv
+from ppo_gym.rollout.cuts import Cuts
 from ppo_gym.supervised import sft
 
 DEFAULTS = {"max_new_tokens": None, "max_prompt_tokens": None}
@@ -92,6 +94,18 @@ def test_a_run_in_which_most_are_cut_stops_and_names_the_setting(eval_episodes):
     ppo = make_ppo(envs, tiny_agent(), eval_envs=envs.held_out(), eval_episodes=eval_episodes)
     with pytest.raises(InputError, match=r"(\d+) of \1 episodes were cut.*--max-new-tokens"):
         ppo.train()
+
+
+def test_a_few_groups_that_are_cut_by_bad_luck_stop_no_run():
+    rng, cuts = np.random.default_rng(0), Cuts(group_size=8)
+    for _ in range(500):
+        cuts.add(
+            [{"cut_by": "max_new_tokens"} if x else {} for x in (rng.random(4) < 0.25).repeat(8)]
+        )
+        cuts.check()
+    cuts.add([{"cut_by": "max_new_tokens"}] * 8 * 150)
+    with pytest.raises(InputError, match="--max-new-tokens"):
+        cuts.check()
 
 
 def test_summaries_count_the_cut_replies(capsys):

@@ -1,6 +1,7 @@
 """Tools, environments and judges that hold something open, break down, or need their own thread."""
 
 import asyncio
+import http.client
 import itertools
 import random
 import signal
@@ -79,6 +80,12 @@ def calling_agent(envs):
     return agent
 
 
+def caused_by(cause):
+    error = RuntimeError()
+    error.__cause__ = cause
+    return error
+
+
 def with_look(look):
     look.__doc__ = "Looks."
     return type("Looking", (Task,), {"look": look})
@@ -143,6 +150,9 @@ def test_every_dialogue_is_closed():
     "error",
     [
         ConnectionResetError(),
+        http.client.IncompleteRead(b""),
+        urllib.error.URLError(OSError(113)),
+        caused_by(ConnectionError()),
         urllib.error.URLError(ConnectionRefusedError()),
         urllib.error.HTTPError("", 503, "", {}, None),
         type("APIConnectionError", (Exception,), {})(),
@@ -196,7 +206,7 @@ def test_a_hung_call_is_ended_and_a_tool_that_never_answers_stops_the_run(worker
             running.pop()
 
     envs = tool_envs(with_look(look), call_timeout=0.2, dialogue_workers=workers)
-    assert all("No answer" in text for text in results(envs))
+    assert results(envs) == [None if workers else str({"error": "No answer in 0.2 s."})] * 2
     deadline = time.monotonic() + 30
     while running and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -296,6 +306,8 @@ def test_after_a_429_only_one_group_is_repeated():
     [
         ({}, False),
         ({"answer": [1, 2, 3, 4]}, False),
+        ({"task_id": ["w", "x", "y", "z"]}, False),
+        ({"answer": ["A", "A", "B", "B"]}, False),
         ({"level": ["easy", "hard", "hard", "easy"]}, False),
         ({"subject": ["sums", "sums", "code", "code"]}, True),
         ({"tests": [None, None, "x", "y"]}, True),
@@ -318,6 +330,66 @@ def test_a_none_counts_as_0_only_where_a_column_says_that_the_reward_does_not_ap
         if not x.get("exclude_episode")
     }
     assert scores == {"c": 1.5, "d": 1.5} | ({"a": 0.5, "b": 0.5} if is_kept else {})
+
+
+@pytest.mark.filterwarnings("ignore:.*gave None")
+def test_a_judge_that_goes_down_is_not_taken_for_one_of_another_task():
+    answers = iter([1.0, None, None])
+    rows = [{"prompt": x, "task": x, "source": "same"} for x in "ab"]
+    rewards = [lambda **row: [next(answers)], lambda prompts: [0.5]]
+    envs = text_envs(1, prompts=rows, reward=rewards)
+    assert [play(envs, [[END]], seed)[0] for seed in (0, 0, 1)] == [[1.5], [0], [0.5]]
+
+
+def test_a_time_out_costs_no_other_environment_its_database():
+    slow = iter([1.0])
+
+    class Database(Task):
+        def __init__(self):
+            self.db = sqlite3.connect(":memory:")
+
+        def look(self) -> str:
+            """Looks."""
+            time.sleep(next(slow, 0))
+            return self.db.execute("select 42").fetchone()[0]
+
+    envs = tool_envs(Database, 4, dialogue_workers=2, call_timeout=0.5)
+    assert sorted(results(envs), key=str) == ["42", "42", "42", None]
+    assert results(envs) == ["42"] * 4
+
+
+def test_a_dialogue_s_success_is_read_in_its_own_thread():
+    class Stored:
+        def start(self, rng):
+            self.db = sqlite3.connect(":memory:")
+            return "a"
+
+        def respond(self, reply):
+            return None, 0.0
+
+        @property
+        def is_success(self):
+            return bool(self.db.execute("select 1").fetchone()[0])
+
+    envs = TextVectorEnv(2, tokenizer=letter_tokenizer(), dialogue=Stored)
+    assert [info["is_success"] for info in play(envs, [[END]] * 2)[1]] == [True] * 2
+
+
+def test_async_code_that_needs_another_thread_is_never_scored(monkeypatch):
+    monkeypatch.setitem(globals(), "library", types.ModuleType("math_verify"))
+
+    async def checks(completions):
+        return [library.verify(x) for x in completions]  # noqa: F821
+
+    with pytest.raises(InputError, match="Make it a plain function"):
+        text_envs(reward=checks)
+    database = sqlite3.connect(":memory:")
+
+    async def look(self) -> str:
+        return database.execute("select 1").fetchone()[0]
+
+    with pytest.raises(InputError, match="make it plain"):
+        results(tool_envs(with_look(look)))
 
 
 def draw(self) -> str:

@@ -100,9 +100,8 @@ def test_chunks_and_steps_give_the_same_rollout(
     in_chunks = collect(TextVectorEnv(num_envs, **rules), agent, seed, **config)
     wrapped = gym.vector.VectorWrapper(TextVectorEnv(num_envs, **rules))
     assert_same(in_chunks, collect(wrapped, agent, seed, **config))
-    if step_limit is None:  # which single envs are not told of
-        singles = gym.vector.SyncVectorEnv([lambda: TextEnv(**rules)] * num_envs)
-        assert_same(in_chunks, collect(singles, agent, seed))
+    singles = gym.vector.SyncVectorEnv([lambda: TextEnv(**rules)] * num_envs)
+    assert_same(in_chunks, collect(singles, agent, seed, **config))
 
 
 def test_by_default_no_observation_is_padded(monkeypatch):

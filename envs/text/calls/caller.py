@@ -27,7 +27,7 @@ from ppo_gym.errors import InputError, InputWarning, name_and_flag
 STALL_SECONDS = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds before a retry
 _RETRIES_OF_AN_OUTAGE = 3
-_MOST_HUNG_THREADS = 256
+_MOST_THREADS = _MOST_HUNG_THREADS = 256
 _NOT_TRIED = object()
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Call:
     about: str  # what it was called on
     advice: str = "Fix it."  # for when it raises
     worker: int | None = None  # calls with one number share a thread; None is the one that trains
+    workers: int = 1  # of those, how many may be at work
     randomness: OwnRandomness | None = None
     runs_alone: bool = False  # so even in a worker it can have the global generators
     has_state: bool = False  # two calls of it must not run at once
@@ -49,6 +50,11 @@ class Call:
 
 Job = Generator[Call, Any, T]
 """Is sent the result of each call: a `Failure` only if that was expected, or is to be skipped."""
+
+
+def worker_for(env: int, workers: int) -> int | None:
+    """Each env has a thread of its own, up to a point, so that a hung call costs no other its."""
+    return env % max(workers, _MOST_THREADS) if workers > 1 else None
 
 
 def one(call: Call) -> Job[Any]:
@@ -65,7 +71,8 @@ class Caller:
         self._timeout, self._retries = settings.call_timeout, settings.call_retries
         self._skips = settings.on_call_failure == "skip"
         self._warned: set[tuple[str, str]] = set()
-        self._not_before = 0.0  # when a server that refused a call wants the next
+        self._not_before: dict[str, float] = defaultdict(float)  # by name: as a server has asked
+        self._slots: dict[int, asyncio.Semaphore] = {}
         self._workers: dict[int | None, threads.Worker] = defaultdict(threads.Worker)
         self._turns: dict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._hung: list[threading.Thread] = []
@@ -107,6 +114,10 @@ class Caller:
         advice = call.advice if error else f"Raise {name_and_flag('call_timeout')}."
         if failure.is_outage:
             advice = "Check the service that it uses."
+        if failure.is_in_wrong_thread:
+            advice = (
+                "Async code and workers have their own threads: make it plain, with one worker."
+            )
         raise InputError(
             f"{problem} {advice} If it fails only now and then, set {name_and_flag('call_retries')}"
             f", or {name_and_flag('on_call_failure')} to skip."
@@ -120,7 +131,8 @@ class Caller:
     def retries_of(self, failure: Failure) -> int:
         if self._retries is not None:
             return self._retries
-        return _RETRIES_OF_AN_OUTAGE if failure.is_outage else 0
+        client_gave_up = failure.error is not None and failure.is_time_out
+        return _RETRIES_OF_AN_OUTAGE if failure.is_outage or client_gave_up else 0
 
     def _or_cancel(self, function: Callable[[], None]) -> None:
         try:
@@ -138,7 +150,7 @@ class Caller:
                 result.set_result(stop.value)
                 return
             here = self._runs_here(call)
-            is_due = not call.earlier_tries and time.monotonic() >= self._not_before
+            is_due = not call.earlier_tries and time.monotonic() >= self._not_before[call.name]
             first = self._call_here(call) if here and is_due else _NOT_TRIED
             if first is _NOT_TRIED or inspect.isawaitable(first) or self._may_retry(call, first, 1):
                 break
@@ -189,7 +201,7 @@ class Caller:
             nonlocal first, tries
             result, first, tries = first, _NOT_TRIED, tries + 1
             if result is _NOT_TRIED:
-                await asyncio.sleep(min(self._not_before - time.monotonic(), _LONGEST_PAUSE))
+                await asyncio.sleep(self._not_before[call.name] - time.monotonic())
                 result = await self._call_elsewhere(call, can_interrupt)
             if not inspect.isawaitable(result):
                 return result
@@ -208,7 +220,8 @@ class Caller:
 
     async def _call_elsewhere(self, call: Call, can_interrupt: bool) -> object:
         if not self._runs_here(call, can_interrupt):
-            async with self._turns[call.worker]:  # the clock starts once the call may
+            slots = self._slots.setdefault(call.workers, asyncio.Semaphore(call.workers))
+            async with self._turns[call.worker], slots:  # the clock starts once the call may
                 result = await self._call_in_worker(call)
             if not (isinstance(result, Failure) and result.needs_main_thread):
                 return result
@@ -243,7 +256,8 @@ class Caller:
     def _may_retry(self, call: Call, result: object, tries: int) -> bool:
         if not isinstance(result, Failure):
             return False
-        self._not_before = max(self._not_before, time.monotonic() + result.retry_after)
+        again_at = time.monotonic() + min(result.retry_after, _LONGEST_PAUSE)
+        self._not_before[call.name] = max(self._not_before[call.name], again_at)
         if call.expects(result) or isinstance(result.error, InputError | KeyboardInterrupt):
             return False
         return tries <= self.retries_of(result) and not (call.has_state and result.goes_on)

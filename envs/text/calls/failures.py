@@ -12,6 +12,7 @@ from ppo_gym.errors import brief
 # Clients share no base class for these, but they do share the words.
 _OUTAGES = re.compile(
     r"Connect(ion|or)?(Error|Timeout)|RateLimit|RemoteProtocolError|ServerDisconnected|ReadError"
+    r"|RetryError|ChunkedEncodingError|IncompleteRead"
 )
 _MAIN_THREAD_ONLY = re.compile(r"only works in main thread|support threaded environment")
 
@@ -27,11 +28,15 @@ class Failure:
     def is_outage(self) -> bool:
         """A service cannot be reached, is overloaded or broken, or has refused our key."""
         error = self.error
-        if _has_name(_OUTAGES, error) or _has_name(_OUTAGES, getattr(error, "reason", None)):
-            return True
-        holders = error, getattr(error, "response", None)
-        codes = [getattr(x, name, None) for x in holders for name in ("status_code", "status")]
-        return any(isinstance(x, int) and (x in (401, 429) or 500 <= x < 600) for x in codes)
+        while error is not None and not _is_outage(error):
+            # With a ValueError, a tool says that the model is at fault.
+            error = None if isinstance(error, ValueError) else error.__cause__
+        return error is not None
+
+    @property
+    def is_in_wrong_thread(self) -> bool:
+        said = str(self.error)
+        return bool(_MAIN_THREAD_ONLY.search(said)) or "created in thread id" in said
 
     @property
     def is_time_out(self) -> bool:
@@ -64,6 +69,14 @@ def where_raised(error: BaseException) -> str:
         if not file.resolve().is_relative_to(our_folder):
             return f"{brief(error)} at line {line} of {file.name}"
     return brief(error)
+
+
+def _is_outage(error: BaseException) -> bool:
+    if _has_name(_OUTAGES, error) or isinstance(getattr(error, "reason", None), OSError):
+        return True
+    holders = error, getattr(error, "response", None)
+    codes = [getattr(x, name, None) for x in holders for name in ("status_code", "status")]
+    return any(isinstance(x, int) and (x in (401, 429) or 500 <= x < 600) for x in codes)
 
 
 def _has_name(pattern: re.Pattern[str], error: object) -> bool:

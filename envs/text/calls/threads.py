@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import inspect
+import re
 import signal
 import sys
 import threading
@@ -12,6 +13,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache
 from queue import SimpleQueue
+from typing import Any
+
+from ppo_gym.errors import InputError
 
 _INTERRUPT = getattr(signal, "SIGURG", None)  # math-verify and its like take SIGALRM
 _SECONDS_BETWEEN_INTERRUPTS = 1.0
@@ -92,8 +96,26 @@ def uses_math_verify(code: object) -> bool:
         return False
     code = getattr(code, "func", code)
     names = getattr(code, "__globals__", None) or vars(inspect.getmodule(code) or object)
-    homes = (x if inspect.ismodule(x) else inspect.getmodule(x) for x in list(names.values()))
-    return any(home and home.__name__.startswith("math_verify") for home in homes)
+    return any(map(_is_of_math_verify, list(names.values())))
+
+
+def check_can_be_async(function: Any) -> None:
+    """An async function runs on our event loop's thread, where math-verify's time limits fail."""
+    if not (inspect.iscoroutinefunction(function) and inspect.isfunction(function)):
+        return
+    source = function.__code__
+    for code in (source, *filter(inspect.iscode, source.co_consts)):
+        calls_it = any(_is_of_math_verify(function.__globals__.get(x)) for x in code.co_names)
+        if calls_it and not re.search("parsing_timeout|timeout_seconds", str(code.co_consts)):
+            raise InputError(
+                f"{function.__name__} is async and uses math-verify, which needs the main thread. "
+                "Make it a plain function."
+            )
+
+
+def _is_of_math_verify(thing: object) -> bool:
+    home = thing if inspect.ismodule(thing) else inspect.getmodule(thing)
+    return home is not None and home.__name__.startswith("math_verify")
 
 
 @cache

@@ -16,7 +16,7 @@ _PPO: Values = {
     **{"warmup_iterations": 0, "refill_groups": 0, "weight_decay": 0.0, "reward_bound": None},
     **{"adam_epsilon": 1e-5, "critic_rate_factor": 1.0},
 }
-_NO_CUTS: Values = {"episodes": 0, "cut": 0, "recent": []}
+_NO_CUTS: Values = {"episodes": 0, "cut": 0}
 _ANSWER_TOKENS = 128  # that an episode had room for in each answer
 _MLP: Values = {"grids": False, "action_mask": False, "scale_actions": False}
 _SUITES: dict[str, Values] = {  # among their env_kwargs
