@@ -3,22 +3,24 @@
     python experiments/when_the_critic_pays.py [TASK ...]
 
 Each method tries the same learning rates on seed 0, and runs its best on three other seeds.
+PPO has the library's defaults on every task. Discounted returns have a gamma for each.
 """
 
+import json
 import math
 import sys
 from statistics import fmean, median
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, PreTrainedTokenizerFast
 
 from ppo_gym import PPO, PPOConfig
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.envs import TextVectorEnv
 
 METHODS = {"PPO": "gae", "GRPO": "grpo", "discounted returns": "reinforce"}
-EPISODES, SEEDS = 32, (1, 2, 3)
+EPISODES, SCORE, SEEDS = 32, 0.8, (1, 2, 3)
 DOORS = {"dog": "north", "pen": "south", "car": "east", "tea": "west"}
 DOORS |= {"hat": "south", "sun": "east", "box": "west", "map": "north"}
 WAYS = sorted(set(DOORS.values()))
@@ -65,8 +67,28 @@ class Rooms:
         return (None, self.room / 6) if self.room == 6 or self.moves == 8 else (self.describe(), 0)
 
 
+class Opening:
+    """One long turn, whose first word must name the sign's door. The rest counts for nothing."""
+
+    def start(self, rng):
+        self.sign = str(rng.choice(["dog", "pen"]))
+        return self.sign
+
+    def respond(self, reply):
+        return None, float(reply.split()[:1] == [DOORS[self.sign]])
+
+
+class Story:
+    """One long turn: go on with a story in short sentences. Thirty-two full stops earn it all."""
+
+    def start(self, rng):
+        return f"Once upon a time there was a {rng.choice(list(DOORS))}"
+
+    def respond(self, reply):
+        return None, min(1, reply.count(". ") / 32)
+
+
 def tiny(seed, has_critic):
-    """With random features there is nothing to share, so the critic has a trunk of its own."""
     core = Tokenizer(
         models.WordLevel({x: i for i, x in enumerate([".", *DOORS, *WAYS, *"0123456"])}, ".")
     )
@@ -75,7 +97,7 @@ def tiny(seed, has_critic):
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=len(tokenizer), **sizes))
-    critic = "separate" if has_critic else "none"
+    critic = "shared" if has_critic else "none"
     return LanguageAgent(model, tokenizer, critic=critic, precision="fp32")
 
 
@@ -85,39 +107,55 @@ def pretrained(seed, has_critic):
     return LanguageAgent("EleutherAI/pythia-70m", critic=critic, train_blocks=2, temperature=4.0)
 
 
+def writer(seed, has_critic):
+    """Only the first 4,096 tokens are kept, because a head for all 50,000 is most of the cost."""
+    name, size = "EleutherAI/pythia-14m", 4096
+    spec = json.loads(AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str())
+    vocab = {token: i for token, i in spec["model"]["vocab"].items() if i < size}
+    merges = [(a, b) for a, b in spec["model"]["merges"] if {a, b, a + b} <= vocab.keys()]
+    core = Tokenizer(models.BPE(vocab, merges))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.resize_token_embeddings(size)
+    return LanguageAgent(model, tokenizer, critic="shared" if has_critic else "none")
+
+
 ONE_TURN = {"max_new_tokens": 6, "max_turns": 1}
 MANY_TURNS = {"choices": WAYS, "max_new_tokens": 2, "max_turns": 10}
+TOKENS_64 = {"max_new_tokens": 64, "max_turns": 1, "end_tokens": []}
+TOKENS_128 = TOKENS_64 | {"max_new_tokens": 128}
 # fmt: off
 TASKS = {
-    #         dialogue  model    episode     score  gamma lambda  iterations  learning rates
-    "echo":  (Echo,  tiny,       ONE_TURN,   0.8,   1.0,  0.95,   80,  (1e-3, 3e-3, 1e-2)),
-    "quiz":  (Quiz,  pretrained, MANY_TURNS, 0.8,   0.5,  0.5,    40,  (1e-4, 3e-4, 1e-3)),
-    "rooms": (Rooms, tiny,       MANY_TURNS, 0.8,   0.95, 0.8,    80,  (1e-3, 3e-3, 1e-2)),
+    #           dialogue model       episode     gamma iterations  learning rates
+    "echo":    (Echo,    tiny,       ONE_TURN,   1.0,  80,         (1e-3, 3e-3, 1e-2)),
+    "opening": (Opening, tiny,       TOKENS_64,  1.0,  120,        (1e-3, 3e-3, 1e-2)),
+    "story":   (Story,   writer,     TOKENS_128, 1.0,  20,         (1e-4, 3e-4, 1e-3)),
+    "quiz":    (Quiz,    pretrained, MANY_TURNS, 0.25, 40,         (1e-4, 3e-4, 1e-3)),
+    "rooms":   (Rooms,   tiny,       MANY_TURNS, 0.95, 80,         (1e-3, 3e-3, 1e-2)),
 }
 # fmt: on
 
 
 def episodes_to_score(task, method, learning_rate, seed, most=math.inf):
     """Until the last 64 training episodes average the score. Infinite if they never do."""
-    dialogue, new_agent, episode, score, gamma, gae_lambda, iterations, _ = TASKS[task]
+    dialogue, new_agent, episode, gamma, iterations, _ = TASKS[task]
     agent = new_agent(seed, method == "PPO")
     envs = TextVectorEnv(EPISODES, tokenizer=agent.tokenizer, dialogue=dialogue, **episode)
     config = PPOConfig(
         advantage=METHODS[method],
-        gamma=gamma,
-        gae_lambda=gae_lambda,
         learning_rate=learning_rate,
-        critic_rate_factor=3 if new_agent is pretrained else 1,  # a new head has all to learn
         anneal_lr=False,
         num_iterations=iterations,
         kl_coef=0.0,
         log_kl=False,
         seed=seed,
+        **({"gamma": gamma} if method == "discounted returns" else {}),
     )
     scores = []
     for report in PPO(envs, agent, config).iterate():
         scores += [episode.score for episode in report.episodes]
-        if fmean(scores[-64:]) >= score:
+        if fmean(scores[-64:]) >= SCORE:
             return len(scores)
         if len(scores) >= most:
             break

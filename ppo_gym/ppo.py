@@ -62,7 +62,10 @@ class PPO:
                 f"advantage= takes a function. Use PPOConfig(advantage={advantage!r})."
             )
         self.config = config = (config or PPOConfig()).resolved(
-            AgentHooks.of(agent).defaults, estimator=needs_of(advantage), loss=needs_of(policy_loss)
+            AgentHooks.of(agent).defaults,
+            estimator=needs_of(advantage),
+            loss=needs_of(policy_loss),
+            has_turns=getattr(envs, "metadata", {}).get("has_turns", False),
         )
         policy_loss = policy_loss or SURROGATES[config.surrogate]
         self.envs, self.eval_envs, self.agent = envs, eval_envs, agent

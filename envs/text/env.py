@@ -35,7 +35,7 @@ class TextEnv(gym.Env):
     The `info` of an episode's last step is a `ReplyInfo`.
     """
 
-    metadata = {"render_modes": ["ansi"], "render_fps": 4, "takes_limits": True}  # noqa: RUF012
+    metadata = {"render_modes": ["ansi"], "render_fps": 4, "has_turns": True, "takes_limits": True}  # noqa: RUF012
 
     @keywords_of(TextSettings)
     def __init__(self, *, render_mode: str | None = None, **settings: Any) -> None:

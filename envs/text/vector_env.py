@@ -35,6 +35,7 @@ class TextVectorEnv(VectorEnv):
     metadata = {  # noqa: RUF012
         "autoreset_mode": AutoresetMode.NEXT_STEP,
         "can_idle": True,
+        "has_turns": True,
         "render_modes": ["ansi"],
     }
     held_out_of: "TextVectorEnv | None" = None

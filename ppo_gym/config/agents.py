@@ -8,6 +8,7 @@ from gymnasium import Space
 
 from ppo_gym import limits
 from ppo_gym.config.fields import Settings, Values, overridable, setting
+from ppo_gym.config.ppo import BETWEEN_TURNS
 from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.spaces import has_images
 
@@ -129,6 +130,9 @@ class LanguageSettings(SamplingSettings):
             "num_iterations": 50,
             "num_steps": None,
             "gamma": 1.0,
+            BETWEEN_TURNS: {"gae_lambda": 0.4},
+            # On the policy's trunk, a slower head took fewer episodes over many turns.
+            "critic_rate_factor": 0.3 if self.critic == "shared" else 1.0,
             "ent_coef": 0.0,
             "vf_coef": 0.1,
             "clip_vloss": False,

@@ -19,6 +19,8 @@ from ppo_gym.config.runner import RunnerSettings
 from ppo_gym.errors import InputError, name_and_flag
 
 BUDGETS = ("total_timesteps", "num_iterations")
+BETWEEN_TURNS = "between_turns"
+"""In a layer of defaults: those that suit gamma and lambda only where they act between turns."""
 _GROUP_SIZE = 4
 _WITHOUT_CRITIC = {
     "critic_learning_rate": None,
@@ -171,12 +173,15 @@ class PPOConfig(RunnerSettings):
         *defaults: Mapping[str, object],
         estimator: Needs | None = None,
         loss: Needs | None = None,
+        has_turns: bool = True,
     ) -> "PPOConfig":
         """A copy with plain values throughout, checked for settings that contradict each other.
 
         What was left out comes from the layers of `defaults`, of which the last counts most.
         `estimator` stands in for the one that `advantage` names.
         """
+        by_turn = merge_layers([*defaults, self.given()]).get("discount_by") != "step"
+        defaults = tuple(_flat(layer, has_turns and by_turn) for layer in defaults)
         layers = [*defaults, self.given()]
         chosen = PPOConfig.of(self.defaults() | merge_layers(layers))
         estimator = estimator or ESTIMATOR_NEEDS[chosen.advantage]
@@ -205,6 +210,12 @@ def merge_layers(layers: Sequence[Mapping[str, object]]) -> Values:
                 merged = {name: value for name, value in merged.items() if name not in pair}
         merged |= layer
     return merged
+
+
+def _flat(layer: Mapping[str, object], between_turns: bool) -> Values:
+    flat: Values = dict(layer)
+    own = flat.pop(BETWEEN_TURNS, {})
+    return flat | own if between_turns else flat
 
 
 def _without_aliases(config: PPOConfig, given: Values) -> PPOConfig:

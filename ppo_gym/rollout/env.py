@@ -53,6 +53,8 @@ class Metadata(TypedDict, total=False):
     """An env that names none is refused."""
     can_idle: bool
     """The env takes the `ResetOptions`."""
+    has_turns: bool
+    """It says which steps are `mid_turn`."""
     takes_limits: bool
     """It takes `max_steps` and `max_length` alone."""
 

@@ -39,6 +39,14 @@ def test_by_default_the_score_reaches_the_first_token_undiminished():
     assert ppo.config.adam_epsilon == 1e-8
 
 
+def test_the_lambda_of_turns_is_never_applied_to_each_token():
+    unmarked = text_envs()
+    unmarked.metadata = unmarked.metadata | {"has_turns": False}
+    cases = (text_envs(), "turn"), (text_envs(), "step"), (unmarked, "turn")
+    got = [make_ppo(envs, tiny_agent(), discount_by=by).config.gae_lambda for envs, by in cases]
+    assert got == [0.4, 0.95, 0.95]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "advantage", "are_densities", "moves"),
     [
