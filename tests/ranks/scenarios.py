@@ -60,6 +60,7 @@ def same_data(name, shard, iterations):
         micro_batch_size=1,
         max_grad_norm=1e9 if iterations == 1 else 0.1,
         learning_rate=1e-3,
+        adam_epsilon=1e-5,  # or the rounding in a gradient of 0 would make a whole step
         anneal_lr=False,
         **settings,
     )
