@@ -1,14 +1,15 @@
 """Proximal policy optimisation: the one training loop. Read `PPO._iteration` first."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from ppo_gym.algorithm import passes
+from ppo_gym.algorithm import off_policy, passes
 from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout, length_lambda
 from ppo_gym.algorithm.agent import Agent, AgentHooks, check_agent, place
 from ppo_gym.algorithm.losses import SURROGATES, PolicyBatch, PolicyLoss
@@ -23,12 +24,14 @@ from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.devices import choose_device, derive_seed, explaining_memory, seeded
 from ppo_gym.errors import InputError
+from ppo_gym.rollout.actor import Actor
 from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.rollout.collector import Collector
+from ppo_gym.rollout.pacer import Pacer
 from ppo_gym.runs.parent import start_from
 from ppo_gym.training.callbacks import Callback
 from ppo_gym.training.ppo_run import Result, train
-from ppo_gym.training.report import Report, Stopwatch, report_on
+from ppo_gym.training.report import Report, Stopwatch, report_on, tally_of
 
 _MEMORY_ADVICE = (
     "Lower micro_batch_size (--micro-batch-size), num_envs (--num-envs) or num_steps (--num-steps)."
@@ -83,13 +86,15 @@ class PPO:
         ranks.join(self._device)
         with self._explaining_memory():
             place(agent, self._device, config.shard)
-            self.collector = Collector(envs, agent, config)
+            self.actor = Actor(agent, config.max_staleness)
+            self.collector = Collector(envs, self.actor.agent, config)
             self.reward_scaler = RewardScaler(envs.num_envs, config.gamma)
             self.parent = start_from(config.init_from, envs, agent, self.reward_scaler)
             self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
             self.kl = KLController(config, envs.num_envs)
             longest = self.collector.longest_episode
             self.learner = Learner(agent, config, policy_loss, longest, envs.single_action_space)
+            self._pacer = Pacer(self.collector, self.actor, self.learner.optimizer)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED and name in vars(self):
@@ -118,23 +123,51 @@ class PPO:
         """Train until the budget is spent, pausing after each iteration. Writes nothing."""
         while self.progress < 1:
             seed = derive_seed(self.config.seed, self.iteration, 1 + ranks.rank())
-            with seeded(seed, self._device, self.config.num_threads), self._explaining_memory():
+            with seeded(seed, self._device, self.config.num_threads), self._at_work():
                 report = self._iteration(np.random.default_rng(seed))
             yield report
+        self.actor.release()
 
     def evaluate(self) -> Evaluation:
-        """Play the held-out episodes. This changes nothing about training."""
+        """Play the held-out episodes. This changes nothing about training, except that a server
+        that was behind is now less so."""
         if self.eval_envs is None:
             raise InputError("There is nothing to evaluate on: pass eval_envs to PPO.")
-        with self._explaining_memory():
-            return play_held_out(self.eval_envs, self.agent, self.config, self.reference)
+        with self._at_work():
+            actor = self.actor.up_to_date(self.iteration)
+            return play_held_out(
+                self.eval_envs, self.agent, self.config, self.reference, actor=actor
+            )
 
     def _iteration(self, rng: np.random.Generator) -> Report:
-        config, watch = self.config, Stopwatch()
+        watch = Stopwatch()
 
         # 1. Run the policy in the envs.
-        buffer = self.collector.next_rollout(self.iteration, self.progress)
+        buffer = self._pacer.next_rollout(self.iteration, self.progress)
         watch.lap("collect")
+        tally, steps = tally_of(self.collector, buffer), int(buffer.valid.sum())
+        steps = self.steps + sum(ranks.all_gather(steps))
+
+        # 2 to 4. Learn from that, and under `max_staleness` play the next rollout meanwhile.
+        learn = partial(self._learn, buffer, rng, watch)
+        progress = self._progress_at(self.iteration + 1, steps)
+        if self.config.max_staleness and progress < 1:
+            rollout, batch, metrics = self._pacer.while_collecting(learn, self.iteration, progress)
+            watch.lap("ahead")
+        else:
+            rollout, batch, metrics = learn()
+
+        self.iteration, self.steps = self.iteration + 1, steps
+        self.seconds += sum(watch.laps.values())
+        return report_on(self, buffer, rollout, batch, tally | metrics | watch.laps)
+
+    def _learn(
+        self, buffer: RolloutBuffer, rng: np.random.Generator, watch: Stopwatch
+    ) -> tuple[Rollout, PolicyBatch, dict[str, float]]:
+        config, importance, metrics = self.config, None, dict[str, float]()
+        if self.actor.is_apart:
+            importance, metrics = off_policy.rescore(self.agent, buffer, config, self._uses_critic)
+            metrics["sampler/staleness"] = self.iteration - buffer.trajectories[0].policy_version
 
         # 2. Charge the rewards for leaving the reference, and scale them.
         rewards, reference = buffer.rewards.float(), None
@@ -149,7 +182,7 @@ class PPO:
         watch.lap("reference")
 
         # 3. Estimate the advantages.
-        rollout, batch = self._estimate(buffer, rewards, reference)
+        rollout, batch = self._estimate(buffer, rewards, reference, importance)
         watch.lap("advantages")
 
         # 4. Optimise the loss, for some epochs of minibatches.
@@ -157,27 +190,29 @@ class PPO:
             config.lr_schedule, self.progress, self.iteration, config.warmup_iterations
         )
         warming_up = self.iteration < config.critic_warmup
-        metrics = self.learner.update(
+        metrics |= self.learner.update(
             buffer,
             batch,
             rng,
             learning_rate,
             self.kl_coef,
             warming_up,
-            lambda: self._estimate(buffer, rewards, reference, anew=True)[1],
+            lambda: self._estimate(buffer, rewards, reference, importance, anew=True)[1],
         )
         watch.lap("update")
 
         if reference is not None:
             metrics |= self.kl.track(buffer, reference, adapt=not warming_up)
         metrics["charts/learning_rate"] = learning_rate
-        self.iteration += 1
-        self.steps += sum(ranks.all_gather(int(buffer.valid.sum())))
-        self.seconds += sum(watch.laps.values())
-        return report_on(self, buffer, rollout, batch, metrics | watch.laps)
+        return rollout, batch, metrics
 
     def _estimate(
-        self, buffer: RolloutBuffer, rewards: Tensor, reference: Tensor | None, anew: bool = False
+        self,
+        buffer: RolloutBuffer,
+        rewards: Tensor,
+        reference: Tensor | None,
+        importance: Tensor | None,
+        anew: bool = False,
     ) -> tuple[Rollout, PolicyBatch]:
         config, alpha = self.config, self.config.adaptive_lambda
         values, next_values = torch.zeros(2, *rewards.shape)
@@ -201,7 +236,7 @@ class PPO:
         )
         old_values = values if self._uses_critic else None
         return rollout, self.learner.batch_of(
-            buffer, self.advantage(rollout), old_values, reference
+            buffer, self.advantage(rollout), old_values, reference, importance
         )
 
     def state_dict(self) -> Values:
@@ -226,8 +261,8 @@ class PPO:
         for part in self._parts().values():
             part.drop_episodes()
 
-    def _parts(self) -> dict[str, Collector | KLController | RewardScaler]:
-        return {"collector": self.collector, "kl": self.kl, "reward_scaler": self.reward_scaler}
+    def _parts(self) -> dict[str, Pacer | KLController | RewardScaler]:
+        return {"collector": self._pacer, "kl": self.kl, "reward_scaler": self.reward_scaler}
 
     @property
     def kl_coef(self) -> float:
@@ -236,10 +271,17 @@ class PPO:
     @property
     def progress(self) -> float:
         """The share of the budget that is spent."""
-        steps, iterations = self.config.total_timesteps, self.config.num_iterations
-        by_steps = self.steps / steps if steps else 0.0
-        by_iterations = self.iteration / iterations if iterations else 0.0
-        return min(1.0, max(by_steps, by_iterations))
+        return self._progress_at(self.iteration, self.steps)
+
+    def _progress_at(self, iteration: int, steps: int) -> float:
+        most_steps, iterations = self.config.total_timesteps, self.config.num_iterations
+        by_steps = steps / most_steps if most_steps else 0.0
+        return min(1.0, max(by_steps, iteration / iterations if iterations else 0.0))
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        with self._explaining_memory(), AgentHooks.of(self.agent).kernel_settings():
+            yield
 
     def _explaining_memory(self) -> AbstractContextManager[None]:
         advice = f"{_MEMORY_ADVICE} {AgentHooks.of(self.agent).memory_advice}"

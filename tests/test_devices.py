@@ -13,7 +13,8 @@ import torch
 import ppo_gym
 from helpers import Countdown, KnownValues, make_ppo, mlp_for, text_envs, tiny_agent, vector
 from ppo_gym import InputError
-from ppo_gym.distributed.devices import choose_device
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.devices import choose_device, cuda_kernels
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -139,6 +140,60 @@ def test_one_more_step_waits_for_the_device_once_more(task):
         )
 
     assert 0 < waits(16) - waits(8) <= 8
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_group_s_attention_takes_neither_cudnn_nor_the_math_kernel(precision):
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    agent = tiny_agent("llama", shape, critic="none", precision=precision)
+    ppo = make_ppo(text_envs(), agent, advantage="grpo", device="cuda", num_iterations=2)
+    reports = ppo.iterate()
+    next(reports)  # with the checks, which run the model's own attention
+    with torch.profiler.profile() as profile:
+        next(reports)
+    kernels = {x.key for x in profile.key_averages() if x.key.startswith("aten::_scaled_dot")}
+    assert kernels
+    assert not [name for name in kernels if "cudnn" in name or "math" in name]
+
+
+@needs_cuda
+def test_a_script_that_allows_tf32_keeps_the_fast_paths(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    agent = tiny_agent("llama", {"hidden_size": 512, "intermediate_size": 2048}).cuda()
+    assert agent._passes._support(agent._trunk).engine
+
+
+@needs_cuda
+def test_text_learns_on_cuda_while_a_copy_samples():
+    settings = {"num_iterations": 12, "learning_rate": 1e-2, "max_staleness": 2, "device": "cuda"}
+    first, *_, last = make_ppo(text_envs(16), tiny_agent(), **settings).iterate()
+    assert last.metrics["charts/episodic_return"] > first.metrics["charts/episodic_return"] + 0.1
+
+
+def test_the_settings_of_kernels_are_left_as_they_were_found():
+    def settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cuda.cudnn_sdp_enabled()
+
+    before = settings()
+    with cuda_kernels(tf32=True):
+        assert settings() == ("tf32", False)
+        assert torch.backends.cuda.matmul.allow_tf32
+        assert torch.get_float32_matmul_precision() == "high"
+    assert settings() == before
+
+
+def test_a_gpu_job_after_a_cpu_job_gets_nccl_and_its_device(monkeypatch):
+    backends, devices = [], []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "init_process_group", backends.append)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: bool(backends))
+    for name in ("cpu", "cuda:1"):
+        ranks.join(torch.device(name))
+    assert (backends, devices) == (["cpu:gloo,cuda:nccl"], [torch.device("cuda:1")])
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's account")

@@ -100,9 +100,12 @@ class MLPAgent(nn.Module):
         self, obs: Tree, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
     ) -> tuple[Tensor, ...]:
         if "sampler" not in cache:
-            self._statistics.begin_rollout(self.actor, self.critic)
+            self.begin_rollout()
             cache["sampler"] = self._new_sampler()
         return cache["sampler"](obs, deterministic)
+
+    def begin_rollout(self) -> None:
+        self._statistics.begin_rollout(self.actor, self.critic)
 
     def evaluate(self, batch: Tree, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)

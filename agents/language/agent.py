@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -26,6 +26,8 @@ from ppo_gym.agents.language.passes import (
 )
 from ppo_gym.agents.language.precision import PrecisionChoice
 from ppo_gym.agents.language.sampling.sampler import NextTokens, Sampler, Streams, TokenSampler
+from ppo_gym.agents.language.sampling.server_actor import ServerActor, connect
+from ppo_gym.agents.language.sampling.weight_folders import WeightFolders
 from ppo_gym.agents.language.tokens import (
     KEPT_IDS,
     TokenBatch,
@@ -37,10 +39,17 @@ from ppo_gym.agents.language.tokens import (
 from ppo_gym.agents.language.value_head import new_critic
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.fields import keywords_of
-from ppo_gym.distributed.devices import FreedMemory, explaining_memory, keep_fewer_kernels
+from ppo_gym.distributed.devices import (
+    FreedMemory,
+    cuda_kernels,
+    explaining_memory,
+    keep_fewer_kernels,
+)
+from ppo_gym.distributed.launch import is_distributed
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import overrides
-from ppo_gym.models import causal_lm, lora, rope
+from ppo_gym.models import causal_lm, lora, narrow, rope
+from ppo_gym.models.hub import pinned
 from ppo_gym.models.pretrained import in_dtype, save_model, text_config_value, usual_end_tokens
 from ppo_gym.rollout.chunks import Chunk, Request
 from ppo_gym.tensors import to_device
@@ -59,6 +68,8 @@ class LanguageAgent(nn.Module):
         model: A name, a folder, or the model itself, which is then changed in place. Given a LoRA
             adapter, the agent goes on training that.
         tokenizer: A name, a folder or the tokenizer itself. None takes the one beside the model.
+        shard: Under torchrun, load it for `PPO` to shard, so that no rank holds all of it in fp32.
+            It cannot be used before that.
         **settings: Any of `LanguageSettings`, such as `temperature`, `lora_rank` or `critic`.
 
     Raises:
@@ -79,14 +90,18 @@ class LanguageAgent(nn.Module):
         self,
         model: "str | os.PathLike | PreTrainedModel | PeftModel",
         tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None = None,
+        *,
+        shard: bool = False,
         **settings: Any,
     ) -> None:
         super().__init__()
         asked = LanguageSettings.of(settings)
+        new_actor = self._connect(asked, model) if asked.sampler else None
+        self.must_be_sharded = shard and is_distributed()
         if asked.fast_paths:
             keep_fewer_kernels()  # before the model first runs
         with explaining_memory("Name a smaller model, or lower lora_rank (--lora-rank)."):
-            policy = loading.load_policy(model, tokenizer, asked)
+            policy = loading.load_policy(model, tokenizer, asked, self.must_be_sharded)
         self.model = policy.model
         self.tokenizer = policy.tokenizer
         self.settings = policy.settings
@@ -94,21 +109,25 @@ class LanguageAgent(nn.Module):
         self._precision = PrecisionChoice(self.settings.precision)
 
         self.eval()  # dropout would fail the checks below
-        hidden_size = checks.checked_hidden_size(self._lm)
+        self._is_narrow = policy.is_narrow
+        with self._being_checked([self._trunk]):
+            hidden_size = checks.checked_hidden_size(self._lm)
         self._vocabulary_size = len(self.tokenizer)
         self._num_embeddings = len(cast(Tensor, self._lm.get_input_embeddings().weight))
         context = text_config_value(self._lm.config, "max_position_embeddings")
         self.longest_sequence = context if context and context > 0 else None
         self.critic = new_critic(self._trunk, hidden_size, self.settings, asked.seed)
         self.frozen_fingerprint = loading.frozen_fingerprint(self)
-        self._checksums = loading.weight_checksums(self, policy.came_with_adapter)
+        self._checksums = loading.weight_checksums(self, policy)
 
         self._passes: Passes
         if self.settings.fast_paths:
-            self._passes = FastPasses(self.model, self._trunks, self.settings)
+            with self._being_checked(self._trunks):
+                self._passes = FastPasses(self.model, self._trunks, self.settings, policy.is_narrow)
         else:
             self._passes = PlainPasses(self.settings.gradient_checkpointing)
         self.eval()  # for the modules that are new since
+        self.remote_actor = new_actor and new_actor(self)
 
     def act(
         self,
@@ -167,12 +186,19 @@ class LanguageAgent(nn.Module):
     def new_store(self) -> TokenStore:
         return TokenStore(self.model.device)
 
-    def blocks_to_shard(self) -> list[nn.Module]:
+    def blocks_to_shard(self) -> Iterable[nn.Module]:
         self._took_chunks: bool = self.takes_chunks
         if self.critic is not None and self.critic.trunk is not None:
             # FSDP2 cannot share a frozen weight between two blocks.
             self.critic.trunk = copy.deepcopy(self.critic.trunk)
-        return [block for trunk in self._trunks for block in causal_lm.blocks_of(trunk)]
+        blocks = [block for trunk in self._trunks for block in causal_lm.blocks_of(trunk)]
+        return narrow.widened(blocks, self) if self._is_narrow else blocks
+
+    def kernel_settings(self) -> AbstractContextManager[None]:
+        """Where bf16 is good enough for the trunk, TF32 is for the head."""
+        if self.model.device.type != "cuda":
+            return nullcontext()
+        return cuda_kernels(tf32=self.precision == "bf16")
 
     @property
     def precision(self) -> str:
@@ -239,6 +265,32 @@ class LanguageAgent(nn.Module):
         if self.critic is None or self.critic.trunk is None:
             return [self._trunk]
         return [self._trunk, self.critic.trunk]
+
+    def _connect(
+        self, settings: LanguageSettings, model: Any
+    ) -> Callable[["LanguageAgent"], ServerActor]:
+        """Before the model loads, so that a server that will not do is refused at once."""
+        if overrides(type(self), LanguageAgent, "act", "new_store"):
+            raise InputError(
+                f"A server would skip {type(self).__name__}.act. Leave out sampler (--sampler)."
+            )
+        is_named = isinstance(model, str | os.PathLike)
+        adapter = (
+            lora.adapter_base(pinned(model, settings.revision)) if is_named else lora.rank_of(model)
+        )
+        folders = WeightFolders(settings.sampler_folder)
+        servers = connect(settings, for_adapters=bool(settings.lora_rank or adapter))
+        return partial(ServerActor, servers=servers, folders=folders)
+
+    @contextmanager
+    def _being_checked(self, trunks: list[PreTrainedModel]) -> Iterator[None]:
+        """In exact fp32, whatever a script has allowed and however the weights are stored."""
+        widened: AbstractContextManager[None] = nullcontext()
+        if self._is_narrow:
+            blocks = (block for trunk in trunks for block in causal_lm.blocks_of(trunk))
+            widened = narrow.widened_while_running(self, blocks)
+        with widened, cuda_kernels(tf32=False):
+            yield
 
     def _next_tokens(
         self,
@@ -345,4 +397,6 @@ class LanguageAgent(nn.Module):
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=enabled)
+        # Its cache would keep a copy of every block that a sharded pass gathers.
+        keeps = not self.is_sharded
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled, cache_enabled=keeps)

@@ -5,10 +5,10 @@ keywords, so one that does not suit an architecture gives wrong numbers more oft
 """
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from ppo_gym.agents.language.activation_cache import ActivationCache
 from ppo_gym.agents.language.checks import PROBE_TOKENS, agree
 from ppo_gym.agents.language.cpu.bf16 import with_bf16_backward
 from ppo_gym.agents.language.cpu.sliced_scores import in_slices
-from ppo_gym.agents.language.packing import PackedAttention, Packing, packed_pass
+from ppo_gym.agents.language.packing import PackedAttention, Packing, packed, packed_pass
 from ppo_gym.agents.language.passes import Decoder, PlainDecoder, PlainPasses, plain_pass
 from ppo_gym.agents.language.sampling.engine import Engine, Forward
 from ppo_gym.agents.language.sampling.forwards import FusedForward, TransformersForward
@@ -28,7 +28,7 @@ from ppo_gym.agents.language.sampling.transformers_cache import TransformersCach
 from ppo_gym.agents.language.scoring import Score
 from ppo_gym.agents.language.tokens import TokenBatch, padded
 from ppo_gym.config.agents import LanguageSettings
-from ppo_gym.distributed.devices import keep_freed_memory
+from ppo_gym.distributed.devices import cuda_kernels, keep_freed_memory
 from ppo_gym.errors import InputWarning
 from ppo_gym.models import fast_layers, lora
 from ppo_gym.models.causal_lm import head_of
@@ -58,24 +58,27 @@ class FastPasses:
     """
 
     def __init__(
-        self, model: nn.Module, trunks: list[PreTrainedModel], settings: LanguageSettings
+        self,
+        model: nn.Module,
+        trunks: list[PreTrainedModel],
+        settings: LanguageSettings,
+        is_narrow: bool = False,
     ) -> None:
         self._gradient_checkpointing = settings.gradient_checkpointing
         self._model = model
         self._plain = PlainPasses(settings.gradient_checkpointing)
         self._has_shortlist: bool | None = None  # checked when it is first wanted
         self._activations: ActivationCache | None = None  # of the latest rollout
-        _patch_policy(model, settings)
+        _patch_policy(model, settings, is_narrow)
         for trunk in trunks[1:]:
             if settings.critic_model is None:
-                _patch_policy(trunk, settings)  # it is a copy of the policy's trunk
+                _patch_policy(trunk, settings, is_narrow)  # it is a copy of the policy's trunk
             else:
                 fast_layers.speed_up(trunk)
         keep_freed_memory()
 
         self._supports: dict[tuple[int, torch.device], _Support] = {}
-        for trunk in trunks:
-            self._support(trunk)
+        self._unsharded = {(type(x), x.config.name_or_path): self._support(x) for x in trunks}
         support = self._support(trunks[0])
         if not (support.engine or support.transformers_cache):
             message = f"{type(trunks[0]).__name__} is sampled without a cache, which is slower."
@@ -83,8 +86,7 @@ class FastPasses:
 
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         self._activations = None
-        # A check of a sharded model would need every rank, so use the result from before sharding.
-        support = next(iter(self._supports.values())) if is_sharded else self._support(trunk)
+        support = self._support(trunk, is_sharded)
         if is_sharded or not support.engine:
             if not support.transformers_cache:
                 return self._plain.new_decoder(trunk, is_sharded)
@@ -126,11 +128,8 @@ class FastPasses:
         return tokens if 2 * len(tokens) <= len(head.weight) else None
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
-        if is_sharded:
-            return self._plain.hidden(trunk, batch, is_sharded)
-        recomputes = self._gradient_checkpointing and torch.is_grad_enabled()
-        can_pack = batch.tokens and not recomputes and self._support(trunk).packing
-        with fast_layers.sparse_embedding_gradient(trunk):
+        can_pack = batch.tokens and self._support(trunk, is_sharded).packing
+        with nullcontext() if is_sharded else fast_layers.sparse_embedding_gradient(trunk):
             if not can_pack:
                 return self._plain.hidden(trunk, batch, is_sharded)
             packing, activations = Packing(batch.tokens), self._activations
@@ -141,16 +140,17 @@ class FastPasses:
             replay: AbstractContextManager[None] = nullcontext()
             if activations and activations.trunk is trunk and activations.covers(batch):
                 replay = activations.replaying(batch, packing)
-            with replay:
+            with replay, self._plain.recomputing(trunk, is_sharded, partial(packed, trunk)):
                 outputs = packed_pass(trunk, ids, positions, PackedAttention(packing, trunk.device))
             return outputs.index_select(0, index[batch.sequence, batch.position]).float()
 
-    def around_policy(
-        self, model: PreTrainedModel, is_sharded: bool
-    ) -> AbstractContextManager[None]:
-        if is_sharded:
-            return nullcontext()
-        return fast_layers.tied_head_gradient_last(model)
+    @contextmanager
+    def around_policy(self, model: PreTrainedModel, is_sharded: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            is_tied = stack.enter_context(fast_layers.tied_head_gradient_last(model))
+            if is_sharded and is_tied:  # FSDP2 wants a dense gradient, which the head's makes it
+                stack.enter_context(fast_layers.sparse_embedding_gradient(model))
+            yield
 
     def around_head(
         self, model: PreTrainedModel, hidden: Tensor, precision: str
@@ -174,13 +174,16 @@ class FastPasses:
         is_small = sum(weight.numel() for weight in weights) <= _MAX_WEIGHTS_COPIED
         return torch.float32 if is_small and weights[0].is_cpu else None
 
-    def _support(self, trunk: PreTrainedModel) -> _Support:
+    def _support(self, trunk: PreTrainedModel, is_sharded: bool = False) -> _Support:
         """Runs the checks once for each trunk and device."""
+        if is_sharded:  # a check would need every rank, so the result from before sharding stands
+            return self._unsharded[type(trunk), trunk.config.name_or_path]
         key = id(trunk), trunk.device
         if key not in self._supports:
             for module in (self._model, trunk):
                 fast_layers.restore_layout(module)
-            with quiet_transformers(), torch.autocast(trunk.device.type, enabled=False):
+            in_fp32 = torch.autocast(trunk.device.type, enabled=False)
+            with quiet_transformers(), in_fp32, cuda_kernels(tf32=False):
                 self._supports[key] = self._check(trunk)
         return self._supports[key]
 
@@ -200,9 +203,10 @@ class FastPasses:
         )
 
 
-def _patch_policy(model: nn.Module, settings: LanguageSettings) -> None:
+def _patch_policy(model: nn.Module, settings: LanguageSettings, is_narrow: bool) -> None:
     fast_layers.speed_up(model)
-    fast_layers.transpose_frozen_weights(model)
+    if not is_narrow:  # it would copy them out of their files
+        fast_layers.transpose_frozen_weights(model)
     if settings.lora_rank:
         lora.fuse_layers(model)
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ppo_gym.agents.language.value_head import check_critic_model
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.errors import InputError
-from ppo_gym.models import causal_lm, frozen, lora, quantization
+from ppo_gym.models import causal_lm, frozen, lora, narrow, quantization
 from ppo_gym.models.hub import commit_of, pinned, portable_name, repository
 from ppo_gym.models.pretrained import checksum, load_tokenizer
 
@@ -29,12 +29,14 @@ class LoadedPolicy:
     tokenizer: PreTrainedTokenizerBase
     settings: LanguageSettings  # which load this model again, if a name can
     came_with_adapter: bool
+    is_narrow: bool  # its weights are still as they are stored, and not in fp32
 
 
 def load_policy(
     model: "str | os.PathLike | PreTrainedModel | PeftModel",
     tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None,
     settings: LanguageSettings,
+    will_be_sharded: bool = False,
 ) -> LoadedPolicy:
     """Whatever small files can show to be wrong is refused before the weights load."""
     if isinstance(model, str | os.PathLike):
@@ -68,14 +70,17 @@ def load_policy(
         settings = replace(settings, critic_model=critic_model)
 
     is_named = isinstance(model, str)
+    is_narrow = is_named and will_be_sharded and settings.frozen_dtype == "fp32"
     if isinstance(model, str | os.PathLike):
-        model = causal_lm.load_causal(model, settings.frozen_dtype)
+        stored = narrow.load(model) if is_narrow else None
+        is_narrow = stored is not None
+        model = causal_lm.load_causal(model, settings.frozen_dtype) if stored is None else stored
     elif source and settings.frozen_dtype == "bf16":
         frozen.round_weights(model)
     settings = replace(settings, lora_rank=settings.lora_rank or lora.rank_of(model))
     if frozen.is_quantized(model) and not settings.lora_rank:
         raise InputError("Quantised weights cannot be trained. Set lora_rank (--lora-rank).")
-    if settings.frozen_dtype == "fp32":
+    if settings.frozen_dtype == "fp32" and not is_narrow:
         frozen.store(model, "fp32")  # first, or a new adapter would be rounded as the model is
     causal_lm.check_embeddings(len(cast(Tensor, model.get_input_embeddings().weight)), tokenizer)
     if settings.lora_rank:
@@ -86,7 +91,8 @@ def load_policy(
             lora.name_base(model, source)
     if settings.train_blocks != "all":
         causal_lm.freeze_below_top(transformers_model(model, settings), settings.train_blocks)
-    frozen.store(model, settings.frozen_dtype)
+    if not is_narrow:
+        frozen.store(model, settings.frozen_dtype)
     frozen.warn_of_small_savings(model, settings.frozen_dtype)
     settings = replace(
         settings,
@@ -94,7 +100,7 @@ def load_policy(
         revision=(commit_of(source) if is_named else None) or settings.revision,
         tokenizer=portable_name(repository(tokenizer.name_or_path)) or None,
     )
-    return LoadedPolicy(model, tokenizer, settings, bool(has_adapter))
+    return LoadedPolicy(model, tokenizer, settings, bool(has_adapter), is_narrow)
 
 
 def transformers_model(model: nn.Module, settings: LanguageSettings) -> PreTrainedModel:
@@ -116,16 +122,20 @@ def frozen_fingerprint(agent: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def weight_checksums(agent: nn.Module, came_with_adapter: bool) -> dict[str, int]:
+def weight_checksums(agent: nn.Module, policy: LoadedPolicy) -> dict[str, int]:
     """Of the frozen weights and of the trained ones, as they were loaded."""
     # What we draw at random may round otherwise on another machine, and changes no output.
     unused = re.compile(
-        r"\.original_module\.|^critic\..*\.lora_" if came_with_adapter else r"\.lora_"
+        r"\.original_module\.|^critic\..*\.lora_" if policy.came_with_adapter else r"\.lora_"
     )
     weights = {name: x for name, x in agent.named_parameters() if not unused.search(name)}
     return {
-        "base_fingerprint": checksum({k: x for k, x in weights.items() if not x.requires_grad}),
-        "start_fingerprint": checksum({k: x for k, x in weights.items() if x.requires_grad}),
+        "base_fingerprint": checksum(
+            {k: x for k, x in weights.items() if not x.requires_grad}, policy.is_narrow
+        ),
+        "start_fingerprint": checksum(
+            {k: x for k, x in weights.items() if x.requires_grad}, policy.is_narrow
+        ),
     }
 
 

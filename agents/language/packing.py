@@ -5,8 +5,8 @@ sequence starts, so we register an attention function with transformers and keep
 model's code.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -85,11 +85,18 @@ def packed_pass(
     trunk: PreTrainedModel, ids: Tensor, positions: Tensor, attend: AttentionFn
 ) -> Tensor:
     """Runs the trunk on packed tokens, with `attend` as its attention. `[tokens, hidden]`."""
+    with packed(trunk):
+        inputs = {"input_ids": ids[None], "position_ids": positions[None]}
+        return trunk(**inputs, use_cache=False, packed_attention=attend)[0][0]
+
+
+@contextmanager
+def packed(trunk: PreTrainedModel) -> Iterator[None]:
+    """In this context its blocks call the `AttentionFn` that they are given."""
     original = trunk.config._attn_implementation
     trunk.config._attn_implementation = _ATTENTION_NAME
     try:
-        inputs = {"input_ids": ids[None], "position_ids": positions[None]}
-        return trunk(**inputs, use_cache=False, packed_attention=attend)[0][0]
+        yield
     finally:
         trunk.config._attn_implementation = original
 
@@ -157,6 +164,8 @@ class SpanBucket:
         if q.is_cpu and q.requires_grad:  # on the CPU, the backward pass is far slower in bf16
             q, k, v = q.float(), k.float(), v.float()
             autocast = torch.autocast("cpu", enabled=False)
+        if not q.is_cpu:  # with a mask or in fp32, only the math kernel takes grouped heads
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         with autocast:
             output = scaled_dot_product_attention(
                 _gather_rows(q, self._queries),
@@ -165,7 +174,7 @@ class SpanBucket:
                 None if is_causal else self.masks(window, q),
                 is_causal=is_causal,
                 scale=scale,
-                enable_gqa=True,
+                enable_gqa=q.is_cpu,
             )
         return output.transpose(1, 2).flatten(0, 1)
 

@@ -79,12 +79,21 @@ class PlainPasses:
         return None
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
-        if self._gradient_checkpointing and torch.is_grad_enabled():
-            with causal_lm.gradient_checkpointing(trunk):
-                outputs = plain_pass(trunk, batch.input_ids)
-        else:
+        with self.recomputing(trunk, is_sharded):
             outputs = plain_pass(trunk, batch.input_ids)
         return outputs[batch.sequence, batch.position].float()
+
+    def recomputing(
+        self,
+        trunk: PreTrainedModel,
+        is_sharded: bool,
+        around_block: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> AbstractContextManager[None]:
+        """Sharded in bf16 it always does, or autograd would keep each gathered block's copy."""
+        keeps_copies = is_sharded and torch.is_autocast_enabled(trunk.device.type)
+        if torch.is_grad_enabled() and (self._gradient_checkpointing or keeps_copies):
+            return causal_lm.gradient_checkpointing(trunk, around_block)
+        return nullcontext()
 
     def around_policy(
         self, model: PreTrainedModel, is_sharded: bool

@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ppo_gym.agents.language.tokens import TokenBatch, TokenStore
-from ppo_gym.distributed.devices import has_fast_bf16, seeded
+from ppo_gym.distributed.devices import cuda_kernels, has_fast_bf16, seeded
 from ppo_gym.errors import InputWarning
 
 LARGEST_SAFE_GAP = 0.02  # a tenth of the usual clip range
-_TRIAL_TEXT = "The ferry left at noon, and by evening the people on deck could see the coast."
+TRIAL_TEXT = "The ferry left at noon, and by evening the people on deck could see the coast."
 _TRIAL_LENGTHS = (3, 6, 9, 12)  # of the prompts: unequal, to exercise padding
 
 
@@ -54,7 +54,8 @@ class PrecisionChoice:
             self._by_device[device] = "fp32"
             return
         self._by_device[device] = "bf16"  # set first, because the trial reads it
-        gap = sampler_gap(policy, device)
+        with cuda_kernels(tf32=True):
+            gap = sampler_gap(policy, device)
         if gap <= LARGEST_SAFE_GAP:  # false for NaN
             return
         if self._setting == "auto":
@@ -71,7 +72,7 @@ class PrecisionChoice:
 @torch.no_grad()
 def sampler_gap(policy: TokenPolicy, device: torch.device, steps: int = 16) -> float:
     """Mean |log-prob while sampling - log-prob in the update| over a short trial rollout."""
-    ids, lengths = _trial_prompts(policy.tokenizer.encode(_TRIAL_TEXT) or [0], steps)
+    ids, lengths = _trial_prompts(policy.tokenizer.encode(TRIAL_TEXT) or [0], steps)
     rows = np.arange(len(ids))
     store = policy.new_store()
     actions, sampled = [], []

@@ -1,6 +1,7 @@
 """All that PPO asks of a network: four members, and some hooks that it may add."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
@@ -76,6 +77,10 @@ class AgentHooks(Hooks):
     """False turns that off."""
     longest_sequence: int | None = None
     """The most that it can read, for an env whose observation grows."""
+    remote_actor: "RemoteActor | None" = None
+    """Acts in its place, somewhere else."""
+    begin_rollout: Callable[[], None] | None = None
+    """Called on the agent that is trained, where a copy of it is to play a rollout."""
     misses_mask: bool = False
     """It would obey a mask of legal actions, and its observations hold none. PPO then refuses an
     env that offers one elsewhere."""
@@ -93,16 +98,33 @@ class AgentHooks(Hooks):
     """Its settings, for the run's `config.json`."""
     describe_actions: Callable[[list[Any]], Mapping[str, list[str]]] | None = None
     """More columns for `report.inspect()`."""
-    blocks_to_shard: Callable[[], list[nn.Module]] = list
+    blocks_to_shard: Callable[[], Iterable[nn.Module]] = list
     """The modules that `shard` gathers one at a time."""
+    must_be_sharded: bool = False
+    """It was built for `shard`, which `blocks_to_shard` completes."""
     is_sharded: bool = False
     """Set by PPO, once it has split the weights over the ranks."""
+    kernel_settings: Callable[[], AbstractContextManager[None]] = nullcontext
+    """A context around its work, for settings of torch that hold for the whole process."""
     memory_advice: str = ""
     """What to say, besides PPO's own settings, when memory runs out."""
 
     def store(self) -> Store:
         usual = StackedStore if self.initial_state is None else SequenceStore
         return (self.new_store or usual)()
+
+
+class RemoteActor(Protocol):
+    """It has an agent's `act` and `parameters`, and those of its hooks that concern acting."""
+
+    def check(self) -> None:
+        """Refuses to act for this agent, while that still has its first weights."""
+
+    def send_weights(self) -> None:
+        """From here on it acts with the agent's weights as they are now. Every rank calls it."""
+
+    def release(self) -> None:
+        """Takes back what it has sent."""
 
 
 ClosedForm = Callable[[Batch, Tensor, PolicyBatch, PPOConfig], dict[str, Tensor]]
@@ -133,7 +155,12 @@ def place(agent: Agent, device: torch.device, shard: bool) -> None:
     if not hooks.is_sharded:
         optional = [name for name in ("log_prob", "act_in_chunks") if getattr(hooks, name)]
         passes = ["act", "evaluate", "value", *optional]
-        sharding.place(module, device, hooks.blocks_to_shard if shard else None, passes)
+        sharding.place(
+            module,
+            device,
+            hooks.blocks_to_shard if shard or hooks.must_be_sharded else None,
+            passes,
+        )
 
 
 def module_of(agent: Agent) -> nn.Module:

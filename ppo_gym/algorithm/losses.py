@@ -18,7 +18,7 @@ class PolicyBatch:
     log_prob: Tensor
     """log pi(a|s) under the weights being trained: the only one with a gradient."""
     old_log_prob: Tensor
-    """log pi_old(a|s), recorded when the action was sampled."""
+    """log pi_old(a|s), recorded when the action was sampled, or else before the update."""
     reference_log_prob: Tensor | None
     """log pi_ref(a|s), if the run has a reference."""
     advantage: Tensor
@@ -34,6 +34,8 @@ class PolicyBatch:
     dual_clip: float | None = None
     is_masked: Tensor | None = None
     """PPO gives these steps no weight, under `mask_truncated`."""
+    importance: Tensor | None = None
+    """PPO multiplies each step's policy loss by this, where another policy sampled the actions."""
     are_densities: bool = False
     """The actions are continuous, so `exp(log_prob)` is no probability."""
 

@@ -41,6 +41,7 @@ class Optimizer:
         if not self.weights:
             raise InputError(f"{type(module).__name__} has no weights to train. Unfreeze some.")
         self.steps = 0
+        self.outlasts_signals = False  # it works in another thread, and will be waited for
         self._flat = torch.empty(0)
         self._flat_groups: dict[tuple[float, float], list[_State]] = {}
         self._max_grad_norm, self.epsilon = max_grad_norm, epsilon

@@ -34,6 +34,25 @@ def log_probs(agent: Agent, buffer: RolloutBuffer, config: PPOConfig) -> Tensor:
     return _laid_out(flat, buffer.valid)
 
 
+def log_probs_and_values(
+    agent: Agent, buffer: RolloutBuffer, config: PPOConfig
+) -> tuple[Tensor, Tensor]:
+    """Both in one pass."""
+
+    def both(batch: Batch, actions: Tensor) -> Tensor:
+        log_prob, _, value = agent.evaluate(batch, actions)
+        return torch.stack([log_prob.float(), value.float()], 1)
+
+    flat = _in_micro_batches(
+        agent,
+        _parts(buffer.store, buffer.rows, buffer.sequence_ids, config),
+        lambda steps: both(buffer.batch(steps), take(buffer.actions, steps)),
+        dummy_pass=lambda: both(buffer.store.batch(_FIRST_ROW), buffer.steps.actions[:1]),
+        width=(2,),
+    )
+    return _laid_out(flat[:, 0], buffer.valid), _laid_out(flat[:, 1], buffer.valid)
+
+
 def values(
     agent: Agent, buffer: RolloutBuffer, config: PPOConfig, anew: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -71,8 +90,9 @@ def _in_micro_batches(
     parts: list[np.ndarray],
     one_pass: Callable[[np.ndarray], Tensor],
     dummy_pass: Callable[[], Tensor],
+    width: tuple[int, ...] = (),
 ) -> Tensor:
-    results = torch.zeros(sum(map(len, parts)))
+    results = torch.zeros(sum(map(len, parts)), *width)
     with lockstep(AgentHooks.of(agent).is_sharded, dummy_pass) as announce_pass:
         for steps in parts:
             announce_pass()

@@ -67,6 +67,7 @@ class Learner:
         estimate: Tensor | tuple[Tensor, Tensor],
         values: Tensor | None,
         reference_log_probs: Tensor | None,
+        importance: Tensor | None = None,
     ) -> PolicyBatch:
         """All valid steps of a rollout, with what an advantage estimator made of it."""
         advantages, returns = estimate if isinstance(estimate, tuple) else (estimate, None)
@@ -97,6 +98,7 @@ class Learner:
             returns=None if returns is None else flat(returns.float()),
             dual_clip=self._config.dual_clip,
             is_masked=flat(buffer.ran_out()) if self._config.mask_truncated else None,
+            importance=None if importance is None else importance.to(device),
             are_densities=self._are_densities,
         )
 
@@ -148,6 +150,8 @@ class Learner:
                     minibatch = _normalized(minibatch)
                 if closed_form:
                     actions = take(buffer.actions, steps)
+                    if (weight := minibatch.importance) is not None:  # the loss is linear in A
+                        minibatch = replace(minibatch, advantage=weight * minibatch.advantage)
                     log.add(**closed_form(buffer.batch(steps), actions, minibatch, config))
                     norm = self.optimizer.step_flat(learning_rate)
                 else:
@@ -244,6 +248,8 @@ class Learner:
         result = self._policy_loss(replace(batch, log_prob=log_prob))
         losses, metrics = result if isinstance(result, tuple) else (result, {})
         _check_shapes([losses], shape, "policy_loss must give one number per step")
+        if batch.importance is not None:
+            losses = batch.importance * losses
         log.add(**{name: torch.as_tensor(x).flatten() for name, x in metrics.items()})
         log.add(log_ratio=log_prob.detach() - batch.old_log_prob)
         log.add(policy_loss=losses, entropy=entropy)

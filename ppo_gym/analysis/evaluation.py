@@ -8,7 +8,8 @@ from statistics import fmean
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm import passes
+from ppo_gym.algorithm.agent import Agent, AgentHooks, device_of
 from ppo_gym.algorithm.reference import Reference
 from ppo_gym.analysis.statistics import Estimate, estimate, expected_best
 from ppo_gym.config.ppo import PPOConfig
@@ -128,17 +129,25 @@ def play_held_out(
     reference: Reference | None,
     seed: int = 0,
     samples: int = 1,
+    actor: Agent | None = None,
 ) -> Evaluation:
-    """Play `config.eval_episodes` episodes. Each env plays whole ones, so none is favoured."""
+    """Play `config.eval_episodes` episodes. Each env plays whole ones, so none is favoured.
+
+    An `actor` plays them in the agent's place.
+    """
+    actor = actor or agent
     compares_groups = EnvHooks.of(envs.unwrapped).compares_groups
     group = config.group_size if compares_groups and samples == 1 else samples
-    collector = Collector(envs, agent, replace(config, num_steps=None, group_size=group))
+    collector = Collector(envs, actor, replace(config, num_steps=None, group_size=group))
     first_seed = _FIRST_SEED + derive_seed(seed)
     episodes: list[Episode] = []
     kls: list[float] = []
     cuts, store = Cuts(group), None if reference else NoStore()
     own = ranks.rank() * envs.num_envs  # each rank plays its share of a round
-    with seeded(first_seed + own, device_of(agent), config.num_threads):
+    with (
+        seeded(first_seed + own, device_of(agent), config.num_threads),
+        AgentHooks.of(agent).kernel_settings(),
+    ):
         for played in range(own, config.eval_episodes + own, ranks.world_size() * envs.num_envs):
             buffer = collector.collect(
                 first_seed + played // group, config.eval_deterministic, store
@@ -153,7 +162,10 @@ def play_held_out(
                 episode.info.setdefault("start_id", f"start {(played + env) // group}")
             episodes += ranks.all_gather_list(list(scored.values()))
             if reference is not None:
-                kl = buffer.log_probs - reference.log_probs(buffer, config)
+                own_log_probs = (
+                    buffer.log_probs if actor is agent else passes.log_probs(agent, buffer, config)
+                )
+                kl = own_log_probs - reference.log_probs(buffer, config)
                 kls += ranks.all_gather_list(kl.sum(0)[list(scored)].tolist())
     if not episodes:
         cuts.check(none_was_scored=True)

@@ -41,7 +41,9 @@ def build(spec: RunSpec, run: RunFolder | None = None) -> PPO:
         eval_envs = held_out_envs(spec, envs) if spec.env.num_eval_envs else None
         if eval_envs is not None:
             on_failure.callback(close_envs, eval_envs)
-        agent = build_agent(spec, envs.single_observation_space, envs.single_action_space, run)
+        agent = build_agent(
+            spec, envs.single_observation_space, envs.single_action_space, run, to_train=True
+        )
         ppo = PPO(envs, agent, spec.ppo, eval_envs=eval_envs)
         on_failure.pop_all()
     return ppo
@@ -79,13 +81,18 @@ def held_out_envs(spec: RunSpec, envs: VectorEnv) -> VectorEnv:
 
 
 def build_agent(
-    spec: RunSpec, observation_space: Space, action_space: Space, run: RunFolder | None = None
+    spec: RunSpec,
+    observation_space: Space,
+    action_space: Space,
+    run: RunFolder | None = None,
+    to_train: bool = False,
 ) -> Agent:
-    """As it is before training."""
+    """As it is before training. Unless it is `to_train`, it is whole and needs no server."""
     if isinstance(spec.agent, MLPSettings):
         return agents.MLPAgent(observation_space, action_space, **spec.agent.given())
     assert spec.agent is not None
-    agent = agents.LanguageAgent(**spec.agent.given())
+    settings = spec.agent if to_train else replace(spec.agent, sampler=())
+    agent = agents.LanguageAgent(shard=to_train and spec.ppo.shard, **settings.given())
     agent.check_spaces(observation_space, action_space)
     if run is not None:
         stored.check_same_base(run, agent.describe_weights())

@@ -74,7 +74,8 @@ class ReplyGenerator:
         terminated = False
         while not terminated:
             batch = as_batch(observation, observation_device(self.agent))
-            actions, *_ = self.agent.act(batch, np.zeros(1, int), cache, deterministic)
+            with self.agent.kernel_settings():
+                actions, *_ = self.agent.act(batch, np.zeros(1, int), cache, deterministic)
             observation, _, terminated, _, info = env.step(int(actions[0]))
         return info["messages"][1 if isinstance(self._prompt, str) else len(self._prompt) :]
 

@@ -57,6 +57,8 @@ class SeedRuns:
         if self.settings[0].get("preview"):
             print(_preview(resolve(self.settings[0])))
             return []
+        if min(self._jobs, len(self.settings)) > 1 and self.settings[0].get("sampler"):
+            _check_server_can_be_shared(resolve(self.settings[0]).flags())
         if self._run_dir is not None and len(self.settings) > 1:
             check_free(user_path(self._run_dir))
         if self._run_dir is not None and not resume:
@@ -123,3 +125,11 @@ def _preview(spec: RunSpec) -> str:
         raise InputError(f"A preview is of a text task, and {spec.env.env_id} has no --model.")
     with closing(cast(Any, build_envs(spec))) as envs:
         return envs.preview()
+
+
+def _check_server_can_be_shared(flags: Values) -> None:
+    if flags["sampler"] and not flags["lora_rank"]:
+        raise InputError(
+            "A server holds one set of weights, so runs side by side would sample from each "
+            "other's. Leave out --jobs, or train adapters with --lora-rank."
+        )

@@ -102,6 +102,8 @@ def _changed_spec(run: RunFolder, changes: Values, trust_code: bool) -> RunSpec:
     spec = run.spec.changed(tuned | {"run_dir": run.path, "init_from": init_from})
     run.check_reference_for(run.spec.ppo, spec.ppo)
 
+    if "sampler" not in changes:
+        stored.check_sampler(run, trust_code)
     env = stored.with_secrets(run, changes)
     if not trust_code:
         stored.check_is_harmless(run, env)

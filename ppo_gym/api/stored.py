@@ -6,6 +6,7 @@ own if it knows the checksum, or a fingerprint of the rows: whoever wrote it the
 """
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -125,6 +126,17 @@ def check_files_are_its_own(
         f"was trained, or were never those. Put the original back or, to let the run read it, add "
         f"{_TRUST}."
     )
+
+
+def check_sampler(run: RunFolder, trust_code: bool) -> None:
+    """A folder from elsewhere must not decide where the user's prompts and key are sent."""
+    for url in getattr(run.spec.agent, "sampler", ()):
+        is_local = re.fullmatch(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/v1)?/?", url)
+        if MARKER in url or not (is_local or trust_code):
+            raise InputError(
+                f"{run.path} sampled on {excerpt(url)}. Name the server again, with --sampler URL, "
+                "or sample here, with --sampler none."
+            )
 
 
 def end_tokens(run: RunFolder) -> tuple[int, ...]:

@@ -109,6 +109,18 @@ class LanguageSettings(SamplingSettings):
     """Of the weights that LoRA or train_blocks leaves frozen. bf16 halves their memory."""
     gradient_checkpointing: bool = setting(False, inherited=False)
     """Compute each block again in the backward pass: less memory, more time."""
+    sampler: tuple[str, ...] = setting(
+        (), resume="incidental", inherited=False, repeats=True, metavar="URL"
+    )
+    """Sample on this vLLM server, which serves the same model. Repeat it to share the work among
+    several. "none" samples here. A key is read from VLLM_API_KEY."""
+    sampler_folder: Any = setting(
+        None, flag_type=str | None, resume="incidental", inherited=False, metavar="DIR"
+    )
+    """Where weights are put for the server to read, under the same path. None takes the working
+    folder."""
+    sampler_timeout: float = setting(300.0, above=0, resume="incidental", inherited=False)
+    """Seconds for which a server that does not answer is tried again. Then the run stops."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,6 +130,19 @@ class LanguageSettings(SamplingSettings):
                     f"There is no critic here. Leave out {name_and_flag('critic_model')}."
                 )
             object.__setattr__(self, "critic", "separate")
+        if self.sampler == ("none",):
+            object.__setattr__(self, "sampler", ())
+        if self.sampler and (self.top_k or self.top_p < 1):
+            name = name_and_flag("top_k" if self.top_k else "top_p")
+            raise InputError(
+                f"A server does not say which tokens {name} kept, so the ratio would be wrong. "
+                f"Leave out that, or {name_and_flag('sampler')}."
+            )
+        if self.sampler and not 0.01 <= self.temperature <= 2:
+            raise InputError(
+                f"vLLM samples at a {name_and_flag('temperature')} from 0.01 to 2, and this is "
+                f"{self.temperature:g}. Change it, or leave out {name_and_flag('sampler')}."
+            )
         if self.lora_alpha is not None and self.lora_rank is None:
             raise InputError(
                 f"lora_alpha scales an adapter, so set {name_and_flag('lora_rank')} too."

@@ -53,6 +53,9 @@ class PPOConfig(RunnerSettings):
     async_rollouts: bool = overridable(False, resume="incidental")
     """Go on with each episode as soon as its env has answered, and not once all have. A run then
     no longer repeats exactly."""
+    max_staleness: int = overridable(0, at_least=0, resume="tunable")
+    """Above 0, the next rollout is sampled while the update runs, by a policy that is at most this
+    many iterations behind. The sampler gets new weights once in so many."""
     refill_groups: int = overridable(0, at_least=0, resume="tunable")
     """Drop groups whose scores are all equal, and play up to this many more rollouts for others."""
     mask_truncated: bool = overridable(False, resume="tunable")

@@ -52,14 +52,41 @@ def explaining_memory(advice: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def cuda_kernels(tf32: bool) -> Iterator[None]:
+    """Says whether products in fp32 may use TF32, and keeps attention away from cuDNN, which would
+    build a plan for each new shape: one for every token."""
+    cuda = torch.backends.cuda
+    precision, uses_cudnn = cuda.matmul.fp32_precision, cuda.cudnn_sdp_enabled()
+    cuda.matmul.allow_tf32 = (
+        tf32  # under its newer name alone, code that reads the older would raise
+    )
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.matmul.allow_tf32 = precision == "tf32"
+        cuda.matmul.fp32_precision = precision
+        cuda.enable_cudnn_sdp(uses_cudnn)
+
+
 def keep_freed_memory() -> None:
     """Has glibc reuse freed blocks, as torch does on a GPU. Left alone it hands them back to the
     kernel, which must then fault in and zero the pages of every pass's activations."""
+    # Larger ones still go back: kept, chunks of logits leave gigabytes of unusable holes.
+    _tune_malloc(own_pages_from=32 * 2**20, kept=2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """The opposite, for shards. What is gathered and freed between them would leave holes."""
+    _tune_malloc(own_pages_from=2**20, kept=2**24)
+
+
+def _tune_malloc(own_pages_from: int, kept: int) -> None:
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (is_tuned or torch.cuda.is_available()):
-        # Larger ones still go back: kept, chunks of logits leave gigabytes of unusable holes.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, own_pages_from)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, kept)
 
 
 def keep_fewer_kernels() -> None:

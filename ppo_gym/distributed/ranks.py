@@ -4,10 +4,12 @@ Every rank must call these functions in the same order, or the others wait for i
 """
 
 import atexit
+import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import TypeVar, cast
 
 import torch
@@ -19,17 +21,46 @@ from ppo_gym.errors import InputError, RankError, brief
 
 T = TypeVar("T")
 
+_own = threading.local()
+
+
+class _OtherRankError(RankError): ...
+
 
 def join(device: torch.device) -> None:
     """Meet the other ranks, if torchrun has started some and the script has not met them yet."""
     if is_distributed() and not _has_joined():
         if device.type == "mps":
             raise InputError("torch.distributed does not run on MPS. Set device (--device) to cpu.")
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        if device.type != "cuda":  # after an error, NCCL would wait here for the other ranks
-            atexit.register(_leave)
+        # A later job of this process may be on a GPU. NCCL does nothing until it is first used.
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        atexit.register(_leave)
+    if is_distributed() and device.type == "cuda":
+        torch.cuda.set_device(device)
+        atexit.unregister(_leave)  # after an error, NCCL would wait there for the other ranks
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """An error on one rank is then raised on all, and `is_on_all_ranks`. Within this, `all_gather`
+    keeps out of the way of another thread's exchanges."""
+    _own.group = _second_group() if world_size() > 1 else None
+    try:
+        yield
+        all_gather(None)
+    except BaseException as error:
+        if not isinstance(error, RankError):
+            with suppress(_OtherRankError):  # it takes the place of what the others wait for
+                all_gather(_OtherRankError(f"Rank {rank()} has stopped: {brief(error)}"))
+        vars(error)["is_on_all_ranks"] = type(error) is not RankError
+        raise
+    finally:
+        _own.group = None
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    return bool(vars(error).get("is_on_all_ranks"))
 
 
 def join_to_leave() -> None:
@@ -52,7 +83,10 @@ def all_gather(value: T) -> list[T]:
     """Each rank's value, in the order of the ranks."""
     values = [value] * world_size()
     if len(values) > 1:
-        _communicate(dist.all_gather_object, values, value)
+        _communicate(dist.all_gather_object, values, value, getattr(_own, "group", None))
+    for other in values:
+        if isinstance(other, _OtherRankError):
+            raise other
     return values
 
 
@@ -74,6 +108,16 @@ def gather_cat(rows: Tensor) -> Tensor:
     parts = [torch.empty_like(rows) for _ in range(world_size())]
     _communicate(dist.gather, rows, parts, 0)
     return torch.cat(parts)
+
+
+def send_to_rank_zero(tensor: Tensor) -> None:
+    _communicate(dist.send, tensor, 0)
+
+
+def receive(tensor: Tensor, sender: int) -> Tensor:
+    """Fills it."""
+    _communicate(dist.recv, tensor, sender)
+    return tensor
 
 
 def apply_globally(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
@@ -115,6 +159,11 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
         dense = tensor.contiguous()
         _communicate(dist.broadcast, dense, 0)
         tensor.copy_(dense)
+
+
+@cache
+def _second_group() -> object:
+    return dist.new_group(backend="gloo")
 
 
 def _leave() -> None:

@@ -1,15 +1,17 @@
 """Splits a module's weights over the ranks with FSDP2, and keeps the ranks' passes in step."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ppo_gym.distributed import ranks
+from ppo_gym.distributed.devices import return_freed_memory
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 def shard(
     module: nn.Module,
-    blocks: Sequence[nn.Module],
+    blocks: Iterable[nn.Module],
     passes: Sequence[str],
     device: torch.device,
 ) -> None:
@@ -26,10 +28,13 @@ def shard(
     from torch.distributed.device_mesh import init_device_mesh  # slow to import
     from torch.distributed.fsdp import fully_shard
 
-    for weight in module.parameters():
-        weight.data = weight.data.contiguous()
+    return_freed_memory()
     mesh, root = init_device_mesh(device.type, (ranks.world_size(),)), _Root(module)
-    for part in (*blocks, root):
+    for part in chain(blocks, [root]):  # one by one, because a block may only now be made whole
+        weights = [weight for weight in part.parameters() if not is_dtensor(weight)]
+        for weight in weights:
+            weight.data = weight.data.contiguous()
+        ranks.broadcast(weights)
         fully_shard(part, mesh=mesh, reshard_after_forward=True)
     for name in passes:
         setattr(module, name, partial(root.run, getattr(module, name)))
@@ -80,16 +85,16 @@ def local_shard(tensor: Tensor) -> Tensor:
     return detached.to_local() if is_dtensor(detached) else tensor
 
 
-def shard_of(whole: Tensor, like: Tensor) -> Tensor:
-    """What `local_shard(like)` holds of such a tensor."""
+def shard_of(whole: Tensor, like: Tensor, rank: int | None = None) -> Tensor:
+    """What `local_shard(like)` holds of such a tensor, on this rank or another."""
     if not is_dtensor(like):
         return whole
     rows = -(-len(whole) // ranks.world_size())
-    return whole[ranks.rank() * rows :][:rows]
+    return whole[(ranks.rank() if rank is None else rank) * rows :][:rows]
 
 
 def full_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whole tensors on rank 0, for saving. The other ranks help, and keep none."""
+    """Whole tensors on rank 0. The other ranks help, and keep none."""
     kept = {}
     for name, tensor in tensors.items():
         whole = tensor.detach()
@@ -111,13 +116,13 @@ def _gathered(tensor: "DTensor") -> Tensor:
 def place(
     module: nn.Module,
     device: torch.device,
-    blocks: Callable[[], list[nn.Module]] | None,
+    blocks: Callable[[], Iterable[nn.Module]] | None,
     passes: list[str],
 ) -> None:
     """With the same weights on every rank or, given `blocks`, split over them."""
     blocks = blocks if ranks.world_size() > 1 else None
     module.to("cpu" if blocks else device)  # whole, it may not fit on the device
-    ranks.broadcast([*module.parameters(), *module.buffers()])
+    ranks.broadcast([*(() if blocks else module.parameters()), *module.buffers()])
     if blocks:
         shard(module, blocks(), passes, device)
         vars(module)["is_sharded"] = True

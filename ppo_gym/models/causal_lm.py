@@ -3,9 +3,9 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -145,10 +145,20 @@ def replacing_forward(
                 module.forward = forward
 
 
-def gradient_checkpointing(trunk: nn.Module) -> AbstractContextManager[None]:
-    """A context for a forward pass. Transformers' version needs `train()`, and so dropout."""
+def gradient_checkpointing(
+    trunk: nn.Module, around_block: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> AbstractContextManager[None]:
+    """A context for a forward pass. Transformers' version needs `train()`, and so dropout.
+
+    A block is computed again within `around_block`.
+    """
+    contexts: dict[str, Any] = {
+        "context_fn": lambda: (nullcontext(), around_block()),
+        "preserve_rng_state": False,
+    }
     return replacing_forward(
-        blocks_of(trunk), lambda block: partial(checkpoint, block.forward, use_reentrant=False)
+        blocks_of(trunk),
+        lambda block: partial(checkpoint, block.forward, use_reentrant=False, **contexts),
     )
 
 

@@ -86,8 +86,9 @@ def sparse_embedding_gradient(trunk: PreTrainedModel) -> Iterator[None]:
 
 
 @contextmanager
-def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[None]:
-    """A context for the trunk's and head's forward pass. It delays a tied head's dense gradient.
+def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[bool]:
+    """A context for the trunk's and head's forward pass. It delays a tied head's dense gradient,
+    and says whether there is one.
 
     Autograd adds a dense gradient to a sparse one in place only if the sparse one came first.
     It runs last what was recorded first, so the head's weight is recorded before the trunk runs.
@@ -96,12 +97,12 @@ def tied_head_gradient_last(model: PreTrainedModel) -> Iterator[None]:
     table = model.get_input_embeddings().weight
     is_tied = isinstance(head, nn.Linear) and head.weight is table
     if not (is_tied and table.is_cpu and table.requires_grad and torch.is_grad_enabled()):
-        yield
+        yield False
         return
     # This shadows the parameter, which stays registered. `setattr` would refuse a plain tensor.
     vars(head)["weight"] = _Identity.apply(table)
     try:
-        yield
+        yield True
     finally:
         del vars(head)["weight"]
 

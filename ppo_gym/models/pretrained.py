@@ -6,10 +6,12 @@ import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -22,7 +24,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import logging
+from transformers.utils import cached_file, logging
 
 from ppo_gym import writing
 from ppo_gym.config.fields import checked
@@ -90,7 +92,7 @@ def load_model(
         loaded = auto_class.from_pretrained(
             repository(name),
             config=config,
-            dtype=DTYPES[dtype],
+            dtype=DTYPES.get(dtype, torch.float16),
             output_loading_info=True,
             **options,
         )
@@ -107,6 +109,26 @@ def load_model(
             "trained for this job."
         )
     return model.eval()
+
+
+def stored_dtype(name: str | os.PathLike) -> str:
+    """`"bf16"` or `"fp16"` if all floats in its files are that, and else `"fp32"`. A config's own
+    word for it may be wrong."""
+    find = partial(cached_file, repository(name), revision=revision_of(name))
+    try:
+        files = ["model.safetensors"]
+        if index := find(
+            "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+        ):
+            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        kinds = set()
+        for file in files:
+            with safe_open(find(file), "pt") as tensors:
+                kinds |= {tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return "fp32"  # loading it will say what is wrong
+    floats = tuple(kind for kind in kinds if "F" in kind)
+    return {("BF16",): "bf16", ("F16",): "fp16"}.get(floats, "fp32")
 
 
 def save_model(
@@ -248,12 +270,13 @@ def fingerprint(name: str | os.PathLike) -> int | None:
     return crc
 
 
-def checksum(weights: Mapping[str, torch.Tensor]) -> int:
+def checksum(weights: Mapping[str, torch.Tensor], in_fp32: bool = False) -> int:
     """A CRC of every byte of the weights, in the order of their names."""
     crc = 0
     for name in sorted(weights):
-        flat = weights[name].data.cpu().contiguous().view(-1)
-        crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
+        for part in weights[name].data.cpu().contiguous().view(-1).split(2**24):
+            part = part.float() if in_fp32 else part
+            crc = zlib.crc32(part.view(torch.uint8).numpy().data, crc)
     return crc
 
 

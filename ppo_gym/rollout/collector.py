@@ -63,7 +63,9 @@ class Collector:
         if hooks.check_spaces:
             hooks.check_spaces(envs.single_observation_space, envs.single_action_space)
 
-    def next_rollout(self, iteration: int, progress: float) -> RolloutBuffer:
+    def next_rollout(
+        self, iteration: int, progress: float, policy_version: int | None = None
+    ) -> RolloutBuffer:
         """The next one with a valid step. Seeds count episodes, so none is played twice."""
         config, envs = self._config, self.stepper.envs
         if set_progress := EnvHooks.of(envs.unwrapped).set_progress:
@@ -71,7 +73,8 @@ class Collector:
             set_progress(iteration, config.num_iterations or expected)
         if set_first_seed := EnvHooks.of(envs.unwrapped).set_first_seed:
             set_first_seed(derive_seed(config.seed))
-        self.left_out, self._policy_version = 0, iteration
+        self.left_out = 0
+        self._policy_version = iteration if policy_version is None else policy_version
         for _ in range(_MOST_EMPTY_ROLLOUTS):
             buffer = self._play()
             if all(ranks.all_gather(bool(buffer.valid.any()))):
@@ -84,6 +87,10 @@ class Collector:
             f"{_MOST_EMPTY_ROLLOUTS} rollouts in a row had no scored episode to learn from{where}. "
             "Check that the reward answers, and gives numbers."
         )
+
+    @property
+    def plays_whole_episodes(self) -> bool:
+        return self._config.num_steps is None
 
     @property
     def longest_episode(self) -> int:

@@ -58,9 +58,7 @@ class Checkpoints:
         paths = [path for path in self._folder.glob("*") if path.name.isdecimal()]
         return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.iteration)
 
-    def save(
-        self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor], state: Values
-    ) -> None:
+    def save(self, weights: storage.Tensors, optimizer: storage.Tensors, state: Values) -> None:
         partial, final = self._folder / "partial", self._folder / f"{state['iteration']:08d}"
         writing.remove(partial)
         try:

@@ -12,17 +12,32 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ppo_gym import writing
-from ppo_gym.distributed.sharding import local_shard, shard_of
+from ppo_gym.distributed import ranks
+from ppo_gym.distributed.sharding import is_dtensor, local_shard, shard_of
+from ppo_gym.distributed.streaming import Stream, to_rank_zero
 from ppo_gym.errors import InputError, brief
+
+Tensors = Mapping[str, Tensor] | Stream
 
 
 def write_json(data: object, path: Path) -> None:
     writing.write_bytes((json.dumps(data, indent=2) + "\n").encode(), path)
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+def write_tensors(tensors: Tensors, path: Path) -> None:
     with writing.replacing(path) as partial:
-        save_file({name: x.detach().contiguous() for name, x in tensors.items()}, partial)
+        if isinstance(tensors, Stream):
+            tensors.save(Path(partial))
+        else:
+            save_file({name: x.detach().contiguous() for name, x in tensors.items()}, partial)
+
+
+def from_all_ranks(write: Callable[..., object], *files: Mapping[str, Tensor]) -> None:
+    """Every rank calls this. Rank 0 calls `write` with the `Tensors` of each of `files`."""
+    if any(is_dtensor(x) for tensors in files for x in tensors.values()):
+        to_rank_zero(write, *files)
+    else:
+        ranks.on_rank_zero(lambda: write(*files))
 
 
 def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:

@@ -59,8 +59,9 @@ class SFT:
     """-log pi(token), at each token of a completion."""
 
     def __init__(self, model: str, settings: PolicySettings) -> None:
+        # The revision is in the model's name.
         own: Values = LanguageSettings.among(vars(settings)) | {"model": model, "revision": None}
-        self.model = LanguageAgent(critic="none", **own)  # the revision is in the model's name
+        self.model = LanguageAgent(critic="none", shard=settings.shard, **own)
         self._device, self._chat_template = torch.device("cpu"), settings.chat_template
 
     def place(self, device: torch.device, shard: bool) -> None:

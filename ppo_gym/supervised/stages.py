@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.algorithm.agent import AgentHooks
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.config.stages import (
     DPOSettings,
@@ -106,8 +107,8 @@ def run_stage(
     examples = read_examples(model, settings)
 
     with explaining_memory(_MEMORY_ADVICE):
-        new_objective = partial(_objective, model, examples.tokenizer, settings)
-        objective = new_objective()
+        new_objective = partial(_objective, model, examples.tokenizer)
+        objective = new_objective(settings)
         objective.place(device, settings.shard)
         rate = settings.learning_rate or _usual_rate(model, settings)
         trainer = SupervisedTrainer(objective, settings, rate, examples.training, examples.held_out)
@@ -119,7 +120,7 @@ def run_stage(
     record = new_record(_as_stored(settings, model), {"stage": facts})
     folder = RunFolder.claim(out / STAGE_RUN, record, resume, allow_changes)
     with Runner(folder, trainer, trainer.optimizer, settings) as runner:
-        with explaining_memory(_MEMORY_ADVICE):
+        with explaining_memory(_MEMORY_ADVICE), AgentHooks.of(objective.model).kernel_settings():
             evaluator = _Evaluator(trainer, runner, settings.eval_every)
             runner.start([evaluator])
             if trainer.progress < 1:
@@ -129,7 +130,9 @@ def run_stage(
         export = objective.export
         if trainer.is_sharded:
             weights = full_tensors(trained_tensors(objective.model))
-            export = partial(_export_whole, new_objective, weights)
+            export = partial(
+                _export_whole, partial(new_objective, replace(settings, shard=False)), weights
+            )
         ranks.on_rank_zero(partial(publish, export, out, trainer.iteration))
     runner.say(
         f"Trained on {len(examples.training):,} rows for {trainer.iteration} steps in "

@@ -15,7 +15,6 @@ from ppo_gym.analysis import trace
 from ppo_gym.analysis.evaluation import Evaluation, NothingScoredError
 from ppo_gym.config.fields import Values
 from ppo_gym.distributed import ranks
-from ppo_gym.distributed.sharding import full_tensors
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.escapes import for_markdown
 from ppo_gym.rollout.buffer import Episode
@@ -192,8 +191,7 @@ class FirstWeights(RunnerCallback):
         self._checksums = ranks.on_rank_zero(self._with_missing_checksums)
 
     def _write(self, name: str, tensors: Mapping[str, Tensor]) -> None:
-        whole = full_tensors(tensors)
-        ranks.on_rank_zero(lambda: storage.write_tensors(whole, self._files[name]))
+        storage.from_all_ranks(lambda x: storage.write_tensors(x, self._files[name]), tensors)
 
     def _with_missing_checksums(self) -> dict[str, int | None]:
         return {

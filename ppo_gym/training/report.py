@@ -17,6 +17,7 @@ from ppo_gym.analysis.trace import Trace, Tracer
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.rollout.buffer import Episode, RolloutBuffer
+from ppo_gym.rollout.collector import Collector
 from ppo_gym.rollout.env import FinalInfo
 
 if TYPE_CHECKING:
@@ -51,6 +52,14 @@ class Report:
         return self._tracer.trace(episode)
 
 
+def tally_of(collector: Collector, buffer: RolloutBuffer) -> dict[str, float]:
+    """What the collector knows of its latest rollout alone."""
+    own = collector.left_out, len(buffer.episodes) + len(buffer.dropped)
+    left_out, scored = map(sum, zip(*ranks.all_gather(own), strict=True))
+    share = {"charts/left_out": left_out / (left_out + scored)} if left_out or scored else {}
+    return share | {"time/envs": collector.env_seconds}
+
+
 def report_on(
     ppo: "PPO",
     buffer: RolloutBuffer,
@@ -59,9 +68,6 @@ def report_on(
     metrics: dict[str, float],
 ) -> Report:
     episodes = ranks.all_gather_list([*buffer.episodes, *buffer.dropped])
-    left_out = sum(ranks.all_gather(ppo.collector.left_out))
-    if left_out or episodes:
-        metrics["charts/left_out"] = left_out / (left_out + len(episodes))
     if ppo.config.refill_groups:
         metrics["charts/dropped"] = sum(ranks.all_gather(len(buffer.dropped))) / len(episodes)
     if batch.is_masked is not None and batch.is_masked.all():
@@ -72,7 +78,6 @@ def report_on(
             stacklevel=1,
         )
     speed = {
-        "time/envs": ppo.collector.env_seconds,
         "time/total": ppo.seconds,
         "charts/SPS": ppo.steps / ppo.seconds,
     }

@@ -9,17 +9,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Protocol, Self, cast
-
-from torch import Tensor
 
 from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.fields import Values
 from ppo_gym.config.runner import RunnerSettings
 from ppo_gym.distributed import ranks
-from ppo_gym.distributed.sharding import full_tensors, is_dtensor
+from ppo_gym.distributed.sharding import is_dtensor
 from ppo_gym.errors import RankError
 from ppo_gym.escapes import for_terminal
+from ppo_gym.runs import storage
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
 from ppo_gym.runs.differences import short_settings
 from ppo_gym.runs.folder import RunFolder
@@ -219,10 +219,11 @@ class Runner:
         """Save what can be saved, and say on the error how to go on."""
         self._saving = True  # which holds back signals
         with suppress(OSError):
-            if self._can_save() and self._interrupts.stopped_together:
+            together = self._interrupts.stopped_together or ranks.is_on_all_ranks(error)
+            if self._can_save() and together:
                 self._save()
             elif self._can_save() and not self._is_sharded() and ranks.rank() == 0:
-                self._save(on_rank_zero=lambda write: write())  # the other ranks may be gone
+                self._save(alone=True)  # the other ranks may be gone
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.add_note(f"Make room for {self.folder.path}.")
         if self._saved_iteration:
@@ -243,24 +244,30 @@ class Runner:
         return self._marked_at_step == self._optimizer.steps
 
     def _may_stop_now(self) -> bool:
+        if self._optimizer.outlasts_signals:
+            return True
         return self._can_save() and not self._saving and not self._is_sharded()
 
     def _is_sharded(self) -> bool:
         """Then saving takes every rank."""
         return any(map(is_dtensor, self._optimizer.weights.values()))
 
-    def _save(
-        self, on_rank_zero: Callable[[Callable[[], None]], None] = ranks.on_rank_zero
-    ) -> None:
+    def _save(self, alone: bool = False) -> None:
         if self._marked["iteration"] <= self._saved_iteration:
             return
-        weights = full_tensors(trained_tensors(self._optimizer.module))
-        moments = full_tensors(self._optimizer.tensors())
-        on_rank_zero(lambda: self._write(weights, moments))
+        files = trained_tensors(self._optimizer.module), self._optimizer.tensors()
+        if alone:
+            self._write(*files)
+        else:
+            storage.from_all_ranks(self._write, *files)
         self._saved_iteration, self._saved_at = self._marked["iteration"], time.monotonic()
         keep, score = self._settings.keep_checkpoints, self._marked["eval_score"]
-        on_rank_zero(lambda: self.folder.checkpoints.prune(keep, self._saved_iteration, score))
+        prune = partial(self.folder.checkpoints.prune, keep, self._saved_iteration, score)
+        if alone:
+            prune()
+        else:
+            ranks.on_rank_zero(prune)
 
-    def _write(self, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
+    def _write(self, weights: storage.Tensors, moments: storage.Tensors) -> None:
         self.journal.sync()
         self.folder.checkpoints.save(weights, moments, self._marked | {"is_last": self._is_ending})

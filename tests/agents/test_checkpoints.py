@@ -13,6 +13,7 @@ from helpers import collect, letter_tokenizer, observe, text_envs, tiny_agent, t
 from ppo_gym import InputError
 from ppo_gym.agents import LanguageAgent
 from ppo_gym.envs import ClassifierReward
+from ppo_gym.models import narrow
 from ppo_gym.supervised import reward_model, sft
 
 IDS = torch.tensor([[1, 2, 3, 1]])
@@ -148,3 +149,20 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(save_classifier):
     )
     own = [model(torch.tensor([letter_tokenizer().encode(x)])).logits.item() for x in texts]
     assert ClassifierReward(folder)([""] * 3, texts) == pytest.approx(own, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "loaded"),
+    [
+        ("llama", "bfloat16", "bfloat16"),
+        ("llama", "float32", "float32"),
+        ("gemma2", "bfloat16", None),
+    ],
+)
+def test_a_model_for_sharding_is_narrow_only_where_that_loses_nothing(kind, stored, loaded):
+    model = tiny_model(kind).to(getattr(torch, stored))
+    model.save_pretrained("m", max_shard_size="5KB")
+    model.config.dtype = torch.bfloat16  # whatever the files hold
+    model.config.save_pretrained("m")
+    got = narrow.load("m")
+    assert (got and str(got.dtype).removeprefix("torch.")) == loaded

@@ -5,15 +5,30 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import gymnasium as gym
 import torch
+from stand_in import StandIn
 
-from helpers import B, make_ppo, mlp_for, share_of_a, text_envs, tiny_agent, weights_of
+from helpers import (
+    B,
+    letter_tokenizer,
+    make_ppo,
+    mlp_for,
+    share_of_a,
+    text_envs,
+    tiny_agent,
+    tiny_model,
+    weights_of,
+)
+from ppo_gym.agents import LanguageAgent
 from ppo_gym.algorithm.losses import clipped_loss
 from ppo_gym.distributed import ranks, sharding
+from ppo_gym.errors import InputError, RankError
 from ppo_gym.supervised import dpo, reward_model, sft
 
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
@@ -87,6 +102,83 @@ def gradients():
     stages()
     if SIZE > 1:
         learning()
+        narrow()
+        ahead()
+
+
+def narrow():
+    """A checkpoint in bf16, loaded for sharding and loaded whole."""
+    if ranks.rank() == 0:
+        tiny_model("qwen2", tie_word_embeddings=True).bfloat16().save_pretrained("bf16")
+        letter_tokenizer().save_pretrained("bf16")
+    results = ranks.all_gather({})[0]
+    for precision, shard in product(("fp32", "bf16"), (False, True)):
+        agent = LanguageAgent("bf16", letter_tokenizer(), shard=shard, precision=precision)
+        loaded = {str(weight.dtype) for weight in agent.model.parameters()}
+        ppo = make_ppo(text_envs(), agent, shard=shard, run_dir=f"narrow-{precision}-{shard}")
+        widths, kept = set(), []
+        block = agent.model.model.layers[0].mlp.down_proj
+        block.register_forward_hook(
+            lambda _, x, y, seen=widths: seen.add(len(y)) if y.requires_grad else None
+        )
+
+        def note(tensor, kept=kept):
+            kept.append(sorted(tensor.shape))
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            ppo.train()
+        results[f"{precision}-{shard}"] = {
+            "loaded": sorted(loaded),
+            "checksums": agent.describe_weights(),
+            "is_packed": widths == {1},
+            "keeps_a_block": sorted(block.weight.shape) in kept,
+        }
+    if ranks.rank() == 0:
+        Path("narrow.json").write_text(json.dumps(results), "utf-8")
+
+
+def ahead():
+    """Under staleness: replicated on our own sampler, and sharded on a server."""
+    if ranks.rank() == 0:
+        tiny_model("llama").save_pretrained("llama")
+        letter_tokenizer().save_pretrained("llama")
+    server = StandIn("llama") if ranks.rank() == 0 else None
+    url, results = ranks.all_gather(server and server.url)[0], {}
+    for name, shard, own in (
+        ("copy", False, {}),
+        ("all", True, {"sampler": url}),
+        ("adapter", True, {"sampler": url, "lora_rank": 2}),
+    ):
+        agent, reports, passes = (
+            LanguageAgent("llama", shard=shard, precision="fp32", **own),
+            [],
+            [],
+        )
+        settings = {"max_staleness": 1, "num_iterations": 3, "learning_rate": 1e-2}
+        envs = text_envs(4, max_new_tokens=40, end_tokens=[])
+        ppo = make_ppo(envs, agent, shard=shard, run_dir=f"ahead-{name}", **settings)
+        agent._trunk.register_forward_hook(lambda *_, seen=passes: seen.append(1))
+        ppo.train(callbacks=[reports.append])
+        results[name] = [x.metrics["sampler/gap"] for x in reports], len(passes)
+    for staleness in (0, 1):
+        calls = []
+
+        def fails_on_one_rank(completions, calls=calls):
+            calls.append(1)
+            assert (len(calls), ranks.rank()) != (3, 1), "down"
+            return share_of_a(completions)
+
+        agent = LanguageAgent("llama", shard=True, precision="fp32", sampler=url)
+        settings = {
+            "max_staleness": staleness,
+            "num_iterations": 99,
+            "run_dir": f"failed-{staleness}",
+        }
+        with suppress(InputError, RankError):
+            make_ppo(text_envs(4, reward=fails_on_one_rank), agent, **settings).train()
+    if ranks.rank() == 0:
+        Path("ahead.json").write_text(json.dumps(results), "utf-8")
 
 
 def stages():

@@ -116,6 +116,37 @@ def test_two_ranks_learn_and_resume_exactly(learned, task, episodes, shard):
     assert len(list((folder / name).glob("events*"))) == 1
 
 
+def test_a_model_for_sharding_is_never_whole_in_fp32_and_trains_alike(one_and_two):
+    results = json.loads((one_and_two / "narrow.json").read_text("utf-8"))
+    whole, split = results["fp32-False"], results["fp32-True"]
+    assert (whole["loaded"], split["loaded"]) == (["torch.float32"], ["torch.bfloat16"])
+    assert whole["checksums"] == split["checksums"]
+    assert split["is_packed"]
+    assert (results["bf16-False"]["keeps_a_block"], results["bf16-True"]["keeps_a_block"]) == (
+        True,
+        False,
+    )
+    for file in ("agent.safetensors", "optimizer.safetensors"):
+        saved = (
+            load_file(checkpoints(one_and_two / f"narrow-fp32-{x}")[-1] / file)
+            for x in (False, True)
+        )
+        torch.testing.assert_close(*saved, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["copy", "all", "adapter"])
+def test_ranks_sample_ahead_and_make_no_pass_for_each_token(one_and_two, name):
+    gaps, passes = json.loads((one_and_two / "ahead.json").read_text("utf-8"))[name]
+    assert gaps[0] < 1e-5 < gaps[1] < 1
+    assert 0 < passes < 40
+    assert not list(one_and_two.glob(".ppo-gym-*"))
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_with_a_server_an_error_on_one_shard_saves_and_stops_all(one_and_two, staleness):
+    assert [int(x.name) for x in checkpoints(one_and_two / f"failed-{staleness}")] == [2]
+
+
 def test_a_loss_s_own_metrics_are_joined_by_name(learned):
     assert [learned[1]["metrics"][f"losses/{name}"] for name in ("a", "b", "own")] == [1, 100, 7]
 

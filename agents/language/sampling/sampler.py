@@ -98,12 +98,17 @@ class _Reply:
 class Streams:
     """A random stream for each env of a rollout, so that no reply depends on its neighbours."""
 
-    def __init__(self) -> None:
-        self._seed = int(torch.randint(2**62, ()))
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed = int(torch.randint(2**62, ())) if seed is None else seed
         self._streams: dict[int, np.random.Generator] = {}
 
     def uniform(self, env_ids: list[int]) -> np.ndarray:
-        for env in env_ids:
-            if env not in self._streams:
-                self._streams[env] = np.random.default_rng([self._seed, env])
-        return np.array([[self._streams[env].random()] for env in env_ids], np.float32)
+        return np.array([[self._of(env).random()] for env in env_ids], np.float32)
+
+    def seed(self, env: int) -> int:
+        return int(self._of(env).integers(2**63))
+
+    def _of(self, env: int) -> np.random.Generator:
+        if env not in self._streams:
+            self._streams[env] = np.random.default_rng([self._seed, env])
+        return self._streams[env]

@@ -119,7 +119,7 @@ def _is_of_math_verify(thing: object) -> bool:
 
 
 @cache
-def event_loop(process: int) -> asyncio.AbstractEventLoop:
+def event_loop(process: int, purpose: str = "calls") -> asyncio.AbstractEventLoop:
     """One for each process, because async clients bind to the loop that they were first used on.
 
     It has a thread of its own, because a notebook already runs a loop in the main one.
