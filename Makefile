@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 # Without cached bytecode, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install demo test lint bench gpu-check sampler-check
 
 install: $(INSTALLED)
 
@@ -45,6 +45,14 @@ PEERS_release := "git+file://$(CURDIR)@1ee0c86" peft
 bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo release,.peers/$(peer)/installed)
 	test -e .peers/large-model/tokenizer.json || $(BIN)/python experiments/benchmarks/speed/large_model.py
 	$(BIN)/python experiments/benchmarks/speed/run.py $(CASES)
+
+sampler-check: $(INSTALLED) .peers/vllm/installed
+	$(BIN)/python experiments/benchmarks/sampler/check.py .peers/vllm/bin/python $(CHECKS)
+
+.peers/vllm/installed: experiments/benchmarks/sampler/install_vllm.py
+	$(PYTHON) -m venv .peers/vllm
+	.peers/vllm/bin/python $<
+	touch $@
 
 .peers/%/installed: constraints.txt
 	$(PYTHON) -m venv .peers/$*

@@ -120,3 +120,7 @@ if __name__ == "__main__":
             for x in shapes
         ]
         print(f"| {way} | {' | '.join(f'{x:.1f}' for x in cells)} |")
+    largest = AutoConfig.for_model("qwen2", vocab_size=152_000, **shapes[-1])
+    with_a_server = Work(envs=0, micro_batch=8, prompt=256, reply=768)
+    planned = calculated(largest, with_a_server, ranks=6, checkpointing=True)
+    print(f"\n7B on six trainers, with a server: {planned:.0f} GB each")
