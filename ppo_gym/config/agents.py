@@ -114,8 +114,8 @@ class LanguageSettings(SamplingSettings):
     )
     """Sample on this vLLM server, which serves the same model. Repeat it to share the work among
     several. "none" samples here. A key is read from VLLM_API_KEY."""
-    sampler_folder: Any = setting(
-        None, flag_type=str | None, resume="incidental", inherited=False, metavar="DIR"
+    sampler_folder: str | Path | None = setting(
+        None, resume="incidental", inherited=False, metavar="DIR"
     )
     """Where weights are put for the server to read, under the same path. None takes the working
     folder."""
