@@ -1,5 +1,6 @@
 """Makes the envs that a spec names, and closes them."""
 
+import inspect
 import os
 import re
 import signal
@@ -22,18 +23,26 @@ from ppo_gym.config.fields import Values
 from ppo_gym.envs.control.families import suite_of
 from ppo_gym.envs.control.named_wrappers import NamedWrapper
 from ppo_gym.envs.registration import GYMNASIUM, is_text_env
-from ppo_gym.envs.user_code import import_location, names_code
-from ppo_gym.errors import InputError, brief, explain_batching_error, in_users_code
+from ppo_gym.envs.user_code import import_location, name_of, names_code
+from ppo_gym.errors import InputError, brief, excerpt, explain_batching_error, in_users_code
 from ppo_gym.rollout.actions import Filler
+from ppo_gym.rollout.arrays import foreign_leaf, like, to_numpy
 
 _LONGEST_CLOSE = 2  # seconds
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 OF_MAKE_VEC = {"num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
 
 
-def find_spec(env_id: str) -> EnvSpec:
-    """The registration of an id. `module:Id` or `file.py:Id` imports that first, and there an env's
-    class may stand for its id."""
+def find_spec(env_id: object) -> EnvSpec:
+    """The registration of an id. `module:Id` or `file.py:Id` imports that first, and there a class
+    or a function that makes the env may stand for its id. So it may in a script."""
+    if callable(env_id):
+        return _spec_of_factory(env_id)
+    if not isinstance(env_id, str):
+        raise InputError(
+            f"{excerpt(env_id)} is no env's id. Give an id, or a function that makes one env, as "
+            "in lambda: MyEnv(). Pass a vector env that you have built to PPO."
+        )
     location, _, name = env_id.rpartition(":")
     if location:
         try:
@@ -43,8 +52,9 @@ def find_spec(env_id: str) -> EnvSpec:
                 f'Cannot import "{location}" for the env {name} ({brief(error)}). Install it, or '
                 "run the command in its folder."
             ) from error
-        if isinstance(named, type) and issubclass(named, gym.Env):
-            return EnvSpec(name, entry_point=cast(Any, named))
+        is_class = isinstance(named, type) and issubclass(named, gym.Env | VectorEnv)
+        if is_class or (callable(named) and find_highest_version(None, name) is None):
+            return _spec_of_factory(cast(Any, named), name)
     try:
         if family := suite_of(name):
             return family.spec(name)
@@ -60,8 +70,24 @@ def find_spec(env_id: str) -> EnvSpec:
         ) from error
 
 
+def _spec_of_factory(factory: Any, name: str | None = None) -> EnvSpec:
+    name = name or re.sub(r"\W", "", name_of(factory))
+    if "num_envs" in inspect.signature(factory).parameters:
+        return EnvSpec(name, vector_entry_point=factory)
+
+    def one_env(**kwargs: object) -> gym.Env:
+        if not isinstance(env := factory(**kwargs), gym.Env):
+            raise InputError(
+                f"{name} gave {excerpt(env)}. Have it give one Gymnasium env, or take num_envs "
+                "and give a vector env of so many."
+            )
+        return env
+
+    return EnvSpec(name, cast(Any, factory if isinstance(factory, type) else one_env))
+
+
 def make_envs(env: ControlEnvSettings | TextEnvSettings) -> VectorEnv:
-    env_id, kwargs = str(env.env_id), env.for_make_vec()
+    env_id, kwargs = env.env_id, env.for_make_vec()
     spec = find_spec(env_id)
     if is_text_env(spec) != isinstance(env, TextEnvSettings):
         raise InputError(f"{env_id} is another kind of env than the run was trained on.")
@@ -69,6 +95,11 @@ def make_envs(env: ControlEnvSettings | TextEnvSettings) -> VectorEnv:
     with _making(spec), _signals_for_workers(kwargs.get("vectorization_mode") == "async"):
         wrappers: Values = {"wrappers": _wrappers(kwargs)} if "wrappers" in kwargs else {}
         envs = gym.make_vec(spec, env.num_envs, **kwargs | wrappers)
+    if callable(env_id):  # no command can make it again, and its name tells no envs apart
+        envs.unwrapped.spec = None
+        return envs
+    if envs is not envs.unwrapped:  # its own vector wrappers come with it each time
+        vars(envs)["is_of_its_spec"] = True
     if envs.spec and wrappers:
         envs.spec.kwargs["wrappers"] = list(kwargs["wrappers"])  # by name, to be recorded
     if envs.spec and ":" in env_id:  # the run must record the module, which a spec forgets
@@ -127,7 +158,7 @@ def try_a_step(env: ControlEnvSettings) -> None:
     with probe(env) as envs:
         obs, _ = envs.reset(seed=0)
         try:
-            envs.step(Filler(envs, 0).drawn(obs))
+            envs.step(like(foreign_leaf(obs), Filler(envs, 0).drawn(to_numpy(obs))))
         except (ValueError, TypeError) as error:
             explain_batching_error(error)
             raise
@@ -138,7 +169,7 @@ def probe(env: ControlEnvSettings) -> Iterator[VectorEnv]:
     """One env to try out, in this process. Its errors come as InputError."""
     mode = "sync" if env.vectorization_mode == "async" else env.vectorization_mode
     one = replace(env, num_envs=1, vectorization_mode=mode)
-    with closing(make_envs(one)) as envs, _making(find_spec(str(env.env_id))):
+    with closing(make_envs(one)) as envs, _making(find_spec(env.env_id)):
         yield envs
 
 

@@ -46,6 +46,12 @@ TEXT_ENVS: dict[str, dict[str, str | int]] = {
     "ppo_gym/TextArena-v0": _game("text_arena:TextArena"),
 }
 
+GAME_PACKAGES = {
+    "ppo_gym/ReasoningGym-v0": "reasoning-gym",
+    "ppo_gym/GEM-v0": "gem-llm",
+    "ppo_gym/TextArena-v0": "textarena",
+}
+
 # By name, so that a run's config.json holds no path into the installed package.
 BUILT_IN_PROMPTS = {"ppo_gym:review_openings": Path(__file__).parent / "text/review_openings.txt"}
 

@@ -1,5 +1,6 @@
 from .api.compare import compare as compare
 from .api.evaluate import evaluate as evaluate
+from .api.export import export as export
 from .api.load import load as load
 from .api.make import make as make
 from .api.resume import resume as resume

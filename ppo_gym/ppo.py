@@ -1,44 +1,55 @@
 """Proximal policy optimisation: the one training loop. Read `PPO._iteration` first."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from ppo_gym.algorithm import off_policy, passes
+from ppo_gym.algorithm import off_policy, own_parts, passes
 from ppo_gym.algorithm.advantages import ESTIMATORS, AdvantageEstimator, Rollout, length_lambda
 from ppo_gym.algorithm.agent import Agent, AgentHooks, check_agent, place
+from ppo_gym.algorithm.learning_rate import LearningRate
 from ppo_gym.algorithm.losses import SURROGATES, PolicyBatch, PolicyLoss
 from ppo_gym.algorithm.normalizers import RewardScaler
-from ppo_gym.algorithm.optimizer import rate_factor
+from ppo_gym.algorithm.own_optimizer import OptimizerFactory
 from ppo_gym.algorithm.reference import KLController, Reference, shape_rewards
+from ppo_gym.algorithm.teacher import Teacher
 from ppo_gym.algorithm.update import Learner
 from ppo_gym.analysis.evaluation import Evaluation, play_held_out
 from ppo_gym.config.fields import Values
 from ppo_gym.config.needs import needs_of
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.devices import choose_device, derive_seed, explaining_memory, seeded
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.actor import Actor
+from ppo_gym.rollout.arrays import device_of_envs
 from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.rollout.collector import Collector
+from ppo_gym.rollout.observed import Observed
 from ppo_gym.rollout.pacer import Pacer
 from ppo_gym.runs.parent import start_from
 from ppo_gym.training.callbacks import Callback
 from ppo_gym.training.ppo_run import Result, train
 from ppo_gym.training.report import Report, Stopwatch, report_on, tally_of
 
+if TYPE_CHECKING:
+    from ppo_gym.api.policy import Policy
+
 _MEMORY_ADVICE = (
     "Lower micro_batch_size (--micro-batch-size), num_envs (--num-envs) or num_steps (--num-steps)."
 )
 
 # The collector and the learner are made from these, and would not follow a change.
-_FIXED = ("config", "envs", "agent", "policy_loss", "advantage")
+_FIXED = ("config", "envs", "agent", "policy_loss", "advantage", "bonus", "auxiliary_loss")
 
 
 class PPO:
@@ -46,7 +57,13 @@ class PPO:
 
     `eval_envs` are held-out envs, which `train()` plays at intervals. `policy_loss` and
     `advantage` replace the config's surrogate and estimator with functions of the same form.
+    `bonus` adds to the rewards that are learned from, and `auxiliary_loss` to the loss. Any of
+    these four that has a `state_dict` is checkpointed. `optimizer` makes one from parameter groups,
+    in Adam's place. `reference` is a teacher, in place of the policy that training starts from.
     """
+
+    named = OwnSettings()
+    """The names by which `make` found such parts, which the run records."""
 
     def __init__(
         self,
@@ -57,6 +74,10 @@ class PPO:
         eval_envs: VectorEnv | None = None,
         policy_loss: PolicyLoss | None = None,
         advantage: AdvantageEstimator | None = None,
+        bonus: own_parts.Bonus | None = None,
+        auxiliary_loss: own_parts.AuxiliaryLoss | None = None,
+        optimizer: OptimizerFactory | None = None,
+        reference: "Agent | Policy | None" = None,
     ) -> None:
         if eval_envs is envs:
             raise InputError("Evaluating resets eval_envs, so they must be other envs than envs.")
@@ -73,7 +94,9 @@ class PPO:
         policy_loss = policy_loss or SURROGATES[config.surrogate]
         self.envs, self.eval_envs, self.agent = envs, eval_envs, agent
         self.policy_loss, self.advantage = policy_loss, advantage or ESTIMATORS[config.advantage]
+        self.bonus, self.auxiliary_loss, self.new_optimizer = bonus, auxiliary_loss, optimizer
         self.iteration = self.steps = 0
+        self._reported: Observed | None = None
         self.seconds = 0.0
 
         # An estimator that declares nothing gets values if there is a critic to give them.
@@ -82,7 +105,8 @@ class PPO:
         wants_values = declared.critic if declared else config.uses_critic
         self._uses_critic = wants_values and agent.critic is not None
 
-        self._device = choose_device(config.device, AgentHooks.of(agent).prefers_cpu)
+        device = (config.device == "auto" and device_of_envs(envs)) or config.device
+        self._device = choose_device(device, AgentHooks.of(agent).prefers_cpu)
         ranks.join(self._device)
         with self._explaining_memory():
             place(agent, self._device, config.shard)
@@ -90,10 +114,23 @@ class PPO:
             self.collector = Collector(envs, self.actor.agent, config)
             self.reward_scaler = RewardScaler(envs.num_envs, config.gamma)
             self.parent = start_from(config.init_from, envs, agent, self.reward_scaler)
-            self.reference = Reference(agent) if config.kl_coef or config.log_kl else None
-            self.kl = KLController(config, envs.num_envs)
-            longest = self.collector.longest_episode
-            self.learner = Learner(agent, config, policy_loss, longest, envs.single_action_space)
+            self.reference: Reference | Teacher | None = None
+            if reference is not None:
+                self.reference = Teacher(reference, agent, envs)
+            elif config.kl_coef or config.log_kl:
+                self.reference = Reference(agent)
+            self.kl, self.rate = KLController(config, envs.num_envs), LearningRate(config)
+            self._with_state = own_parts.set_up(
+                agent,
+                bonus=bonus,
+                auxiliary_loss=auxiliary_loss,
+                policy_loss=policy_loss,
+                advantage=advantage,
+            )
+            longest, actions = self.collector.longest_episode, envs.single_action_space
+            self.learner = Learner(
+                agent, config, policy_loss, longest, actions, auxiliary_loss, optimizer
+            )
             self._pacer = Pacer(self.collector, self.actor, self.learner.optimizer)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -141,6 +178,8 @@ class PPO:
 
     def _iteration(self, rng: np.random.Generator) -> Report:
         watch = Stopwatch()
+        if self._reported:
+            self._reported.release()  # a script may keep every report
 
         # 1. Run the policy in the envs.
         buffer = self._pacer.next_rollout(self.iteration, self.progress)
@@ -159,36 +198,50 @@ class PPO:
 
         self.iteration, self.steps = self.iteration + 1, steps
         self.seconds += sum(watch.laps.values())
+        self._reported = copy.copy(rollout.observed)
+        rollout = replace(rollout, observed=self._reported)
         return report_on(self, buffer, rollout, batch, tally | metrics | watch.laps)
 
     def _learn(
         self, buffer: RolloutBuffer, rng: np.random.Generator, watch: Stopwatch
     ) -> tuple[Rollout, PolicyBatch, dict[str, float]]:
-        config, importance, metrics = self.config, None, dict[str, float]()
+        self.learner.config = config = self.config.at(self.progress)
+        self.kl.follow(config.kl_coef)
+        if self._with_state:
+            self.learner.optimizer.steps += 1  # they may change now, so no earlier state is saved
+        importance, metrics = None, dict[str, float]()
         if self.actor.is_apart:
             importance, metrics = off_policy.rescore(self.agent, buffer, config, self._uses_critic)
             metrics["sampler/staleness"] = self.iteration - buffer.trajectories[0].policy_version
+        rollout = self._rollout_of(buffer)
+        watch.lap("advantages")
 
-        # 2. Charge the rewards for leaving the reference, and scale them.
-        rewards, reference = buffer.rewards.float(), None
-        if config.reward_bound is not None:
-            rewards = rewards.clamp(-config.reward_bound, config.reward_bound)
+        # 2. Add any bonus to the rewards, charge them for leaving the reference, and scale them.
+        rewards, reference = rollout.rewards, None
+        if self.bonus is not None:
+            rewards = rewards + (bonus := own_parts.bonus_of(self.bonus, rollout))
+            metrics["charts/bonus"] = float(ranks.all_gather_cat(bonus[buffer.valid]).mean())
         if self.reference is not None:
             reference = self.reference.log_probs(buffer, config)
             if config.kl_in == "reward":
                 rewards = shape_rewards(rewards, buffer.log_probs, reference, self.kl_coef)
         if config.norm_reward:
             rewards = self.reward_scaler(rewards, buffer.ends, buffer.valid)
+        rollout = replace(rollout, rewards=rewards)
         watch.lap("reference")
 
         # 3. Estimate the advantages.
-        rollout, batch = self._estimate(buffer, rewards, reference, importance)
+        def batch_of(rollout: Rollout) -> PolicyBatch:
+            values = rollout.values if self._uses_critic else None
+            return self.learner.batch_of(
+                buffer, self.advantage(rollout), values, reference, importance, self.kl_coef
+            )
+
+        batch = batch_of(rollout)
         watch.lap("advantages")
 
         # 4. Optimise the loss, for some epochs of minibatches.
-        learning_rate = config.learning_rate * rate_factor(
-            config.lr_schedule, self.progress, self.iteration, config.warmup_iterations
-        )
+        learning_rate = self.rate.at(config, self.progress, self.iteration)
         warming_up = self.iteration < config.critic_warmup
         metrics |= self.learner.update(
             buffer,
@@ -197,31 +250,32 @@ class PPO:
             learning_rate,
             self.kl_coef,
             warming_up,
-            lambda: self._estimate(buffer, rewards, reference, importance, anew=True)[1],
+            lambda: batch_of(replace(self._rollout_of(buffer, anew=True), rewards=rewards)),
         )
+        if self.rate.is_adaptive and not warming_up and self.iteration >= config.warmup_iterations:
+            metrics |= self.rate.adapt(self.agent, buffer, config)
+        if not warming_up:
+            self.learner.update_statistics(buffer)
         watch.lap("update")
 
         if reference is not None:
             metrics |= self.kl.track(buffer, reference, adapt=not warming_up)
+        metrics |= {f"charts/{name}": getattr(config, name) for name in self.config.schedules()}
         metrics["charts/learning_rate"] = learning_rate
         return rollout, batch, metrics
 
-    def _estimate(
-        self,
-        buffer: RolloutBuffer,
-        rewards: Tensor,
-        reference: Tensor | None,
-        importance: Tensor | None,
-        anew: bool = False,
-    ) -> tuple[Rollout, PolicyBatch]:
-        config, alpha = self.config, self.config.adaptive_lambda
+    def _rollout_of(self, buffer: RolloutBuffer, anew: bool = False) -> Rollout:
+        """With the env's own rewards and the critic's values, which `anew` computes again."""
+        config, alpha, rewards = self.config, self.config.adaptive_lambda, buffer.rewards.float()
+        if config.reward_bound is not None:
+            rewards = rewards.clamp(-config.reward_bound, config.reward_bound)
         values, next_values = torch.zeros(2, *rewards.shape)
         if self._uses_critic:
             values, next_values = passes.values(self.agent, buffer, config, anew)
         gae_lambda: Tensor | float = config.gae_lambda
         if alpha is not None:
             gae_lambda = length_lambda(buffer.episode, buffer.valid, alpha, config.gae_lambda)
-        rollout = Rollout(
+        return Rollout(
             rewards=rewards,
             values=values,
             next_values=next_values,
@@ -233,11 +287,13 @@ class PPO:
             critic_lambda=config.critic_lambda,
             discounts=buffer.discounts,
             mid_turn=buffer.mid_turn if config.discount_by == "turn" else None,
+            observed=Observed(buffer, self.agent),
         )
-        old_values = values if self._uses_critic else None
-        return rollout, self.learner.batch_of(
-            buffer, self.advantage(rollout), old_values, reference, importance
-        )
+
+    def own_state(self) -> dict[str, Any]:
+        """By name: the script's parts that a checkpoint must hold."""
+        optimizer = self.learner.optimizer.own
+        return self._with_state | ({"optimizer": optimizer} if optimizer else {})
 
     def state_dict(self) -> Values:
         """All that an iteration carries over, but for the weights and Adam's moments, as JSON."""
@@ -254,15 +310,19 @@ class PPO:
         has_as_many = len(state["ranks"]) == ranks.world_size()
         own = state["ranks"][ranks.rank() if has_as_many else 0]
         for name, part in self._parts().items():
-            part.load_state_dict(own[name])
+            if name in own:  # a resume may be the first to adapt the rate
+                part.load_state_dict(own[name])
 
     def drop_episodes(self) -> None:
         """Forget those under way, for when a resume cannot bring the envs back to them."""
         for part in self._parts().values():
-            part.drop_episodes()
+            if hasattr(part, "drop_episodes"):
+                part.drop_episodes()
 
-    def _parts(self) -> dict[str, Pacer | KLController | RewardScaler]:
-        return {"collector": self._pacer, "kl": self.kl, "reward_scaler": self.reward_scaler}
+    def _parts(self) -> dict[str, Any]:
+        parts = {"collector": self._pacer, "kl": self.kl, "reward_scaler": self.reward_scaler}
+        teacher = {"teacher": self.reference} if isinstance(self.reference, Teacher) else {}
+        return parts | teacher | ({"learning_rate": self.rate} if self.rate.is_adaptive else {})
 
     @property
     def kl_coef(self) -> float:

@@ -1,7 +1,7 @@
 """Turns an observation of any supported space into one vector, and images for a CNN."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ class Features(nn.Module):
         space: Space,
         normalize: bool,
         grids: bool = False,
-        skip: KeyPath | None = None,
+        skip: Collection[str] = (),
         norm_pixels: bool = False,
     ) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Features(nn.Module):
         self.image_shapes: list[tuple[int, ...]] = []
         numbers = self.size = 0
         for path, leaf in _leaves(space):
-            if path == skip:
+            if path and path[0] in skip:
                 continue
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 self._categories.append((path, len(self.one_hots)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from ppo_gym.agents.control.distributions import (
     check_mask_values,
     distribution_for,
 )
-from ppo_gym.agents.control.features import Features, layout
+from ppo_gym.agents.control.features import Features, Inputs, layout
 from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.normalization import NormalizerUpdater
@@ -29,7 +29,7 @@ from ppo_gym.agents.control.numpy_actor import NumpyActor
 from ppo_gym.config.agents import MLPSettings
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory, seeded
-from ppo_gym.errors import InputError
+from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.rollout.actions import MASK, has_choices, holds_mask
 from ppo_gym.spaces import Tree, has_grid, key_paths, leaves, parts_of
 from ppo_gym.tensors import is_hooked
@@ -66,10 +66,13 @@ class MLPAgent(nn.Module):
         self.misses_mask = wants_mask and not is_masked
         if is_masked:
             check_can_mask(observation_space, action_space)
-        mask = (MASK,) if is_masked else None
-        self.features = Features(
-            observation_space, asked.norm_obs, asked.grids, mask, asked.norm_pixels
-        )
+        _check_critic_keys(asked, observation_space)
+
+        def features(*left_out: str) -> Features:
+            skip = (*left_out, *[MASK] * is_masked)
+            return Features(observation_space, asked.norm_obs, asked.grids, skip, asked.norm_pixels)
+
+        self.features = features(*asked.critic_keys)
         self.distribution = distribution_for(action_space, asked.log_std_init, asked.scale_actions)
         is_scaled = any(isinstance(x, Gaussian) and x.is_scaled for x in self.modules())
         # A run records what these came to for its spaces.
@@ -87,6 +90,9 @@ class MLPAgent(nn.Module):
             self.critic: Network | Head | None = None
             if asked.critic == "separate" and asked.shared_trunk:
                 self.critic = Head(self.actor.size, self.settings)
+            elif asked.critic == "separate" and asked.critic_keys:
+                self.critic = Network(everything := features(), 1, self.settings, 1.0)
+                self.critic.features = everything
             elif asked.critic == "separate":
                 self.critic = Network(self.features, 1, self.settings, 1.0)
         # A state is the actor's and then, if it has a trunk of its own, the critic's.
@@ -94,6 +100,8 @@ class MLPAgent(nn.Module):
         trunks = 2 if isinstance(self.critic, Network) else 1
         self.initial_state = torch.zeros(trunks * self._state_size) if asked.recurrent else None
         self._statistics = NormalizerUpdater(self.features)
+        own = getattr(self.critic, "features", None)
+        self._critic_statistics = None if own is None else NormalizerUpdater(own)
         self._as_built = list(map(type, self.modules()))
 
     def act(
@@ -105,7 +113,8 @@ class MLPAgent(nn.Module):
         return cache["sampler"](obs, deterministic)
 
     def begin_rollout(self) -> None:
-        self._statistics.begin_rollout(self.actor, self.critic)
+        for statistics, networks in self._readers():
+            statistics.begin_rollout(*networks)
 
     def evaluate(self, batch: Tree, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
@@ -113,13 +122,13 @@ class MLPAgent(nn.Module):
         encoded = self.actor.replay(inputs, of_actor, batch)
         log_prob, entropy = self.distribution.score(self._outputs(encoded, obs), actions)
         if isinstance(self.critic, Network):
-            encoded = self.critic.replay(inputs, of_critic, batch)
+            encoded = self.critic.replay(self._for_critic(obs, inputs), of_critic, batch)
         return log_prob, entropy, self._value(encoded)
 
     def value(self, batch: Tree) -> Tensor:
         obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
         trunk = self.critic if isinstance(self.critic, Network) else self.actor
-        return self._value(trunk.replay(self.features(obs), self._split(state)[1], batch))
+        return self._value(trunk.replay(self._for_critic(obs), self._split(state)[1], batch))
 
     def step(self, obs: Tree, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """What the distribution is made from, the value, and the next state."""
@@ -127,7 +136,7 @@ class MLPAgent(nn.Module):
         encoded, state = self.actor.step(inputs, of_actor)
         outputs = self._outputs(encoded, obs)
         if isinstance(self.critic, Network):
-            encoded, of_critic = self.critic.step(inputs, of_critic)
+            encoded, of_critic = self.critic.step(self._for_critic(obs, inputs), of_critic)
             if state is not None and of_critic is not None:
                 state = torch.cat([state, of_critic], 1)
         return outputs, self._value(encoded), state
@@ -140,7 +149,10 @@ class MLPAgent(nn.Module):
 
     def update_statistics(self, batch: Tree) -> None:
         obs = batch.observation if self._state_size else batch
-        self._statistics.update(obs, self.actor, self.critic)
+        if self.settings.action_mask and not obs[MASK].is_cpu:
+            self.check_mask(obs)
+        for statistics, networks in self._readers():
+            statistics.update(obs, *networks)
 
     def closed_form(self, gradients: list[Tensor]) -> MLPGradient | None:
         weights, distribution = list(self.parameters()), self.distribution
@@ -167,7 +179,9 @@ class MLPAgent(nn.Module):
     def from_key_order(
         self, observation_space: Space, action_space: Space, weights: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        mask = (MASK,) if self.settings.action_mask else None
+        if self.settings.critic_keys:
+            raise InputError("Under critic_keys, the keys must be in the order that the run had.")
+        mask = [MASK] * self.settings.action_mask
         theirs = Features(observation_space, False, self.settings.grids, mask)
         last_layer = f"actor.mlp.{len(self.actor.mlp) - 1}."
         return reordered(
@@ -189,6 +203,7 @@ class MLPAgent(nn.Module):
         return (
             settings.fast_paths
             and not (settings.recurrent or settings.action_mask or self.features.image_shapes)
+            and not settings.critic_keys
             and not self.is_sharded  # FSDP2 frees the weights between passes
             and all(x.is_cpu and x.dtype == torch.float32 for x in self.parameters())
             and type(self) is MLPAgent
@@ -198,7 +213,9 @@ class MLPAgent(nn.Module):
 
     def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, ...]:
         own, state = (obs["observation"], obs["state"]) if self._state_size else (obs, None)
-        self.check_mask(own)
+        # On another device it would be a wait, and the whole rollout is checked afterwards.
+        if self.settings.action_mask and own[MASK].is_cpu and not torch.compiler.is_exporting():
+            self.check_mask(own)
         if state is None and not self.settings.shared_trunk:  # values are cheaper all at once
             encoded, _ = self.actor.step(self.features(own), None)
             return self.distribution.sample(self._outputs(encoded, own), deterministic)
@@ -206,6 +223,20 @@ class MLPAgent(nn.Module):
         if state is not None:
             obs["next_state"] = state
         return *self.distribution.sample(outputs, deterministic), value
+
+    def _for_critic(self, obs: Tree, of_actor: Inputs | None = None) -> Inputs:
+        if self._critic_statistics is not None:
+            return cast(Network, self.critic).features(obs)
+        return self.features(obs) if of_actor is None else of_actor
+
+    def _readers(self) -> list[tuple[NormalizerUpdater, tuple[Any, Any]]]:
+        """Each set of statistics, with the networks that it feeds."""
+        if self._critic_statistics is None:
+            return [(self._statistics, (self.actor, self.critic))]
+        return [
+            (self._statistics, (self.actor, None)),
+            (self._critic_statistics, (self.critic, None)),
+        ]
 
     def _split(self, state: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """The actor's and the critic's, which are the same in a shared trunk."""
@@ -223,6 +254,20 @@ class MLPAgent(nn.Module):
         if self.critic is None:
             return encoded.new_zeros(encoded.shape[0])
         return self.critic.mlp(encoded).squeeze(-1)
+
+
+def _check_critic_keys(settings: MLPSettings, space: Space) -> None:
+    if not settings.critic_keys:
+        return
+    name = name_and_flag("critic_keys")
+    keys = [key for key in space if key != MASK] if isinstance(space, spaces.Dict) else []
+    if not set(settings.critic_keys) < set(keys):
+        raise InputError(
+            f"{name} names {', '.join(settings.critic_keys)}, and the observation is "
+            f"{excerpt(keys or space)}. Name some keys of a Dict, and leave the actor one."
+        )
+    if settings.shared_trunk:
+        raise InputError(f"A shared trunk would show {name} to the actor. Leave one of them out.")
 
 
 def _parts(space: Space) -> list[object]:

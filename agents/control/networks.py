@@ -67,6 +67,8 @@ class Trunk(nn.Module):
 class Network(Trunk):
     """An MLP on its own trunk."""
 
+    features: Features  # only of a critic that reads more than the actor
+
     def __init__(
         self, features: Features, outputs: int, settings: MLPSettings, last_gain: float
     ) -> None:

@@ -183,6 +183,9 @@ class LanguageAgent(nn.Module):
     def describe_actions(self, actions: list[int]) -> dict[str, list[str]]:
         return {"token": [cast(str, self.tokenizer.decode([token])) for token in actions]}
 
+    def vocabulary(self) -> dict[str, int]:
+        return self.tokenizer.get_vocab()
+
     def new_store(self) -> TokenStore:
         return TokenStore(self.model.device)
 

@@ -72,11 +72,20 @@ class TokenStore:
             allowed=padded_ids(masks, self._device),
         )
 
+    def observations(self, rows: np.ndarray) -> dict[str, Tensor]:
+        return _as_observations(self._tokens_at(rows))
+
+    def extended(self, rows: np.ndarray, actions: Tensor) -> dict[str, Tensor]:
+        return _as_observations(list(map(np.append, self._tokens_at(rows), actions.tolist())))
+
     def sequence_ids(self) -> np.ndarray:
         return self._rows()[:, 0]
 
     def tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._rows()[rows, 2]
+
+    def _tokens_at(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [self._sequences[index][: last + 1] for index, last, _ in self._rows()[rows]]
 
     def _keep(self, env: int, tokens: np.ndarray, observed: int) -> tuple[int, int]:
         """Their sequence, and how long that was. The first `observed` are the next observation."""
@@ -105,6 +114,12 @@ def unpadded(obs: Mapping[str, Tensor]) -> list[np.ndarray]:
     if not mask.any(1).all():
         raise InputError("An observation has no tokens. Start each episode with at least one.")
     return [row[real] for row, real in zip(ids, mask, strict=True)]
+
+
+def _as_observations(sequences: list[np.ndarray]) -> dict[str, Tensor]:
+    ids = torch.from_numpy(padded(sequences))
+    is_real = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, sequences)))[:, None]
+    return {"input_ids": ids, "attention_mask": is_real.long()}
 
 
 def legal_ids(table: Tensor | None) -> list[np.ndarray]:

@@ -12,7 +12,8 @@ def check_arguments(settings: TextSettings) -> None:
     """Refuses a task that lacks a part, and any setting that it would ignore."""
     if settings.tokenizer is None:
         raise InputError("A text env needs tokenizer=, which can be the model's name.")
-    if not settings.makes_prompts and not (settings.prompts is not None and settings.has_reward):
+    is_scored = settings.has_reward or not settings.needs_reward
+    if not settings.makes_prompts and not (settings.prompts is not None and is_scored):
         raise InputError("A text env needs prompts= and reward=, or else dialogue=.")
     if str(settings.dialogue).startswith(GAMES):
         if not settings.task:

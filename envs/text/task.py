@@ -344,7 +344,7 @@ class TextTask:
             if self._prompts is not None and len(rewards.names) > 1:
                 rewards.task_columns = self._prompts.task_columns()
             return rewards
-        if self._dialogues is None:
+        if self._dialogues is None and self.settings.needs_reward:
             raise InputError(
                 "Nothing scores an episode. Pass reward=, or add get_reward to your class."
             )

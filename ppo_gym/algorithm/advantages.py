@@ -1,21 +1,30 @@
 """Advantage estimators: how much better than expected each action turned out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ppo_gym.config.needs import ESTIMATOR_NEEDS
 from ppo_gym.errors import InputError
+from ppo_gym.spaces import Tree
+
+if TYPE_CHECKING:
+    from ppo_gym.rollout.observed import Observed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """What an advantage estimator sees. Tensors are `[steps, envs]` and on the CPU."""
+    """What an advantage estimator or a bonus sees. Its fields are `[steps, envs]` and on the CPU.
+
+    The observations and actions are `[steps, envs, ...]`, on the agent's device, and made only
+    when they are read.
+    """
 
     rewards: Tensor
-    """r_t, after the KL penalty."""
+    """r_t. An estimator gets it after any bonus, KL penalty and scaling, and a bonus before."""
     values: Tensor
     """V(s_t)."""
     next_values: Tensor
@@ -34,10 +43,31 @@ class Rollout:
     """What each step multiplies gamma by: 1, unless the env gives `info["step_discount"]`."""
     mid_turn: Tensor | None = None
     """True where the next step belongs to the same turn, as the tokens of one reply do."""
+    observed: "Observed | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def observations(self) -> Tree:
+        """s_t, in the dicts and tuples of its space."""
+        return self._observed().observations
+
+    @property
+    def actions(self) -> Tensor:
+        """a_t, as it was sampled, and so before any clipping to the env's bounds."""
+        return self._observed().actions
+
+    @property
+    def next_observations(self) -> Tree:
+        """s_t+1. Where an episode ends, it is that one's last, and not the first of the next."""
+        return self._observed().next_observations
 
     def between_turns(self, factor: Tensor | float) -> Tensor | float:
         """Gamma or lambda as it acts at each step: it is 1 within a turn."""
         return factor if self.mid_turn is None else torch.where(self.mid_turn, 1.0, factor)
+
+    def _observed(self) -> "Observed":
+        if self.observed is None:
+            raise InputError("This Rollout was built by hand, and has no observations or actions.")
+        return self.observed
 
 
 AdvantageEstimator = Callable[[Rollout], Tensor | tuple[Tensor, Tensor]]
@@ -69,6 +99,12 @@ def gae(rollout: Rollout) -> tuple[Tensor, Tensor]:
 def reinforce(rollout: Rollout) -> Tensor:
     """The discounted return from each step on. `norm_adv` whitens it, as in REINFORCE++."""
     return _discounted_sums(rollout.rewards, 1.0, rollout)
+
+
+@ESTIMATOR_NEEDS["none"]
+def none(rollout: Rollout) -> Tensor:
+    """Ignores the rewards, so that only the reference teaches."""
+    return torch.zeros_like(rollout.rewards)
 
 
 def _discounted_sums(terms: Tensor, gae_lambda: Tensor | float, rollout: Rollout) -> Tensor:
@@ -114,7 +150,7 @@ def rloo(rollout: Rollout) -> Tensor:
 
 
 ESTIMATORS: dict[str, AdvantageEstimator] = {
-    x.__name__: x for x in (gae, grpo, dr_grpo, rloo, reinforce)
+    x.__name__: x for x in (gae, grpo, dr_grpo, rloo, reinforce, none)
 }
 
 

@@ -98,6 +98,8 @@ class AgentHooks(Hooks):
     """Its settings, for the run's `config.json`."""
     describe_actions: Callable[[list[Any]], Mapping[str, list[str]]] | None = None
     """More columns for `report.inspect()`."""
+    vocabulary: Callable[[], dict[str, int]] | None = None
+    """Its actions by name. A teacher must have the same."""
     blocks_to_shard: Callable[[], Iterable[nn.Module]] = list
     """The modules that `shard` gathers one at a time."""
     must_be_sharded: bool = False
@@ -132,13 +134,14 @@ ClosedForm = Callable[[Batch, Tensor, PolicyBatch, PPOConfig], dict[str, Tensor]
 each step's `log_ratio`, `entropy`, `policy_loss` and `value_loss`."""
 
 
-def check_agent(agent: Agent, needs_critic: bool) -> None:
+def check_agent(agent: Agent, needs_critic: bool, warns: bool = True) -> None:
     if not isinstance(agent, nn.Module) or not all(hasattr(agent, name) for name in _REQUIRED):
         raise InputError(
             f"{type(agent).__name__} is no agent: it must be an nn.Module with act, evaluate, "
             "value and critic. See ppo_gym.algorithm.Agent."
         )
-    AgentHooks.warn_of_misspellings(agent)
+    if warns:
+        AgentHooks.warn_of_misspellings(agent)
     if needs_critic and not critic_weights(agent):
         raise InputError(
             "The advantage estimator or critic_warmup would need a critic with weights to train, "

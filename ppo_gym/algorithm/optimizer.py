@@ -1,8 +1,9 @@
-"""One Adam step with a clipped gradient, or none if the gradient is not finite."""
+"""One step with a clipped gradient, or none if the gradient is not finite. It is Adam's, unless a
+script brings its own optimiser."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from torch.optim.adam import adam
 
+from ppo_gym.algorithm.own_optimizer import OptimizerFactory, OwnOptimizer
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import is_dtensor, local_shard
 from ppo_gym.errors import InputError
@@ -35,11 +37,14 @@ class Optimizer:
         max_grad_norm: float,
         epsilon: float = 1e-5,
         weight_decay: float = 0.0,
+        more_weights: Mapping[str, nn.Parameter] | None = None,
     ) -> None:
         self.module = module
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         if not self.weights:
             raise InputError(f"{type(module).__name__} has no weights to train. Unfreeze some.")
+        self.weights |= more_weights or {}
+        self.own: OwnOptimizer | None = None
         self.steps = 0
         self.outlasts_signals = False  # it works in another thread, and will be waited for
         self._flat = torch.empty(0)
@@ -60,6 +65,10 @@ class Optimizer:
             if id(weight) in chosen:
                 self._options[name] = factor, self._options[name][1]
 
+    def replace_adam(self, factory: OptimizerFactory, learning_rate: float) -> None:
+        self.own = OwnOptimizer(factory, self.weights, self._options, learning_rate)
+        self._moments = {}
+
     @torch.no_grad()
     def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
         """Use up the gradients, summed over the ranks, of all weights or `only` some. Gives their
@@ -68,6 +77,8 @@ class Optimizer:
         own = [name for name, w in self.weights.items() if w.grad is not None and id(w) in chosen]
         # One rank's steps may not reach every weight that another's do.
         names = dict.fromkeys(ranks.all_gather_list(own))
+        if self.own is not None:
+            return self._own_step(self.own, [self.weights[x] for x in names], learning_rate)
         states = [
             _State(self.weights[name], _gradient(self.weights[name]), *self._moments[name])
             for name in names
@@ -122,6 +133,18 @@ class Optimizer:
             for name, moments in self._moments.items()
             for kind, tensor in zip(("mean", "square", "count"), moments, strict=True)
         }
+
+    def _own_step(self, own: OwnOptimizer, weights: list[nn.Parameter], rate: float) -> float:
+        gradients = [_gradient(weight).to_dense() for weight in weights]
+        self.zero_grad()
+        norm = _sum_over_ranks(gradients, is_sharded=False)
+        if math.isfinite(norm):
+            self.steps += 1
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient.div_(max(1, (norm + 1e-6) / self._max_grad_norm))
+            own.step(rate)
+            self.zero_grad()
+        return norm
 
     def _adam(self, group: list[_State], learning_rate: float, decay: float, excess: float) -> None:
         weights, gradients, means, squares, steps = map(list, zip(*group, strict=True))
@@ -180,9 +203,3 @@ def _sum_over_ranks(gradients: list[Tensor], is_sharded: bool) -> float:
         ranks.all_reduce_sum(gradients)
     norm = float(get_total_norm([x.values() if x.is_sparse else x for x in gradients]))
     return math.hypot(*ranks.all_gather(norm)) if is_sharded else norm
-
-
-def rate_factor(schedule: str, progress: float, iteration: int, warmup_iterations: int) -> float:
-    """The share of the learning rate for an iteration that starts at `progress` of the budget."""
-    falling = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return falling.get(schedule, 1) * min(1, (iteration + 1) / max(1, warmup_iterations))

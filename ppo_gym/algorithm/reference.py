@@ -69,9 +69,14 @@ def shape_rewards(
 
 class KLController:
     def __init__(self, config: PPOConfig, num_envs: int) -> None:
-        self.coef = config.kl_coef
+        self.coef = self._set_to = config.at(0).kl_coef
         self.totals = EpisodeTotals(num_envs)
-        self._set_to, self._target = config.kl_coef, config.adaptive_kl
+        self._target = config.adaptive_kl
+
+    def follow(self, kl_coef: float) -> None:
+        """The setting as it is now, which counts unless the coefficient adapts."""
+        if self._target is None:
+            self.coef = kl_coef
 
     def state_dict(self) -> Values:
         return {

@@ -1,7 +1,7 @@
 """The update: epochs of minibatch gradient steps on one rollout."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from ppo_gym.algorithm import own_parts
 from ppo_gym.algorithm.advantages import normalize
 from ppo_gym.algorithm.agent import (
     Agent,
@@ -30,6 +31,8 @@ from ppo_gym.algorithm.losses import (
 )
 from ppo_gym.algorithm.minibatches import micro_batches, minibatches
 from ppo_gym.algorithm.optimizer import Optimizer
+from ppo_gym.algorithm.own_optimizer import OptimizerFactory
+from ppo_gym.algorithm.reference import shape_rewards
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import lockstep
@@ -48,18 +51,27 @@ class Learner:
         policy_loss: PolicyLoss,
         longest_episode: int,
         action_space: Space,
+        auxiliary_loss: own_parts.AuxiliaryLoss | None = None,
+        optimizer: OptimizerFactory | None = None,
     ) -> None:
+        self.config = config = config.at(0)  # PPO keeps it up with the progress
+        self._is_sharded = AgentHooks.of(agent).is_sharded
+        more = own_parts.weights_to_train(auxiliary_loss, agent)
+        if self._is_sharded and (more or optimizer):
+            what = "optimizer=" if optimizer else "An auxiliary_loss with weights of its own"
+            raise InputError(f"{what} does not work on shards. Leave out shard (--shard).")
         self.optimizer = Optimizer(
-            module_of(agent), config.max_grad_norm, config.adam_epsilon, config.weight_decay
+            module_of(agent), config.max_grad_norm, config.adam_epsilon, config.weight_decay, more
         )
         self.optimizer.scale_rate(critic_weights(agent), config.critic_rate_factor)
+        if optimizer is not None:  # a schedule may start from 0
+            self.optimizer.replace_adam(optimizer, config.learning_rate or 1e-3)
+        self._auxiliary_loss, self._has_seen_auxiliary_loss = auxiliary_loss, False
         self._longest_episode = longest_episode
         self._are_densities = has_densities(action_space)
         self._agent = agent
-        self._config = config
         self._policy_loss = policy_loss
         self._kl_coef = 0.0
-        self._is_sharded = AgentHooks.of(agent).is_sharded
 
     def batch_of(
         self,
@@ -68,6 +80,7 @@ class Learner:
         values: Tensor | None,
         reference_log_probs: Tensor | None,
         importance: Tensor | None = None,
+        kl_coef: float = 0.0,
     ) -> PolicyBatch:
         """All valid steps of a rollout, with what an advantage estimator made of it."""
         advantages, returns = estimate if isinstance(estimate, tuple) else (estimate, None)
@@ -80,6 +93,8 @@ class Learner:
                 "The advantage estimator gives returns, but saw no critic's values: all were 0. "
                 "Mark it with @needs(critic=True), or have it give the advantages alone."
             )
+        if reference_log_probs is not None and self.config.kl_in == "advantage":
+            advantages = shape_rewards(advantages, buffer.log_probs, reference_log_probs, kl_coef)
         device = device_of(self._agent)
 
         def flat(tensor: Tensor) -> Tensor:
@@ -92,12 +107,12 @@ class Learner:
             reference_log_prob=None if reference_log_probs is None else flat(reference_log_probs),
             advantage=flat(advantages.float()),
             episode=flat(buffer.episode * ranks.world_size() + ranks.rank()),  # distinct by rank
-            clip_coef=self._config.clip_coef,
-            clip_coef_high=self._config.clip_coef_high,
+            clip_coef=self.config.clip_coef,
+            clip_coef_high=self.config.clip_coef_high,
             old_value=None if values is None else flat(values),
             returns=None if returns is None else flat(returns.float()),
-            dual_clip=self._config.dual_clip,
-            is_masked=flat(buffer.ran_out()) if self._config.mask_truncated else None,
+            dual_clip=self.config.dual_clip,
+            is_masked=flat(buffer.ran_out()) if self.config.mask_truncated else None,
             importance=None if importance is None else importance.to(device),
             are_densities=self._are_densities,
         )
@@ -113,7 +128,7 @@ class Learner:
         estimate_again: Callable[[], PolicyBatch],
     ) -> dict[str, float]:
         """Train on one rollout, and give the mean of each loss and diagnostic."""
-        config, sequence_ids = self._config, buffer.sequence_ids
+        config, sequence_ids = self.config, buffer.sequence_ids
         self._kl_coef = kl_coef if config.kl_in == "loss" else 0.0
         trained = critic_weights(self._agent) if critic_only else None
         if (critic_only or config.critic_epochs) and batch.returns is None:
@@ -135,6 +150,7 @@ class Learner:
 
         log = Diagnostics(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.zero_grad()  # a script may have left gradients
+        most_kl = None if config.lr_schedule == "adaptive" else config.target_kl
         closed_form = None if critic_only else self._closed_form(batch)
         for epoch in range(config.update_epochs):
             is_new = epoch == 0 or config.recompute_advantages
@@ -161,32 +177,32 @@ class Learner:
                     log.keep_minibatch(norm)
                 else:
                     log.skip_minibatch()
-            if config.target_kl is not None and log.last_approx_kl() > config.target_kl:
+            if most_kl is not None and log.last_approx_kl() > most_kl:
                 break
         for _ in range(config.update_epochs, config.critic_epochs or 0):
             for steps in minibatches(sequence_ids, count, rng):
                 self._backward(self._critic_losses, buffer, steps, _select(batch, steps), log)
                 self.optimizer.step(learning_rate, only=critic_weights(self._agent))
         log.report_skipped()
-        if not critic_only:
-            self._update_statistics(buffer)
         return log.means()
 
     def _closed_form(self, batch: PolicyBatch) -> ClosedForm | None:
         """The agent's, if it has one and the loss is the plain one."""
-        config, offer = self._config, AgentHooks.of(self._agent).closed_form
+        config, offer = self.config, AgentHooks.of(self._agent).closed_form
         extras = self._kl_coef, config.dual_clip, config.mask_truncated, config.micro_batch_size
         is_plain = self._policy_loss is clipped_loss and config.loss_reduction == "step"
         if (
             not (offer and is_plain)
             or any(extras)
+            or self._auxiliary_loss is not None
+            or self.optimizer.own is not None
             or batch.returns is None
             or ranks.world_size() > 1
         ):
             return None
         return offer(self.optimizer.flat_gradients())
 
-    def _update_statistics(self, buffer: RolloutBuffer) -> None:
+    def update_statistics(self, buffer: RolloutBuffer) -> None:
         """After the epochs, so that their ratios start at 1."""
         if update_statistics := AgentHooks.of(self._agent).update_statistics:
             update_statistics(buffer.store.batch(buffer.rows))
@@ -207,10 +223,10 @@ class Learner:
         weights = ranks.apply_globally(self._weights, episode)
         parts = micro_batches(
             buffer.sequence_ids[steps],
-            self._config.micro_batch_size,
+            self.config.micro_batch_size,
             tokens_of(buffer.store, buffer.rows[steps]),
-            self._config.micro_batch_tokens,
-            in_order=self._config.group_size > 1,
+            self.config.micro_batch_tokens,
+            in_order=self.config.group_size > 1,
         )
 
         def dummy_pass() -> None:
@@ -229,9 +245,9 @@ class Learner:
     def _weights(self, episode: Tensor) -> Tensor:
         """The mean is over the steps that are not masked, whose episode is not -1."""
         weigh = partial(
-            step_weights, reduction=self._config.loss_reduction, length=self._longest_episode
+            step_weights, reduction=self.config.loss_reduction, length=self._longest_episode
         )
-        if not self._config.mask_truncated:
+        if not self.config.mask_truncated:
             return weigh(episode)
         weights, counts = torch.zeros(episode.shape, device=episode.device), episode >= 0
         return weights.masked_scatter(counts, weigh(episode[counts])) if counts.any() else weights
@@ -240,17 +256,16 @@ class Learner:
         self, buffer: RolloutBuffer, steps: np.ndarray, batch: PolicyBatch, log: Diagnostics
     ) -> Tensor:
         """policy loss + vf_coef x value loss - ent_coef x entropy, at each of `steps`."""
-        config, shape = self._config, (len(steps),)
-        scores = self._agent.evaluate(buffer.batch(steps), take(buffer.actions, steps))
+        config, shape = self.config, (len(steps),)
+        observations, actions = buffer.batch(steps), take(buffer.actions, steps)
+        scores = self._agent.evaluate(observations, actions)
         _check_shapes(scores, shape, "agent.evaluate must give one number per step")
         log_prob, entropy, value = scores
 
-        result = self._policy_loss(replace(batch, log_prob=log_prob))
-        losses, metrics = result if isinstance(result, tuple) else (result, {})
+        losses = _logged(self._policy_loss(replace(batch, log_prob=log_prob)), log)
         _check_shapes([losses], shape, "policy_loss must give one number per step")
         if batch.importance is not None:
             losses = batch.importance * losses
-        log.add(**{name: torch.as_tensor(x).flatten() for name, x in metrics.items()})
         log.add(log_ratio=log_prob.detach() - batch.old_log_prob)
         log.add(policy_loss=losses, entropy=entropy)
 
@@ -262,18 +277,41 @@ class Learner:
             losses = losses + config.vf_coef * errors
         if config.ent_coef:
             losses = losses - config.ent_coef * entropy
+        if self._auxiliary_loss is not None:
+            more = _logged(self._auxiliary_loss(self._agent, observations, actions), log)
+            losses = losses + self._checked_auxiliary(more, shape, log)
         return losses
+
+    def _checked_auxiliary(self, loss: Tensor, shape: tuple[int, ...], log: Diagnostics) -> Tensor:
+        """One number stands for each step, so that it is the mean over micro-batches too."""
+        if isinstance(loss, Tensor) and not loss.ndim:
+            loss = loss.expand(shape)
+        _check_shapes([loss], shape, "auxiliary_loss must give one number, or one per step")
+        if not (self._has_seen_auxiliary_loss or self._is_sharded):
+            own_parts.warn_of_untrained(loss, self.optimizer.weights.values())
+        self._has_seen_auxiliary_loss = True
+        log.add(auxiliary_loss=loss)
+        return loss
 
     def _critic_losses(
         self, buffer: RolloutBuffer, steps: np.ndarray, batch: PolicyBatch, log: Diagnostics
     ) -> Tensor:
         value = self._agent.value(buffer.batch(steps))
-        return self._config.vf_coef * self._value_loss(value, batch)
+        return self.config.vf_coef * self._value_loss(value, batch)
 
     def _value_loss(self, value: Tensor, batch: PolicyBatch) -> Tensor:
         assert batch.returns is not None
-        old_value = batch.old_value if self._config.clip_vloss else None
-        return value_loss(value, batch.returns, old_value, self._config.clip_coef)
+        old_value = batch.old_value if self.config.clip_vloss else None
+        return value_loss(value, batch.returns, old_value, self.config.clip_coef)
+
+
+def _logged(
+    result: Tensor | tuple[Tensor, Mapping[str, Tensor | float]], log: Diagnostics
+) -> Tensor:
+    """A loss, without the metrics that may come with it."""
+    loss, metrics = result if isinstance(result, tuple) else (result, {})
+    log.add(**{name: torch.as_tensor(x).flatten() for name, x in metrics.items()})
+    return loss
 
 
 def _select(batch: PolicyBatch, steps: np.ndarray) -> PolicyBatch:

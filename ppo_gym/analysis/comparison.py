@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from tabulate import tabulate
 
+from ppo_gym.analysis.arms import Ranges, Result, arms_table, find_arms
 from ppo_gym.analysis.grouping import Group, group_runs
 from ppo_gym.analysis.statistics import mean_and_margin
 from ppo_gym.config.fields import Values
@@ -22,9 +23,12 @@ _OF_THE_ENV = ("env_id", "task", "rewards", "dialogue", "built.env.training_fing
 
 
 class Comparison:
-    """Prints as a table. `rows` is that table as dicts, and `runs` have their `curves` by tag."""
+    """Prints as a table. `rows` is that table as dicts, and `runs` have their `curves` by tag.
+    Over several envs, each of `arms` has its `iqm`, and the probability that it `beats` another."""
 
-    def __init__(self, runs: list[History], threshold: float | None, others: list[Path]) -> None:
+    def __init__(
+        self, runs: list[History], threshold: float | None, others: list[Path], ranges: Ranges
+    ) -> None:
         self.runs = runs
         self.groups, self.notes = group_runs(runs)
         self.notes += [f"{path} is no PPO run, and compares in TensorBoard." for path in others]
@@ -33,12 +37,18 @@ class Comparison:
             self.by_env.setdefault(_env_of(group.runs[0]), []).append(group)
         self._windows = {env: _window(groups) for env, groups in self.by_env.items()}
         self.rows: list[Values] = []
+        results = []
         for groups in self.by_env.values():
             # One measure for an env, or the table would set unlike things side by side.
             played = [run for group in groups for run in group.runs if RETURN in run.curves]
             held_out = all(map(_ends_evaluated, played))
             mark = self._usual_threshold(groups) if threshold is None else threshold
             self.rows += [self._row(group, held_out, mark) for group in groups]
+            results.append(
+                [Result(x, [_final_return(r, held_out) for r in x.runs]) for x in groups]
+            )
+        self.arms, notes = find_arms(results, ranges)
+        self.notes, self._ranges = self.notes + notes, ranges
         self.groups = [group for groups in self.by_env.values() for group in groups]
 
     def __repr__(self) -> str:
@@ -52,6 +62,7 @@ class Comparison:
             "",
             "The final return has a 95% interval over runs. Steps and seconds are medians, until",
             "the training return reached the threshold.",
+            *arms_table(self.arms, self._ranges),
             *map(for_one_line, self.notes),
         ]
         return "\n".join(lines)

@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from ppo_gym.algorithm import passes
 from ppo_gym.algorithm.agent import Agent, AgentHooks, device_of
 from ppo_gym.algorithm.reference import Reference
+from ppo_gym.algorithm.teacher import Teacher
 from ppo_gym.analysis.statistics import Estimate, estimate, expected_best
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import ranks
@@ -126,7 +127,7 @@ def play_held_out(
     envs: VectorEnv,
     agent: Agent,
     config: PPOConfig,
-    reference: Reference | None,
+    reference: Reference | Teacher | None,
     seed: int = 0,
     samples: int = 1,
     actor: Agent | None = None,

@@ -9,16 +9,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from gymnasium import Space
+import torch
 from gymnasium.vector import VectorEnv
 
-from ppo_gym import agents
-from ppo_gym.algorithm.agent import Agent
-from ppo_gym.api import stored
-from ppo_gym.config.agents import LanguageSettings, MLPSettings
+from ppo_gym.api import own, stored
+from ppo_gym.api.agents import build_agent
+from ppo_gym.api.teachers import teacher_for
+from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.envs import TextEnvSettings
+from ppo_gym.config.fields import Values
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.spec import RunSpec
-from ppo_gym.distributed.devices import choose_device
+from ppo_gym.distributed.devices import choose_device, derive_seed, seeded
 from ppo_gym.envs.factory import close_envs, make_envs, try_a_step
 from ppo_gym.errors import InputError, flag
 from ppo_gym.models.hub import pinned, portable_name
@@ -41,10 +43,13 @@ def build(spec: RunSpec, run: RunFolder | None = None) -> PPO:
         eval_envs = held_out_envs(spec, envs) if spec.env.num_eval_envs else None
         if eval_envs is not None:
             on_failure.callback(close_envs, eval_envs)
-        agent = build_agent(
-            spec, envs.single_observation_space, envs.single_action_space, run, to_train=True
-        )
-        ppo = PPO(envs, agent, spec.ppo, eval_envs=eval_envs)
+        spaces = envs.single_observation_space, envs.single_action_space
+        load_teacher = teacher_for(spec, envs)
+        with seeded(derive_seed(spec.ppo.seed, 1), torch.device("cpu")):
+            hooks = own.hooks(spec.own, *spaces)
+        agent = build_agent(spec, *spaces, run, to_train=True)
+        ppo = PPO(envs, agent, spec.ppo, eval_envs=eval_envs, reference=load_teacher(), **hooks)
+        ppo.named = _only_names(spec.own)
         on_failure.pop_all()
     return ppo
 
@@ -80,23 +85,9 @@ def held_out_envs(spec: RunSpec, envs: VectorEnv) -> VectorEnv:
     return make_envs(replace(spec.env, num_envs=spec.env.num_eval_envs))
 
 
-def build_agent(
-    spec: RunSpec,
-    observation_space: Space,
-    action_space: Space,
-    run: RunFolder | None = None,
-    to_train: bool = False,
-) -> Agent:
-    """As it is before training. Unless it is `to_train`, it is whole and needs no server."""
-    if isinstance(spec.agent, MLPSettings):
-        return agents.MLPAgent(observation_space, action_space, **spec.agent.given())
-    assert spec.agent is not None
-    settings = spec.agent if to_train else replace(spec.agent, sampler=())
-    agent = agents.LanguageAgent(shard=to_train and spec.ppo.shard, **settings.given())
-    agent.check_spaces(observation_space, action_space)
-    if run is not None:
-        stored.check_same_base(run, agent.describe_weights())
-    return agent
+def _only_names(parts: OwnSettings) -> OwnSettings:
+    names: Values = {name: x for name, x in parts.given().items() if isinstance(x, str)}
+    return OwnSettings(**names, agent_kwargs=parts.agent_kwargs if "agent" in names else None)
 
 
 def _with_tokenizer(env: TextEnvSettings, agent: object) -> TextEnvSettings:
@@ -108,7 +99,7 @@ def _with_tokenizer(env: TextEnvSettings, agent: object) -> TextEnvSettings:
         return replace(env, tokenizer=pinned(env.tokenizer, agent.revision)) if is_of_model else env
     sources = {"model": agent.model}
     if not env.makes_prompts:
-        sources |= {"prompts": env.prompts, "reward": env.reward}
+        sources |= {"prompts": env.prompts} | ({"reward": env.reward} if env.needs_reward else {})
     if missing := [flag(name) for name, source in sources.items() if source is None]:
         raise InputError(f"{env.env_id} needs {' and '.join(missing)}. See --help.")
 

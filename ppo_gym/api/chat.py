@@ -35,7 +35,7 @@ class ChatSession:
             ReplyGenerator.of_run(
                 None, folder, trust_code
             ).check_tools()  # before a large model loads
-            agent = load(source, device=device, checkpoint=checkpoint).agent
+            agent = load(source, None, device, checkpoint, trust_code=trust_code).agent
             self._generator = ReplyGenerator.of_run(agent, folder, trust_code)
         elif checkpoint != "last":
             raise InputError(

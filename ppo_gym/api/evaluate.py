@@ -64,6 +64,7 @@ def evaluate(
     model: Location | None = None,
     against: Location | int | None = None,
     replies: Location | None = None,
+    agent: object = None,
     **settings: object,
 ) -> Evaluation:
     """Play held-out episodes as `ppo-gym eval` does. The run is not changed.
@@ -71,7 +72,7 @@ def evaluate(
     `episodes` and `deterministic` default to the run's. Seed 0 plays the episodes of the run's own
     summary, and any other seed fresh ones. Each is played `samples` times. `video` films one more,
     to a .gif or .mp4 file, and `replies` keeps all in a .jsonl file. Code that the run names is
-    imported only with `trust_code`.
+    imported only with `trust_code`. `agent` is as in `load`.
 
     `model` plays in place of the run's agent, and `against` beside it: a checkpoint, a run or a
     model. `settings` may replace the run's `prompts` and `env_kwargs`. With a `model`, an env's id
@@ -93,6 +94,7 @@ def evaluate(
     else:
         named = {"env_id": str(run_dir), "model": os.fspath(model), "trust_code": trust_code}
         task = _task_of_env(given_settings(settings, FLAGS), named)
+    task = replace(task, agent=agent, trust_code=trust_code)
     first = _policy(task, model or checkpoint, model is not None, str(checkpoint))
     second = None if against is None else _policy(task, against, is_model=None)
     camera = None if video is None else Camera(Path(video), partial(make_renderer, task.spec.env))
@@ -130,6 +132,8 @@ class _Task:
     run: RunFolder | None  # that the spec is from
     plays_every_prompt: bool  # and not only those that are held out
     sampling: Values  # for a model that is no run
+    agent: object = None  # for its own run, as `load` takes it
+    trust_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -233,7 +237,7 @@ def _policy(
             raise InputError(
                 f'"{name}" is a checkpoint, and there is no run. Name a model or a run.'
             )
-        return _policy_of_run(task.run, str(name), None)
+        return _policy_of_run(task, task.run, str(name), None)
     if (user_path(str(name)) / "checkpoints").is_dir():
         other = RunFolder.open(str(name))
         agent = other.spec.agent
@@ -245,7 +249,7 @@ def _policy(
             )
         if task.run is not None and tokenizer is None:
             _check_same_spaces(task.run, other)
-        return _policy_of_run(other, checkpoint, tokenizer)
+        return _policy_of_run(task, other, checkpoint, tokenizer)
     if checkpoint != "last":
         raise InputError(f"{name} is no run, so it has no checkpoints. Leave out --checkpoint.")
 
@@ -263,14 +267,20 @@ def _policy(
     return _PolicySource(tokenizer_beside(source), load_model)
 
 
-def _policy_of_run(run: RunFolder, checkpoint: str, tokenizer: str | None) -> _PolicySource:
+def _policy_of_run(
+    task: _Task, run: RunFolder, checkpoint: str, tokenizer: str | None
+) -> _PolicySource:
+    agent = task.agent if run is task.run else None
+    if agent is None:
+        stored.check_trusted(run, [run.spec.own.agent], task.trust_code)
     if checkpoint != "start":
         with warnings.catch_warnings(action="ignore"):  # loading it will warn of any damage
             run.checkpoints.choose(checkpoint, WEIGHTS)
 
     def load_run(device: str) -> tuple[Policy, Reference | None]:
-        policy, config = load(run.path, device=device, checkpoint=checkpoint), run.spec.ppo
-        if checkpoint == "start" or not (config.kl_coef or config.log_kl):
+        policy = load(run.path, agent, device, checkpoint, trust_code=task.trust_code)
+        config, has_teacher = run.spec.ppo, "reference" in run.record.built
+        if checkpoint == "start" or has_teacher or not (config.kl_coef or config.log_kl):
             return policy, None
         reference = Reference(policy.agent)
         run.load_reference(reference.tensors)

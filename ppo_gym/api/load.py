@@ -1,12 +1,15 @@
 """`ppo_gym.load`: opens a trained agent from its run folder."""
 
 import os
+from dataclasses import replace
+from typing import Any
 
-from ppo_gym.algorithm.agent import Agent, AgentHooks, module_of
-from ppo_gym.api.build import build_agent
+from ppo_gym.algorithm.agent import AgentHooks, module_of
+from ppo_gym.api import own
+from ppo_gym.api.agents import build_agent
 from ppo_gym.api.generate import ReplyGenerator
 from ppo_gym.api.policy import Policy
-from ppo_gym.api.stored import check_built_in
+from ppo_gym.api.stored import check_built_in, check_trusted
 from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.distributed.devices import choose_device
 from ppo_gym.runs.checkpoints import WEIGHTS
@@ -16,12 +19,15 @@ from ppo_gym.runs.parent import settings_of
 from ppo_gym.runs.record import check_same_policy, reading
 from ppo_gym.tensors import trained_tensors
 
-_IN_A_SCRIPT = "Build it again there, and call ppo_gym.load(run_dir, agent=agent)."
+_IN_A_SCRIPT = (
+    "Give its class again, with --agent file.py:Class or agent=, or build it in the script and "
+    "call ppo_gym.load(run_dir, agent=agent)."
+)
 
 
 def load(
     run_dir: str | os.PathLike,
-    agent: Agent | None = None,
+    agent: Any = None,
     device: str = "cpu",
     checkpoint: str | int = "last",
     *,
@@ -30,8 +36,9 @@ def load(
     """The policy of a run's checkpoint: `"last"`, `"best"` by evaluation, an iteration's, or the
     one that training began with, `"start"`.
 
-    A run folder runs no code, so only built-in agents are rebuilt. For your own, pass one as
-    `agent`, built as it was for training. `generate` imports its tools only with `trust_code`.
+    A run folder runs no code. So an agent that the run names is imported only with `trust_code`,
+    as are the tools of `generate`. Any other agent of your own is given as `agent`: its class, or
+    one that is built as it was for training.
     """
     run = RunFolder.open(run_dir)
     spec = run.spec
@@ -45,6 +52,11 @@ def load(
         )
         if agent is None:
             check_built_in(run, ["agent"], _IN_A_SCRIPT)
+            check_trusted(run, [spec.own.agent], trust_code)
+    if not own.is_built(agent):
+        if agent is not None:
+            spec = replace(spec, own=replace(spec.own, agent=agent))
+        with reading(run.path):
             agent = build_agent(spec, observation_space, action_space, run)
     check_same_policy(run.path, run.record, settings_of(agent))
     tensors = trained_tensors(module_of(agent))

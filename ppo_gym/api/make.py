@@ -1,19 +1,21 @@
 """`ppo_gym.make`: what `ppo-gym train` sets up, from a script."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, cast, overload
 
 from ppo_gym import limits
+from ppo_gym.api import own
 from ppo_gym.api.build import build, build_envs
 from ppo_gym.api.jobs import run_jobs
 from ppo_gym.api.resolve import resolve
 from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.config.fields import Values
 from ppo_gym.config.layers import given_settings
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.spec import FLAGS, LaunchSettings, RunSpec
 from ppo_gym.envs.factory import closing_envs, find_spec
 from ppo_gym.errors import InputError
@@ -26,6 +28,7 @@ from ppo_gym.training.trackers import create_mlflow_store
 from ppo_gym.writing import user_path
 
 Location = str | os.PathLike
+Env = str | Callable[..., object]
 
 
 class SeedRuns:
@@ -39,7 +42,8 @@ class SeedRuns:
             raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
         limits.SEEDS.check(len(run.seed), "seed (--seed) has at least", "Give fewer.")
         spec, self._jobs = find_spec(env_id), run.jobs
-        self._specs = [] if ":" in env_id else [spec]  # each job imports the others itself
+        is_registered = isinstance(env_id, str) and ":" not in env_id
+        self._specs = [spec] if is_registered else []  # each job imports the others itself
         self._run_dir = given.get("run_dir")
         self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
         if len(self.settings) > 1 and self._run_dir is not None:
@@ -68,13 +72,14 @@ class SeedRuns:
         options = {name: value for name, value in options.items() if value}
         if self._jobs > 1 and "mlflow" in self.settings[0].get("log_to", ()):
             create_mlflow_store()
-        jobs = {f"seed {x['seed']}": partial(_train, x, options) for x in self.settings}
+        train = _train if len(self.settings) == 1 else _train_apart
+        jobs = {f"seed {x['seed']}": partial(train, x, options) for x in self.settings}
         return run_jobs(jobs, self._jobs, self._specs)
 
 
 @overload
 def make(
-    env_id: str | None = None,
+    env_id: Env | None = None,
     *,
     config: Location | None = None,
     seed: int | None = None,
@@ -82,20 +87,24 @@ def make(
 ) -> PPO: ...
 @overload
 def make(
-    env_id: str | None = None,
+    env_id: Env | None = None,
     *,
     config: Location | None = None,
     seed: Sequence[int],
     **settings: object,
 ) -> SeedRuns: ...
 def make(
-    env_id: str | None = None,
+    env_id: Env | None = None,
     *,
     config: Location | None = None,
     seed: int | Sequence[int] | None = None,
     **settings: object,
 ) -> PPO | SeedRuns:
     """The `PPO` that `ppo-gym train ENV_ID` would train, with its preset, agent and held-out envs.
+
+    In place of an id it takes a function that makes the env. `agent`, `policy_loss`, `advantage`,
+    `bonus`, `auxiliary_loss` and `optimizer` take parts of your own. The commands can make those
+    again only if you name them, as `"file.py:Name"`.
 
     Every flag is a keyword, with underscores: `total_timesteps`, `run_dir`, `num_envs`,
     `learning_rate`, `init_from`, and for text `model`, `prompts` and `reward`. `config` is a TOML
@@ -117,6 +126,12 @@ def _train(given: Values, options: Values) -> Result:
     ppo = build(resolve(given))
     with closing_envs(ppo.envs, ppo.eval_envs):
         return ppo.train(**options)
+
+
+def _train_apart(given: Values, options: Values) -> Result:
+    """No seed may start from what an agent or a hook has learned under another."""
+    parts = OwnSettings(**OwnSettings.among(given)).code()
+    return _train(given | own.apart(parts), options)
 
 
 def _preview(spec: RunSpec) -> str:

@@ -14,6 +14,7 @@ from ppo_gym.data.chat.messages import Prompt
 from ppo_gym.envs.control.wrappers import with_mask
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.rollout.actions import MASK, for_env
+from ppo_gym.rollout.arrays import to_numpy
 from ppo_gym.rollout.recurrent import States
 from ppo_gym.rollout.stores import to_tensors
 from ppo_gym.spaces import Tree, map_leaves, parts_of
@@ -82,7 +83,7 @@ class Policy:
         """The critic's, in the units of the rewards that it learned from, after `norm_reward`."""
         if self.agent.critic is None:
             raise InputError("This policy was trained without a critic, so it has no values.")
-        obs, env_ids, _, unbatch = self._prepared(observation, action_mask)
+        obs, env_ids, _, unbatch = self._prepared(observation, action_mask, for_critic=True)
         store = self._hooks.store()
         store.add(obs, env_ids)
         return unbatch(self.agent.value(store.batch(env_ids)).cpu().numpy())
@@ -105,18 +106,22 @@ class Policy:
         return self._generator.turns(prompt, deterministic, max_new_tokens, tools)[-1]["content"]
 
     def _prepared(
-        self, observation: Tree, mask: ArrayLike | None
+        self, observation: Tree, mask: ArrayLike | None, for_critic: bool = False
     ) -> tuple[Tree, np.ndarray, States, Callable[[Tree], Tree]]:
         """What the agent takes, and a function from its results to the form that was asked in."""
+        observation = to_numpy(observation)
         if mask is not None and not self._is_masked:
             raise InputError("This policy was trained without masks. Leave out action_mask.")
         if mask is not None:
             observation = with_mask(observation, mask)
         elif self._is_masked and not (isinstance(observation, dict) and MASK in observation):
             raise InputError("This policy was trained with masks. Pass action_mask too.")
-        rows = self._rows_of(observation)
+        unread = {} if for_critic else self._left_out(observation)
+        rows = self._rows_of(observation, unread)
         env_ids, device = np.arange(rows or 1), observation_device(self.agent)
         batch = map_leaves(lambda x: np.asarray(x) if rows else np.asarray(x)[None], observation)
+        if unread and isinstance(self.agent, agents.MLPAgent):  # its critic's memory steps too
+            batch |= map_leaves(lambda x: np.stack([x.sample()] * len(env_ids)), unread)
         states = self._states or States(self._hooks.initial_state, len(env_ids), device)
         if len(states.is_first) != len(env_ids):
             raise InputError(
@@ -126,7 +131,16 @@ class Policy:
         obs = states.attached(to_tensors(batch, env_ids, device), env_ids)
         return obs, env_ids, states, lambda x: x if rows else map_leaves(lambda y: y[0], x)
 
-    def _rows_of(self, observation: Tree) -> int | None:
+    def _left_out(self, observation: Tree) -> dict[str, Tree]:
+        """The missing parts that the actor may do without. Of another agent, that is any."""
+        parts = parts_of(self.observation_space)
+        if not (isinstance(parts, dict) and isinstance(observation, dict) and observation):
+            return {}
+        is_ours = isinstance(self.agent, agents.MLPAgent)
+        keys = self.agent.settings.critic_keys if is_ours else parts  # type: ignore[attr-defined]
+        return {key: parts[key] for key in keys if key not in observation}
+
+    def _rows_of(self, observation: Tree, left_out: dict[str, Tree]) -> int | None:
         """None for a single observation."""
         space, counts = self.observation_space, set()
 
@@ -145,7 +159,9 @@ class Policy:
 
         try:
             if isinstance(space, spaces.Dict | spaces.Tuple) or space.shape is not None:
-                map_leaves(count, parts_of(space), observation)
+                parts = parts_of(space)
+                parts = {k: x for k, x in parts.items() if k not in left_out} if left_out else parts
+                map_leaves(count, parts, observation)
             if len(counts) > 1:
                 raise ValueError("its parts and its mask must have as many rows")
             [rows] = counts or {None}

@@ -5,6 +5,7 @@ one starts from, the recipe, and the user's. It imports no torch, because `--hel
 """
 
 import os
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,11 +13,13 @@ from typing import NamedTuple
 from gymnasium import Space, spaces
 from gymnasium.envs.registration import EnvSpec
 
+from ppo_gym.api import own as own_parts
 from ppo_gym.config import presets
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings
 from ppo_gym.config.fields import Settings, Values
-from ppo_gym.config.needs import ESTIMATOR_NEEDS
+from ppo_gym.config.needs import ESTIMATOR_NEEDS, Needs, needs_of
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.recipes import RECIPES
 from ppo_gym.config.spec import FOR_CONTROL, FOR_TEXT, SHARED, RunSpec, flags_of
@@ -26,7 +29,7 @@ from ppo_gym.envs.control.named_wrappers import ACTION_MASK, NO_WRAPPER, NamedWr
 from ppo_gym.envs.factory import OF_MAKE_VEC, find_spec, make_env, probe
 from ppo_gym.envs.registration import GYMNASIUM, is_text_env
 from ppo_gym.envs.user_code import names_code
-from ppo_gym.errors import InputError, flag
+from ppo_gym.errors import InputError, flag, name_and_flag
 from ppo_gym.models.hub import adapter_rank, pinned
 from ppo_gym.rollout.actions import TO_IGNORE_MASK, has_choices, holds_mask
 from ppo_gym.rollout.env import offers_mask
@@ -68,8 +71,33 @@ def with_whole_paths(settings: Values) -> Values:
 
 
 def _ppo(given: Values, preset: presets.Preset, of_agent: Values) -> PPOConfig:
+    of_own = getattr(own_parts.found("agent", given.get("agent")), "defaults", None)
+    of_agent = of_agent | (dict(of_own) if isinstance(of_own, Mapping) else {})
     layers = of_agent, preset.config.given(), PPOConfig.among(_recipe(given))
-    return PPOConfig(**PPOConfig.among(given)).resolved(*layers)
+    needs = {"estimator": _needs(given, "estimator"), "loss": _needs(given, "policy_loss")}
+    return PPOConfig(**PPOConfig.among(given)).resolved(*layers, has_turns=True, **needs)
+
+
+def _needs(given: Values, part: str) -> Needs | None:
+    return needs_of(own_parts.found(part, given.get(part)))
+
+
+def _estimator(given: Values, ppo: PPOConfig) -> Needs:
+    return _needs(given, "estimator") or ESTIMATOR_NEEDS[ppo.advantage]
+
+
+def _own(given: Values, agent: Settings) -> OwnSettings:
+    named = OwnSettings.among(given)
+    own = OwnSettings.of({k: _absolute(x) if isinstance(x, str) else x for k, x in named.items()})
+    if given.get("recipe") == "distill" and own.reference is None:
+        raise InputError(f"distill needs a teacher. Name one with {name_and_flag('reference')}.")
+    made_by = {name: own_parts.found(name, x) for name, x in own.code().items()}.get("agent")
+    if own.agent_kwargs and (made_by is None or own_parts.is_built(made_by)):
+        raise InputError(f"{name_and_flag('agent_kwargs')} are for a class that agent names.")
+    if made_by is None:
+        return own
+    kwargs = own_parts.passed_on(made_by, agent, given) | (own.agent_kwargs or {})
+    return replace(own, agent_kwargs=kwargs or None)
 
 
 def _recipe(given: Values) -> Values:
@@ -89,7 +117,8 @@ def _control(given: Values, registered: EnvSpec) -> RunSpec:
         own.setdefault("scale_actions", False)
     agent = MLPSettings(**own)
     ppo = _ppo(given, preset, agent.ppo_defaults(seen.observation_space))
-    agent = replace(agent, seed=ppo.seed, critic="separate" if ppo.uses_critic else "none")
+    uses_critic = _estimator(given, ppo).critic
+    agent = replace(agent, seed=ppo.seed, critic="separate" if uses_critic else "none")
 
     if ppo.group_size > 1 and env.vectorization_mode == "native":
         env = _control_env(given, registered, needs_copies=True)
@@ -108,7 +137,7 @@ def _control(given: Values, registered: EnvSpec) -> RunSpec:
         batch = num_envs * ppo.num_steps
         ppo = replace(ppo, total_timesteps=max(1, ppo.total_timesteps // batch) * batch)
     env = replace(env, num_envs=num_envs, num_eval_envs=num_eval_envs(ppo.eval_episodes))
-    return RunSpec(env, agent, ppo)
+    return RunSpec(env, agent, ppo, _own(given, agent))
 
 
 def _control_env(
@@ -202,11 +231,12 @@ def _text(given: Values, registered: EnvSpec) -> RunSpec:
         own["lora_rank"] = adapter_rank(pinned(given["model"], own.get("revision")))
     agent = LanguageSettings(**own)
     ppo = _ppo(given, preset, agent.ppo_defaults())
-    if not ppo.uses_critic and "critic" not in given:
+    estimator = _estimator(given, ppo)
+    if not estimator.critic and "critic" not in given:
         agent = replace(agent, critic="none", critic_model=given.get("critic_model"))
-    if ppo.uses_critic == (agent.critic == "none"):
+    if estimator.critic == (agent.critic == "none"):
         raise InputError(
-            f"--critic {agent.critic} does not go with --advantage {ppo.advantage}: gae needs a "
+            f"--critic {agent.critic} does not go with --advantage {estimator.name}: gae needs a "
             "critic, and the others have none. Leave out --critic."
         )
 
@@ -214,19 +244,22 @@ def _text(given: Values, registered: EnvSpec) -> RunSpec:
     if own.get("prompts") is not None:
         own.setdefault("eval_prompts", _HELD_OUT_SHARE)
     own = TextSettings.among(registered.kwargs) | with_whole_paths(own) | {"tokenizer": None}
+    own["needs_reward"] = estimator.name != "none"
     num_envs = given.get("num_envs") or preset.num_envs or _TEXT_ENVS
     env = TextEnvSettings(env_id=given["env_id"], num_envs=num_envs, **own)
-    if env.turn_gamma < 1 and ESTIMATOR_NEEDS[ppo.advantage].groups:
-        raise InputError(f"{ppo.advantage} discounts nothing. Leave out --turn-gamma.")
+    if env.turn_gamma < 1 and estimator.groups:
+        raise InputError(f"{estimator.name} discounts nothing. Leave out --turn-gamma.")
     if env.holds_out and ppo.eval_episodes:
         env = replace(env, num_eval_envs=num_envs)
-    return RunSpec(env, replace(agent, seed=ppo.seed), ppo)
+    return RunSpec(env, replace(agent, seed=ppo.seed), ppo, _own(given, agent))
 
 
 def _as_game(given: Values, registered: EnvSpec) -> Values:
     """A Gymnasium env that a language model plays is a task of our text env."""
     if "task" in given:
         raise InputError(f"{given['env_id']} is no suite of tasks. Leave out --task.")
+    if callable(given["env_id"]):
+        raise InputError("A language model plays an env by its name. Give it as file.py:Name.")
     task = given["env_id"] if ":" in given["env_id"] else registered.id
     kwargs = {key: x for key, x in (given.get("env_kwargs") or {}).items() if key != "action_mask"}
     with closing(make_env(task, kwargs)) as game:
@@ -261,10 +294,13 @@ def _agent_layers(given: Values, preset: presets.Preset, kind: type[Settings]) -
 
 def _inherited(given: Values, kind: type[Settings]) -> Values:
     path, _, parent = read_parent(given["init_from"])
-    if not isinstance(parent.spec.agent, kind) or "agent" in parent.custom:
+    is_own = "agent" in parent.custom or parent.spec.own.agent is not None
+    if is_own and given.get("agent") is not None:  # PPO checks that its weights fit
+        return {k: x for k, x in (parent.spec.agent or Settings()).given().items() if k == "model"}
+    if not isinstance(parent.spec.agent, kind) or is_own:
         raise InputError(
             f"{path} trained another kind of agent than {given['env_id']} takes. Start from a run "
-            "of such a task or, for an agent of your own, pass PPOConfig(init_from=...)."
+            f"of such a task or, for an agent of your own, name it with {name_and_flag('agent')}."
         )
     check_same_policy(path, parent, given)
     if "log_std_init" in given:

@@ -92,8 +92,9 @@ def _resume(
 
 
 def _changed_spec(run: RunFolder, changes: Values, trust_code: bool) -> RunSpec:
-    parts = "policy_loss", "advantage", "eval_envs", "env", "agent"
+    parts = "policy_loss", "advantage", "eval_envs", "env", "agent", *run.record.custom
     stored.check_built_in(run, parts, _IN_A_SCRIPT)
+    stored.check_trusted(run, run.spec.own.code().values(), trust_code)
     # Once there is a checkpoint, the run no longer needs the one that it started from.
     parent, init_from = run.record.parent, None
     if parent and not run.checkpoints.all():
@@ -107,7 +108,8 @@ def _changed_spec(run: RunFolder, changes: Values, trust_code: bool) -> RunSpec:
     env = stored.with_secrets(run, changes)
     if not trust_code:
         stored.check_is_harmless(run, env)
-    return replace(spec, env=stored.usable_env(run, replace(env, **env.among(tuned)), trust_code))
+    env = stored.usable_env(run, replace(env, **env.among(tuned)), trust_code)
+    return replace(spec, env=env, own=replace(spec.own, trust_code=trust_code))
 
 
 def _resume_stage(

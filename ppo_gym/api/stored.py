@@ -44,9 +44,8 @@ Env = ControlEnvSettings | TextEnvSettings
 def check_built_in(run: RunFolder, parts: Iterable[str], in_a_script: str) -> None:
     """Refuses a run in which one of these parts was a script's own."""
     custom, agent = dict(run.record.custom), run.spec.agent
-    if agent is None or (
-        isinstance(agent, LanguageSettings) and not (agent.model and agent.tokenizer)
-    ):
+    is_unnamed = isinstance(agent, LanguageSettings) and not (agent.model and agent.tokenizer)
+    if is_unnamed or (agent is None and run.spec.own.agent is None):
         custom.setdefault("agent", "LanguageAgent")
     for part in filter(custom.__contains__, parts):
         what = f"The {part} of {run.path} ({custom[part]}) was"
@@ -91,13 +90,17 @@ def with_env_kwargs(env: Env, more: Values | None) -> Env:
     return replace(env, env_kwargs=(env.env_kwargs or {}) | more) if more else env
 
 
+def check_trusted(run: RunFolder, code: Iterable[str | None], trust_code: bool) -> None:
+    if (named := list(dict.fromkeys(filter(None, code)))) and not trust_code:
+        raise InputError(
+            f"{run.path} names Python code ({', '.join(named)}), and importing that runs it. If "
+            f"you trust it, add {_TRUST}."
+        )
+
+
 def check_is_harmless(run: RunFolder, env: Env) -> None:
     """`env` is the run's, less any part that will not be used."""
-    if code := code_named(str(env.env_id), env.for_make_vec()):
-        raise InputError(
-            f"{run.path} names Python code ({', '.join(dict.fromkeys(code))}), and importing that "
-            f"runs it. If you trust it, add {_TRUST}."
-        )
+    check_trusted(run, code_named(str(env.env_id), env.for_make_vec()), False)
 
     def has_the_same_prompts() -> bool:
         if not isinstance(env, TextEnvSettings):

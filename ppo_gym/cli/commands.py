@@ -18,6 +18,7 @@ from ppo_gym.config.spec import (
     check_may_change,
 )
 from ppo_gym.config.stages import StageSettings
+from ppo_gym.errors import InputError, excerpt
 from ppo_gym.escapes import for_json_line, for_terminal
 
 _RESUME = """\
@@ -96,6 +97,8 @@ class _EvaluateFlags(Settings):
     """Keep every episode in this .jsonl file."""
     video: Path | None = setting(None, metavar="FILE")
     """Film one more episode, to this .gif or .mp4 file."""
+    agent: str | None = setting(None, metavar="FILE:CLASS")
+    """The class of the run's agent, if a script built that."""
     device: str = setting("auto", metavar="DEVICE")
     """A torch device."""
     trust_code: bool = False
@@ -157,7 +160,7 @@ class _ChatFlags(Settings):
     device: str = setting("auto", metavar="DEVICE")
     """A torch device."""
     trust_code: bool = False
-    """Import the run's tools, which the model may then call."""
+    """Import the agent that the run names, and its tools, which the model may then call."""
 
 
 def chat(args: list[str]) -> None:
@@ -194,14 +197,15 @@ class _ExportFlags(Settings):
     """Write a LoRA run's adapter alone, for peft to load, instead of merging it in."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Of the weights. The last two take half the space."""
+    agent: str | None = setting(None, metavar="FILE:CLASS")
+    """The class of the run's agent, if a script built that."""
+    trust_code: bool = False
+    """Import the agent that the run names."""
 
 
 def export(args: list[str]) -> None:
     typed = parse("export", args, _EXPORT, [Group("export", _ExportFlags)], ["run_dir", "out_dir"])
-
-    from ppo_gym.api import export
-
-    print(export.export(**typed))
+    print(ppo_gym.export(**typed))
 
 
 _COMPARE = "Compare runs, ours or CleanRL's. Those that differ only in seed form a group."
@@ -218,8 +222,21 @@ class _CompareFlags(Settings):
     """Write the table to this .csv file too."""
     plot: Path | None = setting(None, metavar="FILE")
     """Draw the curves to this .png, .svg or .pdf file."""
+    ranges: tuple[str, ...] = setting((), metavar="ENV_ID=LOW,HIGH...")
+    """Over several envs: the returns that count as 0 and as 1, as in CartPole-v1=20,500. Left out,
+    they are the lowest and the highest among the runs."""
 
 
 def compare(args: list[str]) -> None:
     typed = parse("compare", args, _COMPARE, [Group("comparison", _CompareFlags)], ["run_dirs"])
-    print(ppo_gym.compare(**typed))
+    ranges = dict(map(_range, typed.pop("ranges", ())))
+    print(ppo_gym.compare(**typed, ranges=ranges))
+
+
+def _range(word: str) -> tuple[str, tuple[float, float]]:
+    env, _, numbers = word.rpartition("=")
+    try:
+        low, high = map(float, numbers.split(","))
+    except ValueError:
+        raise InputError(f"--ranges takes ENV_ID=LOW,HIGH, not {excerpt(word)}.") from None
+    return env, (low, high)

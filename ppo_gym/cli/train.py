@@ -6,6 +6,7 @@ from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import ControlEnvSettings, EnvSettings, TextEnvSettings, TextSettings
 from ppo_gym.config.fields import Values
 from ppo_gym.config.layers import given_settings
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.spec import FLAGS, LaunchSettings
 from ppo_gym.envs.factory import find_spec
@@ -36,6 +37,7 @@ _SHARED = [
     Group("run", LaunchSettings),
     Group("run", EnvSettings),
     Group("PPO", PPOConfig),
+    Group("your own parts, and a teacher", OwnSettings),
 ]
 _CONTROL = [Group("control env", ControlEnvSettings), Group("network", MLPSettings)]
 _TEXT = [Group("text task", TextSettings), Group("language model", LanguageSettings)]

@@ -42,6 +42,8 @@ class MLPSettings(Settings):
     key of its observation, or by action_masks(). Off, a mask is ignored."""
     shared_trunk: bool = setting(False, shapes_policy=True)
     """The actor and the critic share their CNN and their memory."""
+    critic_keys: tuple[str, ...] = setting((), shapes_policy=True, metavar="KEY...")
+    """Keys of a Dict observation that only the critic reads. The policy is used without them."""
     cnn: Literal["dqn", "a3c"] = setting("dqn", shapes_policy=True)
     """For images from 36 pixels a side. The second has under half of the arithmetic."""
     cnn_precision: Literal["fp32", "auto"] = "fp32"

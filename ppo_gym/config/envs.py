@@ -16,8 +16,9 @@ _AUTORESET_MODES = {"next-step": "NextStep", "same-step": "SameStep", "disabled"
 class EnvSettings(Settings):
     """Which envs, and how many."""
 
-    env_id: str | None = setting(None, metavar="ENV_ID")
-    """A Gymnasium id, or module:Id or file.py:Id to import what registers it, or file.py:Class."""
+    env_id: Any = setting(None, flag_type=str | None, metavar="ENV_ID")
+    """A Gymnasium id, or module:Id or file.py:Id to import what registers it, or file.py:Name for
+    a class or a function that makes the env. One that takes num_envs makes a vector env."""
     num_envs: int = setting(4, at_least=1)
     """Environments that are stepped together."""
     num_eval_envs: int = setting(0, at_least=0, resume="implied", is_flag=False)
@@ -150,6 +151,8 @@ class TextSettings(ChatSettings):
     )
     """file.py:function, module:function, or a classifier as NAME or NAME#LABEL. Repeat it to add
     rewards up. It replaces the env's own."""
+    needs_reward: bool = setting(True, resume="implied", is_flag=False)
+    """False allows prompts that nothing scores, as in distillation."""
     reward_weights: tuple[float, ...] | None = setting(None, needs="a reward")
     """One for each reward. None gives each the weight 1."""
     clip_reward: float | None = setting(None, above=0, needs="a reward")

@@ -62,6 +62,9 @@ class Setting:
     needs: str | None = None
     """For a text env's: the part of the task without which it would be ignored."""
 
+    may_follow_progress: bool = False
+    """A script may give a function from the share of the budget that is spent to its value."""
+
     is_flag: bool = True
     """If not, it is an argument of its class alone."""
     metavar: str | None = None
@@ -86,6 +89,8 @@ class Setting:
 
     def checked(self, value: Any) -> Any:
         """As on the command line, one item will do for a list, and KEY=VALUE words for a dict."""
+        if self.may_follow_progress and callable(value):
+            return value
         if self.flag_type is not None:
             if isinstance(value, os.PathLike):  # unlike text, it cannot be a name on a hub
                 value = os.path.abspath(value) if self.names else os.fspath(value)
@@ -115,6 +120,11 @@ def overridable(default: T, **declared: Any) -> T:
     """A `setting` that is `Unset` until its layers are resolved, of which `default` is the last."""
     marker: Any = Unset(default)
     return field(default=marker, metadata=_metadata(default, declared))
+
+
+def scheduled(default: T, **declared: Any) -> T:
+    """An `overridable` that a script may give as a function of the progress."""
+    return overridable(default, resume="tunable", may_follow_progress=True, **declared)
 
 
 def _metadata(default: object, declared: Values) -> dict[type, Setting]:

@@ -43,6 +43,9 @@ def checked_settings(values: Values, flags: Mapping[str, Setting]) -> Values:
         if name not in flags and isinstance(value, dict):
             raise InputError(f'There is no section "{name}". Put its settings at the top level.')
     check_names(values, flags)
+    if callable(estimator := values.get("advantage")) or ":" in str(estimator):  # as PPO takes it
+        values = {"estimator": estimator} | {k: x for k, x in values.items() if k != "advantage"}
+        check_names(values, flags)
     as_text = {name: os.fspath(x) if isinstance(x, Path) else x for name, x in values.items()}
     return {name: flags[name].checked(value) for name, value in as_text.items()}
 

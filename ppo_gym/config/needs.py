@@ -54,7 +54,7 @@ def _named(**by_name: Needs) -> dict[str, Needs]:
 
 
 # The built-in ones are declared here, because settings are resolved without importing torch.
-EstimatorName = Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce"]
+EstimatorName = Literal["gae", "grpo", "dr_grpo", "rloo", "reinforce", "none"]
 ESTIMATOR_NEEDS = _named(
     gae=needs(critic=True),
     # In a group of like scores, dividing by the std would scale a KL in the reward up to full size.
@@ -62,6 +62,7 @@ ESTIMATOR_NEEDS = _named(
     dr_grpo=needs(groups=True),
     rloo=needs(groups=True),
     reinforce=needs(whole_episodes=True),
+    none=needs(),
 )
 SurrogateName = Literal["clip", "gspo", "sequence", "cispo", "dppo"]
 SURROGATE_NEEDS = _named(

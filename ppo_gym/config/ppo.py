@@ -1,13 +1,14 @@
 """PPO's settings. Where CleanRL has a setting, ours has its name, meaning and default."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ppo_gym import limits
-from ppo_gym.config.fields import Values, overridable, setting
+from ppo_gym.config.fields import Values, checked, overridable, scheduled, setting
 from ppo_gym.config.needs import (
     ESTIMATOR_NEEDS,
     SURROGATE_NEEDS,
@@ -17,6 +18,13 @@ from ppo_gym.config.needs import (
 )
 from ppo_gym.config.runner import RunnerSettings
 from ppo_gym.errors import InputError, name_and_flag
+
+ScheduleName = Literal["linear", "cosine", "constant", "adaptive"]
+if TYPE_CHECKING:  # a script may give a function, and `PPOConfig.at` gives the number
+    Coefficient = float | Any
+    Schedule = ScheduleName | Any
+else:
+    Coefficient, Schedule = float, ScheduleName
 
 BUDGETS = ("total_timesteps", "num_iterations")
 BETWEEN_TURNS = "between_turns"
@@ -34,7 +42,11 @@ _WITHOUT_CRITIC = {
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(RunnerSettings):
     """How to train. A setting that is left out is `Unset` here. `PPO` takes it from the agent's
-    `defaults`, or else from the default below, and `ppo.config` has the result."""
+    `defaults`, or else from the default below, and `ppo.config` has the result.
+
+    `learning_rate`, `lr_schedule`, `clip_coef`, `clip_coef_high`, `ent_coef`, `vf_coef` and
+    `kl_coef` also take a function of the progress, which rises from 0 to 1.
+    """
 
     total_timesteps: int | None = overridable(500_000, at_least=1, resume="budget")
     """Stop after the iteration that reaches this many environment steps."""
@@ -63,7 +75,7 @@ class PPOConfig(RunnerSettings):
 
     advantage: EstimatorName = overridable("gae")
     """What a return is compared with: a critic's value (gae), nothing (reinforce), or the rest of
-    its group. Groups default to 4 whole episodes, and ignore gamma."""
+    its group. Groups default to 4 whole episodes, and ignore gamma. none ignores the rewards."""
     gamma: float = overridable(0.99, at_least=0, at_most=1)
     """The discount from one turn to the next. In control, each step is a turn."""
     gae_lambda: float = overridable(0.95, at_least=0, at_most=1, resume="tunable")
@@ -86,17 +98,17 @@ class PPOConfig(RunnerSettings):
 
     surrogate: SurrogateName = overridable("clip")
     """The policy loss: PPO's, that with an episode's mean or whole log-ratio, CISPO's or DPPO's."""
-    clip_coef: float = overridable(0.2, above=0, below=1, resume="tunable")
+    clip_coef: Coefficient = scheduled(0.2, above=0, below=1)
     """Epsilon: how far the probability ratio may leave 1 and still be rewarded."""
-    clip_coef_high: float | None = overridable(None, above=0, resume="tunable")
+    clip_coef_high: Coefficient | None = scheduled(None, above=0)
     """A separate epsilon for the upper bound, as in DAPO. None takes clip_coef."""
     dual_clip: float | None = overridable(None, above=1, resume="tunable")
     """Where the advantage A is negative, the loss is at most this times -A."""
     clip_vloss: bool = overridable(True, resume="tunable")
     """Clip the change in value by clip_coef too."""
-    ent_coef: float = overridable(0.01, at_least=0, resume="tunable")
+    ent_coef: Coefficient = scheduled(0.01, at_least=0)
     """Weight of the entropy bonus."""
-    vf_coef: float = overridable(0.5, at_least=0, resume="tunable")
+    vf_coef: Coefficient = scheduled(0.5, at_least=0)
     """Weight of the value loss, which is half the squared error."""
     loss_reduction: Literal["step", "episode", "constant"] = overridable("step")
     """What counts equally in the loss: each step, or each episode. constant divides the sum by the
@@ -114,10 +126,11 @@ class PPOConfig(RunnerSettings):
     gradient."""
     micro_batch_tokens: int | None = overridable(None, at_least=1, resume="incidental")
     """Most tokens in memory at once, though an episode is never split. Changes no gradient."""
-    learning_rate: float = overridable(2.5e-4, above=0, resume="tunable")
+    learning_rate: Coefficient = scheduled(2.5e-4, above=0)
     """Adam's step size."""
-    lr_schedule: Literal["linear", "cosine", "constant"] = overridable("linear", resume="tunable")
-    """How the learning rate falls to 0 over the budget, if it does."""
+    lr_schedule: Schedule = scheduled("linear")
+    """How the learning rate falls to 0 over the budget, if it does. adaptive raises or lowers it
+    after each update, to keep the KL of one near target_kl."""
     anneal_lr: bool = overridable(True, resume="tunable", alias_of="lr_schedule")
     """CleanRL's way to choose lr_schedule: on is linear, and off is constant."""
     warmup_iterations: int = overridable(0, at_least=0, resume="tunable")
@@ -135,18 +148,20 @@ class PPOConfig(RunnerSettings):
     max_grad_norm: float = overridable(0.5, above=0, resume="tunable")
     """A gradient longer than this is scaled down to it."""
     target_kl: float | None = overridable(None, above=0, resume="tunable")
-    """Skip the remaining epochs once the KL per step from the rollout's policy exceeds this."""
+    """Skip the remaining epochs once the KL per step from the rollout's policy exceeds this.
+    Under the adaptive schedule none is skipped, and None takes 0.01."""
     critic_warmup: int = overridable(0, at_least=0)
     """Iterations at the start that train the critic alone."""
 
-    kl_coef: float = overridable(0.0, at_least=0, resume="tunable")
-    """Beta: the penalty per nat of KL from the starting policy."""
-    kl_in: Literal["reward", "loss"] = overridable("reward")
-    """Where that penalty goes. grpo defaults to the loss, as its paper does."""
+    kl_coef: Coefficient = scheduled(0.0, at_least=0)
+    """Beta: the penalty per nat of KL from the reference, which is usually the starting policy."""
+    kl_in: Literal["reward", "loss", "advantage"] = overridable("reward")
+    """Where that penalty goes. grpo defaults to the loss, as its paper does. In the advantage, it
+    falls on its own step and on no earlier one."""
     adaptive_kl: float | None = overridable(None, above=0, resume="tunable")
     """Adjust kl_coef as training goes, aiming at this KL per episode."""
     log_kl: bool = overridable(False)
-    """Measure the KL from the starting policy even if kl_coef is 0."""
+    """Measure the KL from the reference even if kl_coef is 0."""
 
     eval_episodes: int = overridable(100, at_least=0, at_most=limits.EVAL_EPISODES.most)
     """Held-out episodes in an evaluation. 0 skips evaluation."""
@@ -170,6 +185,23 @@ class PPOConfig(RunnerSettings):
     @property
     def uses_critic(self) -> bool:
         return ESTIMATOR_NEEDS[self.advantage].critic
+
+    def schedules(self) -> Values:
+        """The settings that are functions of the progress."""
+        return {name: x for name in _SCHEDULED if callable(x := getattr(self, name))}
+
+    def at(self, progress: float) -> "PPOConfig":
+        """With what each of those functions gives then."""
+        now = copy.copy(self)
+        for name, function in self.schedules().items():
+            value = function(progress)
+            value = value.item() if getattr(value, "shape", None) == () else value
+            try:  # unlike a setting, a schedule may pass through 0
+                object.__setattr__(now, name, checked(name, value, float, at_least=0))
+            except InputError as error:
+                error.add_note(f"Its function gave that at a progress of {progress:.3g}.")
+                raise
+        return now
 
     def resolved(
         self,
@@ -198,6 +230,7 @@ class PPOConfig(RunnerSettings):
         return _without_aliases(config, given)
 
 
+_SCHEDULED = [x.name for x in PPOConfig.declared().values() if x.may_follow_progress]
 _ALIASES = {x.name: x.alias_of for x in PPOConfig.declared().values() if x.alias_of}
 
 
@@ -226,6 +259,8 @@ def _without_aliases(config: PPOConfig, given: Values) -> PPOConfig:
     if config.anneal_lr == (schedule == "constant") and "anneal_lr" in given:
         _refuse_both("anneal_lr", given)
         schedule = "constant"
+    if callable(config.learning_rate) and schedule == "linear":
+        schedule = "constant"  # the function is the whole schedule
     if config.critic_learning_rate is not None:
         factor = config.critic_learning_rate / config.learning_rate
         if not math.isclose(factor, config.critic_rate_factor):
@@ -294,6 +329,13 @@ def _check_consistent(config: PPOConfig) -> None:
         raise InputError(f"Training needs a budget: set {budgets}.")
     if config.adaptive_kl is not None and config.kl_coef == 0:
         raise InputError(f"adaptive_kl scales {name_and_flag('kl_coef')}, so set that above 0.")
+    for function, other, clashes in (
+        ("kl_coef", "adaptive_kl", config.adaptive_kl is not None),
+        ("learning_rate", "critic_learning_rate", config.critic_learning_rate is not None),
+        ("learning_rate", "lr_schedule", config.lr_schedule not in ("linear", "constant")),
+    ):
+        if clashes and function in config.schedules():
+            raise InputError(f"{function} is a function, and so needs no {other}. Leave one out.")
     if config.dual_clip is not None and config.surrogate == "cispo":
         raise InputError(f"cispo clips no loss. Leave out {name_and_flag('dual_clip')}.")
     if config.group_size > 1 and config.num_steps is not None:

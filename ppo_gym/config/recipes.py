@@ -5,7 +5,7 @@ from typing import Literal
 from ppo_gym.config.fields import Values
 
 RecipeName = Literal[
-    "ppo", "vapo", "grpo", "dr-grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++"
+    "ppo", "vapo", "grpo", "dr-grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "distill"
 ]
 
 # fmt: off
@@ -24,5 +24,6 @@ RECIPES: dict[str, Values] = {
                     "kl_coef": 0.0},
     "rloo":        {"advantage": "rloo", "surrogate": "sequence", "loss_reduction": "episode"},
     "reinforce++": {"advantage": "reinforce", "norm_adv": True},
+    "distill":     {"advantage": "none", "kl_in": "advantage", "kl_coef": 1.0, "ent_coef": 0.0},
 }
 # fmt: on

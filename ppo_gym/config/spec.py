@@ -4,11 +4,13 @@
 what `config.json` holds, so resuming and evaluating build from it too.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import ControlEnvSettings, EnvSettings, TextEnvSettings, TextSettings
 from ppo_gym.config.fields import Setting, Settings, Values, setting
+from ppo_gym.config.needs import Needs
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig, merge_layers
 from ppo_gym.config.recipes import RecipeName
 from ppo_gym.config.stages import StageSettings
@@ -19,9 +21,10 @@ from ppo_gym.errors import InputError, name_and_flag
 class RunSpec:
     env: ControlEnvSettings | TextEnvSettings
     agent: MLPSettings | LanguageSettings | None
-    """None for a script's own."""
+    """None for a stored run whose agent is of neither kind."""
     ppo: PPOConfig
     """With the runner's settings, since a script gives `PPO` both as one config."""
+    own: OwnSettings = field(default_factory=OwnSettings)
 
     def parts(self) -> dict[str, Settings]:
         return {name: part for name, part in vars(self).items() if part is not None}
@@ -40,9 +43,11 @@ class RunSpec:
         own = {
             name: x for name, x in vars(self.ppo).items() if not PPOConfig.declared()[name].alias_of
         }
-        ppo = PPOConfig(**merge_layers([own, PPOConfig.among(changes)])).resolved()
+        # What an estimator of the user's needs is checked once that is imported.
+        needs = Needs(critic=not self.ppo.refill_groups) if self.own.estimator else None
+        ppo = PPOConfig(**merge_layers([own, PPOConfig.among(changes)])).resolved(estimator=needs)
         agent = self.agent and replace(self.agent, **self.agent.among(changes))
-        return RunSpec(replace(self.env, **self.env.among(changes)), agent, ppo)
+        return RunSpec(replace(self.env, **self.env.among(changes)), agent, ppo, self.own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ def flags_of(*kinds: type[Settings]) -> dict[str, Setting]:
     return flags
 
 
-SHARED = (LaunchSettings, EnvSettings, PPOConfig)
+SHARED = (LaunchSettings, EnvSettings, PPOConfig, OwnSettings)
 FOR_CONTROL = (ControlEnvSettings, MLPSettings)
 FOR_TEXT = (TextSettings, LanguageSettings)
 FLAGS = flags_of(*SHARED, *FOR_CONTROL, *FOR_TEXT)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppo_gym.rollout.chunks import Info
 from ppo_gym.rollout.stores import Batch, Store
+from ppo_gym.spaces import Tree
 from ppo_gym.tensors import take
 
 
@@ -48,6 +49,7 @@ class Trajectory:
     policy_version: int  # the iterations that the policy had been trained for
     task: str | None = None  # as the env's last info names it
     player: str | int | None = None  # likewise
+    final_obs: Tree = None  # if it terminated, and the env gave one
     is_valid: bool = True  # it is learned from
     episode: Episode | None = None  # once it has ended, unless the env excludes it
 
@@ -60,6 +62,7 @@ class RolloutBuffer:
     """It is data, and runs no network. The valid steps are numbered in the order of
     `tensor[valid]`: by time, then by env."""
 
+    row: np.ndarray  # [steps, envs]: of `steps` and `store`, or -1
     acted: np.ndarray  # [steps, envs]: an action was taken
     valid: Tensor  # [steps, envs]: an action was taken, and its trajectory is valid
     rewards: Tensor  # [steps, envs]
@@ -149,7 +152,7 @@ class RolloutBuffer:
         self.valid, self.ends, self.needs_bootstrap, self.episode, self.group = map(
             torch.from_numpy, (valid, ends, needs_bootstrap, episode, group)
         )
-        self.acted, self.rows = row >= 0, row[valid]
+        self.row, self.acted, self.rows = row, row >= 0, row[valid]
 
         def laid_out(by_row: np.ndarray, where: np.ndarray, elsewhere: int = 0) -> Tensor:
             table = np.full(shape, elsewhere, by_row.dtype)

@@ -20,6 +20,7 @@ from ppo_gym.distributed.sharding import lockstep
 from ppo_gym.errors import InputError, InputWarning, name_and_flag
 from ppo_gym.rollout.buffer import Episode, EpisodeTotals, RolloutBuffer
 from ppo_gym.rollout.cuts import Cuts
+from ppo_gym.rollout.device_driver import DeviceDriver, stays_on_device
 from ppo_gym.rollout.drivers import ChunkDriver, Driver, StepDriver
 from ppo_gym.rollout.dynamic_sampling import refilled
 from ppo_gym.rollout.env import EnvHooks, ResetOptions
@@ -180,7 +181,8 @@ class Collector:
             self.stepper.reset(seed, config.group_size, options)
             self.states.restart(np.arange(envs.num_envs))
         most_steps = config.num_steps or config.episode_step_limit or self.longest_episode
-        return StepDriver(self.stepper, self._agent, self.states, most_steps, whole_episodes)
+        kind = DeviceDriver if stays_on_device(self.stepper, self._agent) else StepDriver
+        return kind(self.stepper, self._agent, self.states, most_steps, whole_episodes)
 
     def _warn_of_truncation(self, buffer: RolloutBuffer) -> None:
         if (self.stepper.live | self.stepper.waiting).any():

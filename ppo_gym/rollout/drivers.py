@@ -74,10 +74,16 @@ class StepDriver:
         recorder.add_actions(env_ids, choice, self._time)
         self._actions = choice[0].cpu().numpy()  # the step's one wait for the device
 
-    def exchange(self) -> Transition:
+    def exchange(self) -> Transition | None:
+        self._count_step()
+        transition, self._actions = self._stepper.step(self._actions), _NO_ACTIONS
+        return self._restarted(transition)
+
+    def _count_step(self) -> None:
         self._time += 1
         self._taken += self._stepper.live
-        transition, self._actions = self._stepper.step(self._actions), _NO_ACTIONS
+
+    def _restarted(self, transition: Transition) -> Transition:
         for env, final in transition.finals.items():
             env_ids = np.array([env])
             if not final.terminated:  # with the state as it is before the restart

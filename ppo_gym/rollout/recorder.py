@@ -77,6 +77,7 @@ class Recorder:
                     policy_version=self._policy_version,
                     task=info.get("task"),
                     player=info.get("player"),
+                    final_obs=final.obs if final and final.terminated else None,
                     is_valid=not info.get("exclude_episode", False),
                 )
             )

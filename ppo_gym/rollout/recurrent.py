@@ -19,43 +19,45 @@ class States:
     """One row for each env. Without an `initial` state, observations pass through unchanged."""
 
     def __init__(self, initial: Tensor | None, num_envs: int, device: torch.device) -> None:
-        self._initial = None if initial is None else initial.detach().float().to(device)
-        self._device = device
+        self.initial = None if initial is None else initial.detach().float().to(device)
+        self.device = device
         self.is_first = np.ones(num_envs, bool)
         self.rows = torch.empty(0)
-        if self._initial is not None:
-            self.rows = self._initial.expand(num_envs, *self._initial.shape).clone()
+        if self.initial is not None:
+            self.rows = self.initial.expand(num_envs, *self.initial.shape).clone()
 
     def attached(self, obs: Tree, env_ids: np.ndarray) -> Tree:
-        if self._initial is None:
+        if self.initial is None:
             return obs
-        starts = to_device(self._device, self.is_first[env_ids])
+        starts = to_device(self.device, self.is_first[env_ids])
         return {"observation": obs, "state": take(self.rows, env_ids), "episode_start": starts}
 
     def advance(self, obs: Tree, env_ids: np.ndarray) -> None:
         """After `act`, which has left the next state in `obs`."""
-        if self._initial is None:
+        if self.initial is None:
             return
-        state = obs.pop("next_state", None)
+        self.rows[to_device(self.device, env_ids)] = self.next_state(obs)
+        self.is_first[env_ids] = False
+        del obs["next_state"]
+
+    def next_state(self, obs: Tree) -> Tensor:
+        state = obs.get("next_state")
         if not isinstance(state, Tensor) or state.shape != obs["state"].shape:
             raise InputError(
                 'An agent with an initial_state must set obs["next_state"] in act, to a tensor of '
                 f'the shape of obs["state"], {list(obs["state"].shape)}.'
             )
-        self.rows[to_device(self._device, env_ids)], self.is_first[env_ids] = (
-            state.to(self.rows),
-            False,
-        )
+        return state.to(self.rows)
 
     def restart(self, env_ids: np.ndarray) -> None:
-        if self._initial is not None:
-            self.rows[to_device(self._device, env_ids)], self.is_first[env_ids] = (
-                self._initial,
+        if self.initial is not None:
+            self.rows[to_device(self.device, env_ids)], self.is_first[env_ids] = (
+                self.initial,
                 True,
             )
 
     def state_dict(self) -> list[list] | None:
-        return None if self._initial is None else [self.rows.tolist(), self.is_first.tolist()]
+        return None if self.initial is None else [self.rows.tolist(), self.is_first.tolist()]
 
     def load_state_dict(self, saved: list[list] | None) -> None:
         if saved is not None:
@@ -85,18 +87,21 @@ class SequenceStore:
 
     def __init__(self) -> None:
         self._rows = StackedStore()
-        self._newest: dict[int, int] = {}  # by env: the first row of its newest sequence
-        self._sequence_ids: list[int] = []
+        self._env_ids: list[np.ndarray] = []
+        self._starts: list[Tensor] = []  # read all at once, since that waits for the device
+        self._labels = np.zeros(0, int)
 
     def add(self, obs: Tree, env_ids: np.ndarray) -> None:
         self._rows.add(obs, env_ids)
-        for env, starts in zip(env_ids.tolist(), obs["episode_start"].tolist(), strict=True):
-            if starts or env not in self._newest:
-                self._newest[env] = len(self._sequence_ids)
-            self._sequence_ids.append(self._newest[env])
+        self._env_ids.append(env_ids)
+        self._starts.append(obs["episode_start"])
+        self._labels = np.zeros(0, int)
+
+    def observations(self, rows: np.ndarray) -> Tree:
+        return self._rows.batch(rows)["observation"]
 
     def batch(self, rows: np.ndarray) -> Sequences:
-        labels = [self._sequence_ids[row] for row in rows]
+        labels = self.sequence_ids()[rows]
         _, sequence, lengths = np.unique(labels, return_inverse=True, return_counts=True)
         order, firsts = np.lexsort((rows, sequence)), lengths.cumsum() - lengths
         position = order.argsort() - firsts[sequence]
@@ -108,4 +113,10 @@ class SequenceStore:
         )
 
     def sequence_ids(self) -> np.ndarray:
-        return np.array(self._sequence_ids, int)
+        """Each row's is the first row of its sequence."""
+        if self._env_ids and not len(self._labels):
+            envs, starts = np.concatenate(self._env_ids).tolist(), torch.cat(self._starts).tolist()
+            newest, self._labels = dict[int, int](), np.zeros(len(envs), int)
+            for row, (env, is_start) in enumerate(zip(envs, starts, strict=True)):
+                newest[env] = self._labels[row] = row if is_start else newest.get(env, row)
+        return self._labels

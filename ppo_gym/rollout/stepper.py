@@ -1,5 +1,6 @@
 """Steps a Gymnasium vector env, so that its three autoreset modes look alike to the collector."""
 
+import copy
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -7,6 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
 from ppo_gym.rollout.actions import Filler
+from ppo_gym.rollout.arrays import foreign_leaf, is_tensor, like, to_numpy
 from ppo_gym.rollout.chunks import Info
 from ppo_gym.rollout.env import (
     Metadata,
@@ -40,7 +42,10 @@ class Transition(NamedTuple):
 
 
 class Stepper:
-    """Holds the current observations, and knows which envs are `live`: ready for an action."""
+    """Holds the current observations, and knows which envs are `live`: ready for an action.
+
+    It takes and gives NumPy's arrays, whichever kind the envs use.
+    """
 
     def __init__(self, envs: VectorEnv, whole_episodes: bool, misses_mask: bool = False) -> None:
         if not isinstance(envs, VectorEnv):
@@ -50,19 +55,18 @@ class Stepper:
             )
         self.envs = envs
         self.obs: Tree = None
+        self.example: Any = None  # one of the envs' arrays, if they are not NumPy's
         self.live = np.zeros(envs.num_envs, bool)
         self.waiting = np.zeros(envs.num_envs, bool)
         self._whole_episodes = whole_episodes
         self._ones, self._nowhere = np.ones(envs.num_envs), np.zeros(envs.num_envs, bool)
         base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
-        self._idles = whole_episodes and metadata.get("can_idle", False)
-        self._takes_options = self._idles or (
-            whole_episodes and metadata.get("takes_limits", False)
-        )
-        self._mode, self._misses_mask = autoreset_mode(envs), misses_mask
+        self.idles = whole_episodes and metadata.get("can_idle", False)
+        self._takes_options = self.idles or (whole_episodes and metadata.get("takes_limits", False))
+        self.mode, self._misses_mask = autoreset_mode(envs), misses_mask
         check_no_normalizer(envs)
         keeps_pending_reset = isinstance(base, AsyncVectorEnv) and not base.shared_memory
-        if whole_episodes and keeps_pending_reset and self._mode == AutoresetMode.NEXT_STEP:
+        if whole_episodes and keeps_pending_reset and self.mode == AutoresetMode.NEXT_STEP:
             raise InputError(
                 "AsyncVectorEnv(shared_memory=False) can lose the first step after a reset, which "
                 "spoils whole episodes. Use shared_memory=True or another autoreset mode."
@@ -87,6 +91,9 @@ class Stepper:
             if seed < 2**31:
                 raise
             self.obs, infos = self.envs.reset(seed=(seed + 2**29) % 2**30)  # it takes 32-bit seeds
+        self.example = foreign_leaf(self.obs)
+        if self.example is not None:
+            self.obs = to_numpy(self.obs)
         if self._misses_mask and offers_mask(self.envs, infos):
             raise missed_mask()
         self._filler = Filler(self.envs, seed)
@@ -95,44 +102,56 @@ class Stepper:
 
     def step(self, live_actions: np.ndarray) -> Transition:
         """Step with one action for each live env."""
-        is_played = self._whole_episodes and not self._idles  # else a restart ignores it
+        is_played = self._whole_episodes and not self.idles  # else a restart ignores it
         actions = self._filler.around(live_actions, self.live, self.obs, is_played)
         try:
-            self.obs, rewards, terminated, truncated, infos = self.envs.step(actions)
+            result = self.envs.step(like(self.example, actions))
         except (ValueError, TypeError) as error:
             explain_batching_error(error)
             raise
+        if self.example is not None:
+            result = to_numpy(result)
+        transition = self.take_in(*result)
+        if self.mode == AutoresetMode.DISABLED and (done := np.logical_or(*result[2:4])).any():
+            self.obs = to_numpy(
+                self.envs.reset(options={"reset_mask": like(self.example, done)})[0]
+            )
+        return transition
+
+    def take_in(
+        self, obs: Tree, rewards: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> Transition:
+        """What a step of the envs gave."""
+        self.obs = obs
         if np.shape(rewards) != self.live.shape:
             raise InputError(f"The envs' rewards have the shape {np.shape(rewards)}. {STEP_RULE}")
         if self._misses_mask and gives_mask(infos):
             raise missed_mask()
         live = self.live
-        if self._idles:
+        if self.idles:
             waiting = cast(StepInfo, infos).get("waiting", np.zeros_like(live))
             live, self.waiting = (live | self.waiting) & ~waiting, waiting
         done = np.logical_or(terminated, truncated)
         discounts = _by_env(infos, "step_discount", self._ones)
         mid_turn = _by_env(infos, "mid_turn", self._nowhere)
         transition = Transition(live, np.array(rewards, float), discounts, mid_turn, {})
-        if not self._idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
+        if not self.idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
             return transition
         for env in (done & live).nonzero()[0].tolist():
             transition.finals[env] = self._final(env, infos, bool(terminated[env]))
-        if self._mode == AutoresetMode.DISABLED and done.any():
-            self.obs, _ = self.envs.reset(options={"reset_mask": done.copy()})
         if self._whole_episodes:
             self.live = live & ~done
-        elif self._mode == AutoresetMode.NEXT_STEP:
+        elif self.mode == AutoresetMode.NEXT_STEP:
             self.live = ~done  # a finished env spends the next step on its reset
         return transition
 
     def _final(self, env: int, infos: Info | list[Info], terminated: bool) -> Final:
-        if self._mode != AutoresetMode.SAME_STEP:
-            obs, info = map_leaves(lambda leaf: leaf[env].copy(), self.obs), _info_of(env, infos)
+        if self.mode != AutoresetMode.SAME_STEP:
+            obs, info = _row_of(env, self.obs), _info_of(env, infos)
         elif isinstance(infos, list):
             obs, info = infos[env].get("final_obs"), infos[env].get("final_info", {})
         else:
-            obs = infos["final_obs"][env] if "final_obs" in infos else None
+            obs = _row_of(env, infos["final_obs"]) if "final_obs" in infos else None
             info = _info_of(env, infos.get("final_info", {}))
         if obs is None and not terminated:  # nothing is bootstrapped from a terminal one
             raise InputError(
@@ -140,6 +159,11 @@ class Stepper:
                 'is lost. Make the env give that in info["final_obs"], as Gymnasium\'s envs do.'
             )
         return Final(obs, info, terminated)
+
+
+def _row_of(env: int, batch: Tree) -> Tree:
+    """A copy, since an env may write to the same memory again."""
+    return map_leaves(lambda x: x[env].clone() if is_tensor(x) else copy.copy(x[env]), batch)
 
 
 def _by_env(infos: Info | list[Info], key: str, usual: np.ndarray) -> np.ndarray:

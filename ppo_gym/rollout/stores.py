@@ -16,7 +16,9 @@ class Store(Protocol):
     """The observations of one rollout. Rows are numbered in the order that they were added.
 
     One may also have `tokens(rows)`, the number that each row adds to a pass, by which
-    `micro_batch_tokens` counts.
+    `micro_batch_tokens` counts. If its batches are no plain observations, `observations(rows)`
+    gives those for `Rollout.observations`. One that takes chunks gives the observations that
+    follow some actions by `extended(rows, actions)`.
     """
 
     def add(self, obs: Tree, env_ids: np.ndarray) -> None:
@@ -63,6 +65,8 @@ def to_tensors(obs: Tree, rows: np.ndarray, device: torch.device) -> Tree:
     """A copy of some rows of a batched observation. Floats become float32."""
     if isinstance(obs, dict | tuple):
         return map_leaves(lambda leaf: to_tensors(leaf, rows, device), obs)
+    if isinstance(obs, torch.Tensor):
+        return take(obs.float() if obs.is_floating_point() else obs, rows).to(device)
     array = obs.take(rows, axis=0)
     if array.dtype.kind == "f":
         array = array.astype(np.float32, copy=False)
@@ -71,5 +75,5 @@ def to_tensors(obs: Tree, rows: np.ndarray, device: torch.device) -> Tree:
 
 def as_batch(obs: Tree, device: torch.device) -> Tree:
     """One observation as a batch of one."""
-    batched = map_leaves(lambda leaf: np.asarray(leaf)[None], obs)
+    batched = map_leaves(lambda x: (x if torch.is_tensor(x) else np.asarray(x))[None], obs)
     return to_tensors(batched, np.zeros(1, int), device)

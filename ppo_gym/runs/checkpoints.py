@@ -14,7 +14,7 @@ from torch import Tensor
 from ppo_gym import writing
 from ppo_gym.config.fields import Values
 from ppo_gym.errors import InputError, InputWarning
-from ppo_gym.runs import storage
+from ppo_gym.runs import own_state, storage
 from ppo_gym.runs.migrations import migrated_state
 from ppo_gym.runs.paths import JOURNAL_FILES, UNSAVED, matching
 
@@ -41,6 +41,8 @@ class Checkpoint:
     def is_whole(self, *files: str) -> bool:
         try:
             checksums = json.loads((self.path / _CHECKSUMS).read_bytes())
+            if OPTIMIZER in files:  # to resume
+                files += tuple(name for name in own_state.FILES if name in checksums)
             return all(storage.checksum(self.path / name) == checksums[name] for name in files)
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return False
@@ -58,7 +60,13 @@ class Checkpoints:
         paths = [path for path in self._folder.glob("*") if path.name.isdecimal()]
         return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.iteration)
 
-    def save(self, weights: storage.Tensors, optimizer: storage.Tensors, state: Values) -> None:
+    def save(
+        self,
+        weights: storage.Tensors,
+        optimizer: storage.Tensors,
+        state: Values,
+        of_parts: list[Values] | None = None,
+    ) -> None:
         partial, final = self._folder / "partial", self._folder / f"{state['iteration']:08d}"
         writing.remove(partial)
         try:
@@ -66,6 +74,8 @@ class Checkpoints:
             storage.write_tensors(weights, partial / WEIGHTS)
             storage.write_tensors(optimizer, partial / OPTIMIZER)
             storage.write_json(state, partial / STATE)
+            if of_parts:
+                own_state.write(of_parts, partial)
             sums = {file.name: storage.checksum(file) for file in sorted(partial.iterdir())}
             storage.write_json(sums, partial / _CHECKSUMS)
             writing.move(partial, final)

@@ -23,6 +23,7 @@ _FINGERPRINTS = {  # what each is of, and the settings that name that
     "reward_fingerprints": ("its reward model has",),
     "training_fingerprint": ("its prompts have", "prompts"),
     "held_out_fingerprint": ("its held-out prompts have", "prompts", "eval_prompts"),
+    "teacher_fingerprint": ("its teacher has", "reference"),
     "rows_fingerprint": ("the rows of its prompts have", "prompts", "eval_prompts"),
 }
 _NOT_COMPARED = (
@@ -52,7 +53,7 @@ def entries(record: Record) -> Values:
     for part, settings in record.parts().items():
         for name, value in stored["spec"][part].items():
             declared = settings.declared().get(name, Setting(default=None))
-            if declared.resume in ("incidental", "implied"):
+            if declared.resume in ("incidental", "implied") or (part == "own" and value is None):
                 continue
             if declared.names == "data" and isinstance(value, list | tuple | dict):
                 flat[f"{part}.{name}"] = _checksum(value)
@@ -106,6 +107,7 @@ def differences(then: Record, now: Record) -> list[Difference]:
     for name, setting in (("advantage", "advantage"), ("policy_loss", "surrogate")):
         if name in then.custom:  # the script's function stands in for the setting
             skipped.append(f"ppo.{setting}")
+    skipped += [f"ppo.{name}" for name in then.custom if name != "advantage"]  # a schedule
     if isinstance(now.parts().get("env"), TextEnvSettings):  # its length follows from the limits
         skipped += [name for name in old if name.startswith("built.env.observation_space")]
     names = dict.fromkeys([*old, *(name for name in new if not name.startswith("built."))])

@@ -126,7 +126,7 @@ def _details(record: Record, path: Path) -> Values:
     details = {name: x for name, x in entries(record).items() if not name.endswith(".seed")}
     details |= {Path(x["path"]).name: f"#{x['sha256'][:8]}" for x in record.inputs}
     details["ranks"] = record.ranks  # each has `num_envs` envs
-    if record.spec.ppo.lr_schedule != "constant":  # the rate followed the budget
+    if record.spec.ppo.lr_schedule in ("linear", "cosine"):  # the rate followed the budget
         details["budget"] = changes_in_words(record, BUDGETS) or "-"
     if record.script_parts is not None:
         return details | record.script_parts

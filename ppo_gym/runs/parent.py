@@ -70,34 +70,34 @@ def load_weights(agent: Agent, reorder: _Reorder | None, checkpoint: Checkpoint)
     return checkpoint.state()
 
 
-def _matched_by_key(folder: RunFolder, envs: VectorEnv, agent: Agent) -> _Reorder | None:
-    """Refuses other spaces. For the same ones with their keys in another order, gives what puts
-    the parent's weights into the agent's order."""
+def check_same_spaces(folder: RunFolder, envs: VectorEnv, way_out: str) -> bool:
+    """Refuses other spaces than the run's. Gives whether their keys are in the same order too."""
     ours = {"observation": envs.single_observation_space, "action": envs.single_action_space}
-    theirs = {
-        "observation": folder.record.space("observation"),
-        "action": folder.record.space("action"),
-    }
-    if isinstance(
-        folder.spec.env, TextEnvSettings
-    ):  # its tokens say it all, however long an episode is
+    theirs = {x: folder.record.space(x) for x in ("observation", "action")}
+    if isinstance(folder.spec.env, TextEnvSettings):  # its tokens say it all, however many
         del ours["observation"]
     our_parts, their_parts = ([_parts(x[kind], kind) for kind in ours] for x in (ours, theirs))
     for (kind, space), now, then in zip(ours.items(), our_parts, their_parts, strict=True):
         if now != then:
             raise InputError(
-                f"{folder.path} was trained on {folder.spec.env.env_id}, whose {kind} space is "
-                f"{excerpt(theirs[kind])}, and this env's is {excerpt(space)}. Start from a run "
-                "with the same spaces."
+                f"{folder.path} was trained on {folder.spec.env.env_id or 'another env'}, whose "
+                f"{kind} space is {excerpt(theirs[kind])}, and this env's is {excerpt(space)}. "
+                f"{way_out} with the same spaces."
             )
-    if list(map(key_paths, our_parts)) == list(map(key_paths, their_parts)):
+    return list(map(key_paths, our_parts)) == list(map(key_paths, their_parts))
+
+
+def _matched_by_key(folder: RunFolder, envs: VectorEnv, agent: Agent) -> _Reorder | None:
+    """Where the keys of the spaces are in another order: what puts the parent's weights into the
+    agent's order."""
+    if check_same_spaces(folder, envs, "Start from a run"):
         return None
     if (reorder := AgentHooks.of(agent).from_key_order) is None:
         raise InputError(
             f"The spaces of {folder.path} have their keys in another order than this env's, so "
             "its weights might read the wrong entries. Give the env's Dict spaces that order."
         )
-    return partial(reorder, theirs["observation"], theirs["action"])
+    return partial(reorder, folder.record.space("observation"), folder.record.space("action"))
 
 
 def _parts(space: Space, kind: str) -> Tree:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from ppo_gym import limits
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings
 from ppo_gym.config.fields import Settings, Values
+from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.spec import RunSpec
 from ppo_gym.config.stages import STAGES
@@ -31,6 +32,7 @@ _KINDS: dict[str, dict[str, type[Settings]]] = {  # of each part of a spec
     "env": {"control": ControlEnvSettings, "text": TextEnvSettings},
     "agent": {"mlp": MLPSettings, "language": LanguageSettings},
     "ppo": {"ppo": PPOConfig},
+    "own": {"own": OwnSettings},
     "stage": dict(STAGES),
 }
 
@@ -106,7 +108,7 @@ def read_record(run_dir: Path, follow_move: bool = True) -> Record:
         spec = _spec_from_json(stored["spec"])
         record = _validator().validate_json(json.dumps(stored | {"spec": None}))
         record.spec = spec
-        for part in record.parts().keys() - {"ppo"}:
+        for part in record.parts().keys() - {"ppo", "own"}:
             _facts_to_json(record.built[part])  # so that no message shows an old run's secrets
     return record
 
@@ -173,7 +175,10 @@ def _spec_from_json(stored: Values) -> RunSpec | Settings:
         kind = _KINDS[part][values["kind"]]
         defaults = {x.name: x.default for x in kind.declared().values() if not x.alias_of}
         parts[part] = kind.of(defaults | {k: x for k, x in values.items() if k != "kind"})
-    return parts.get("stage") or RunSpec(parts["env"], parts.get("agent"), parts["ppo"])
+    own = replace(
+        parts.get("own", OwnSettings()), trust_code=False
+    )  # that is never a run's to give
+    return parts.get("stage") or RunSpec(parts["env"], parts.get("agent"), parts["ppo"], own)
 
 
 def _part_to_json(part: str, settings: Settings) -> Values:

@@ -20,8 +20,8 @@ from ppo_gym.errors import InputError, brief
 Tensors = Mapping[str, Tensor] | Stream
 
 
-def write_json(data: object, path: Path) -> None:
-    writing.write_bytes((json.dumps(data, indent=2) + "\n").encode(), path)
+def write_json(data: object, path: Path, indent: int | None = 2) -> None:
+    writing.write_bytes((json.dumps(data, indent=indent) + "\n").encode(), path)
 
 
 def write_tensors(tensors: Tensors, path: Path) -> None:

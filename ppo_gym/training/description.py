@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 from ppo_gym.algorithm.advantages import ESTIMATORS
 from ppo_gym.algorithm.agent import AgentHooks
 from ppo_gym.algorithm.losses import SURROGATES
+from ppo_gym.algorithm.teacher import Teacher
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings, from_make_vec
 from ppo_gym.config.fields import Values
@@ -28,6 +29,7 @@ from ppo_gym.rollout.env import EnvHooks
 from ppo_gym.runs.record import Record
 from ppo_gym.runs.script_parts import describe_parts, recorded_name
 from ppo_gym.spaces import space_to_json
+from ppo_gym.training.env_versions import env_versions
 from ppo_gym.version import __version__
 
 if TYPE_CHECKING:
@@ -49,11 +51,18 @@ def describe_run(ppo: "PPO", callbacks: Sequence[object] = ()) -> Record:
         "action_space": space_to_json(ppo.envs.single_action_space),
         **EnvHooks.of(ppo.envs.unwrapped).describe(),
     }
-    record = new_record(
-        RunSpec(env, agent, _with_functions(ppo, custom)),
-        {"env": of_env, "agent": AgentHooks.of(ppo.agent).describe()},
-    )
-    record.custom, record.parent = custom, ppo.parent
+    built = {"env": of_env, "agent": AgentHooks.of(ppo.agent).describe()}
+    hooks: Values = {"bonus": ppo.bonus, "auxiliary_loss": ppo.auxiliary_loss}
+    hooks |= {"optimizer": ppo.new_optimizer, **ppo.config.schedules()}
+    custom |= {name: recorded_name(x) for name, x in hooks.items() if x is not None}
+    if isinstance(ppo.reference, Teacher):
+        built["reference"] = ppo.reference.describe()
+        custom["reference"] = recorded_name(ppo.reference.agent)
+    record = new_record(RunSpec(env, agent, _with_functions(ppo, custom), ppo.named), built)
+    named = ppo.named.given() | {"advantage": ppo.named.estimator}
+    record.custom = {part: name for part, name in custom.items() if not named.get(part)}
+    record.parent = ppo.parent
+    record.versions |= env_versions(ppo.envs)
     record.script_parts = describe_parts(
         agent=ppo.agent,
         policy_loss=ppo.policy_loss,
@@ -61,6 +70,7 @@ def describe_run(ppo: "PPO", callbacks: Sequence[object] = ()) -> Record:
         envs=ppo.envs,
         eval_envs=ppo.eval_envs,
         callbacks=callbacks,
+        **hooks,
     )
     return record
 
@@ -79,8 +89,11 @@ def new_record(spec: RunSpec | StageSettings, built: dict[str, Values]) -> Recor
 
 
 def _with_functions(ppo: "PPO", custom: dict[str, str]) -> PPOConfig:
-    """A built-in function counts as the setting that names it."""
-    named: Values = {}
+    """A built-in function counts as the setting that names it. A schedule is recorded as a custom
+    part, and its setting as the plain default."""
+    named: Values = {name: PPOConfig.defaults()[name] for name in ppo.config.schedules()}
+    if "kl_coef" in named:  # it has kept a reference
+        named["log_kl"] = True
     for argument, setting, built_in in (
         ("advantage", "advantage", ESTIMATORS),
         ("policy_loss", "surrogate", SURROGATES),
@@ -117,7 +130,8 @@ def _env_settings(envs: VectorEnv, custom: dict[str, str]) -> ControlEnvSettings
             name: x for name, x in (spec.kwargs if spec else {}).items() if name != "num_envs"
         }
     # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
-    if not (spec and envs is envs.unwrapped and _is_plain(values) and is_text == is_text_env(spec)):
+    is_whole = envs is envs.unwrapped or vars(envs).get("is_of_its_spec")
+    if not (spec and is_whole and _is_plain(values) and is_text == is_text_env(spec)):
         custom["env"] = recorded_name(envs)
     values = {name: x if _is_plain(x) else _name_of(x) for name, x in values.items()}
     values = json.loads(json.dumps(values, default=_name_of))

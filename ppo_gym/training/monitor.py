@@ -40,7 +40,8 @@ class Memory:
 
 
 class Monitor:
-    def __init__(self, config: PPOConfig, action_space: Space) -> None:
+    def __init__(self, config: PPOConfig, action_space: Space, has_teacher: bool = False) -> None:
+        self._has_teacher = has_teacher
         self.memory, self._config, self._action_space = Memory(), config, action_space
         self._news: list[str] = []
 
@@ -71,7 +72,7 @@ class Monitor:
 
     def _policy(self, progress: float) -> None:
         kl = self._now("objective/kl")
-        if kl > 20 + self._now("charts/episodic_length") / 4:
+        if kl > 20 + self._now("charts/episodic_length") / 4 and not self._has_teacher:
             self._warn(
                 "runaway KL",
                 f"The policy is running away from its start: KL is {kl:.0f} per episode. A high "
@@ -131,7 +132,7 @@ class Monitor:
                 f"another limit. Else check the reward, or raise {name_and_flag('call_retries')}.",
             )
         had_time = memory.episodes >= 32 and (progress >= 0.2 or memory.episodes >= 2000)
-        if had_time and not self._scores_vary():
+        if had_time and not self._scores_vary() and self._config.advantage != "none":
             self._warn(
                 "constant reward",
                 f"The reward never varies: all {memory.episodes:,} episodes scored "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppo_gym import writing
 from ppo_gym.algorithm.agent import module_of
+from ppo_gym.algorithm.reference import Reference
 from ppo_gym.analysis import trace
 from ppo_gym.analysis.evaluation import Evaluation, NothingScoredError
 from ppo_gym.config.fields import Values
@@ -25,7 +26,7 @@ from ppo_gym.tensors import trained_tensors
 from ppo_gym.training import replies
 from ppo_gym.training.callbacks import RunnerCallback
 from ppo_gym.training.monitor import Memory, Monitor
-from ppo_gym.training.report import Report, success_rate
+from ppo_gym.training.report import Report, episode_metrics, success_rate
 from ppo_gym.training.runner import Runner
 
 if TYPE_CHECKING:
@@ -69,7 +70,11 @@ class MonitorCallback(RunnerCallback):
     """Shows the monitor each iteration and evaluation, and logs its warnings."""
 
     def __init__(self, ppo: "PPO", runner: Runner) -> None:
-        self.monitor = Monitor(ppo.config, ppo.envs.single_action_space)
+        self.monitor = Monitor(
+            ppo.config,
+            ppo.envs.single_action_space,
+            not isinstance(ppo.reference, Reference | None),
+        )
         self._ppo, self._runner = ppo, runner
 
     def on_iteration(self, report: Report) -> None:
@@ -177,7 +182,7 @@ class FirstWeights(RunnerCallback):
                 "Starting from {run_dir}, iteration {iteration}".format_map(ppo.parent)
             )
         self._write("start", trained_tensors(module_of(ppo.agent)))
-        if ppo.reference is not None:
+        if isinstance(ppo.reference, Reference):
             self._write("reference", ppo.reference.tensors)
         self._checksums = ranks.on_rank_zero(self._with_missing_checksums)
 
@@ -185,7 +190,7 @@ class FirstWeights(RunnerCallback):
         return {"checksums": self._checksums}
 
     def load_state_dict(self, state: Values) -> None:
-        if self._ppo.reference is not None:
+        if isinstance(self._ppo.reference, Reference):
             self._runner.folder.load_reference(self._ppo.reference.tensors)
         self._checksums = state["checksums"]
         self._checksums = ranks.on_rank_zero(self._with_missing_checksums)
@@ -236,6 +241,9 @@ def _metrics_of(evaluation: Evaluation) -> dict[str, float]:
         metrics["eval/kl"] = evaluation.kl
     if (rate := success_rate(evaluation.episodes)) is not None:
         metrics["eval/success_rate"] = rate
+    for tag, mean in episode_metrics(evaluation.episodes).items():
+        if tag.startswith("rewards/"):
+            metrics[f"eval/{tag}"] = mean
     metrics["eval/left_out"] = evaluation.left_out / (
         evaluation.left_out + len(evaluation.episodes)
     )

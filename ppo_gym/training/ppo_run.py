@@ -65,7 +65,8 @@ def train(
     if ppo.iteration and not resume:
         raise InputError("This PPO has already trained. Make a new one, or pass resume=True.")
     folder = RunFolder.claim(config.run_dir, describe_run(ppo, callbacks), resume, allow_changes)
-    with Runner(folder, ppo, ppo.learner.optimizer, config) as runner, ExitStack() as at_the_end:
+    runner = Runner(folder, ppo, ppo.learner.optimizer, config, ppo.own_state())
+    with runner, ExitStack() as at_the_end:
         at_the_end.callback(ppo.actor.release)
         for envs in (ppo.envs, ppo.eval_envs):
             if envs is not None and (release := EnvHooks.of(envs.unwrapped).release):

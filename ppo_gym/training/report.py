@@ -9,6 +9,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from gymnasium import Space
 from torch import Tensor
 
 from ppo_gym.algorithm.advantages import Rollout
@@ -16,9 +17,11 @@ from ppo_gym.algorithm.losses import PolicyBatch
 from ppo_gym.analysis.trace import Trace, Tracer
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning
+from ppo_gym.rollout.actions import has_densities, is_continuous, split_rows
 from ppo_gym.rollout.buffer import Episode, RolloutBuffer
 from ppo_gym.rollout.collector import Collector
 from ppo_gym.rollout.env import FinalInfo
+from ppo_gym.spaces import leaves, parts_of
 
 if TYPE_CHECKING:
     from ppo_gym.ppo import PPO
@@ -77,6 +80,7 @@ def report_on(
             InputWarning,
             stacklevel=1,
         )
+    metrics |= _action_metrics(buffer.actions, ppo.envs.single_action_space, metrics)
     speed = {
         "time/total": ppo.seconds,
         "charts/SPS": ppo.steps / ppo.seconds,
@@ -85,7 +89,7 @@ def report_on(
         iteration=ppo.iteration,
         steps=ppo.steps,
         progress=ppo.progress,
-        metrics=_episode_metrics(episodes) | metrics | _critic_metrics(batch) | speed,
+        metrics=episode_metrics(episodes) | metrics | _critic_metrics(batch) | speed,
         episodes=buffer.episodes,
         rollout=rollout,
         all_episodes=episodes,
@@ -100,10 +104,11 @@ class Stopwatch:
 
     def lap(self, name: str) -> None:
         now = time.perf_counter()
-        self.laps[f"time/{name}"], self._last = now - self._last, now
+        self.laps[f"time/{name}"] = self.laps.get(f"time/{name}", 0) + now - self._last
+        self._last = now
 
 
-def _episode_metrics(episodes: list[Episode]) -> dict[str, float]:
+def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
     """Mean return and length, and the mean of whatever the env put in `info["metrics"]`."""
     values = defaultdict(list)
     for episode in episodes:
@@ -131,6 +136,25 @@ def _as_number(value: object) -> float | None:
     if isinstance(value, np.generic | np.ndarray | Tensor) and math.prod(value.shape) == 1:
         value = value.item()
     return float(value) if isinstance(value, Real) else None
+
+
+def _action_metrics(actions: Tensor, space: Space, metrics: dict[str, float]) -> dict[str, float]:
+    """Of continuous actions: the share of their entries that the env got clipped, and their spread,
+    as the standard deviation of a Gaussian with the policy's entropy."""
+    if not has_densities(space):
+        return {}
+    parts = zip(
+        leaves(split_rows(actions.cpu().numpy(), space)), leaves(parts_of(space)), strict=True
+    )
+    boxes = [(x.reshape(-1, *box.shape), box) for x, box in parts if is_continuous(box)]
+    beyond = [((x < box.low) | (x > box.high)).ravel() for x, box in boxes]
+    own = sum(map(np.count_nonzero, beyond)), sum(map(len, beyond))
+    clipped, entries = map(sum, zip(*ranks.all_gather(own), strict=True))
+    found = {"charts/clipped_actions": float(clipped / entries)}
+    if len(boxes) == len(leaves(parts_of(space))):
+        each = metrics["losses/entropy"] / sum(box.low.size for _, box in boxes)
+        found["charts/action_std"] = math.exp(min(each, 700)) / math.sqrt(2 * math.pi * math.e)
+    return found
 
 
 def _critic_metrics(batch: PolicyBatch) -> dict[str, float]:

@@ -19,7 +19,7 @@ from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import is_dtensor
 from ppo_gym.errors import RankError
 from ppo_gym.escapes import for_terminal
-from ppo_gym.runs import storage
+from ppo_gym.runs import own_state, storage
 from ppo_gym.runs.checkpoints import OPTIMIZER, WEIGHTS
 from ppo_gym.runs.differences import short_settings
 from ppo_gym.runs.folder import RunFolder
@@ -59,8 +59,15 @@ class Runner:
     curves: TensorBoardWriter  # set by `start`
 
     def __init__(
-        self, folder: RunFolder, trainer: Trainer, optimizer: Optimizer, settings: RunnerSettings
+        self,
+        folder: RunFolder,
+        trainer: Trainer,
+        optimizer: Optimizer,
+        settings: RunnerSettings,
+        own_parts: Values | None = None,
     ) -> None:
+        """`own_parts` are a script's, by name, and each has a `state_dict` to checkpoint."""
+        self._own_parts = own_parts or {}
         self.folder, self.journal = folder, Journal(folder.path)
         self._trainer, self._optimizer, self._settings = trainer, optimizer, settings
         self._callbacks: Sequence[RunnerCallback] = ()
@@ -91,10 +98,12 @@ class Runner:
     def start(self, callbacks: Sequence[RunnerCallback]) -> None:
         """Load the last whole checkpoint into the trainer and the callbacks, or else begin."""
         self._callbacks = callbacks
+        own_state.check_can_save(self._own_parts)
         checkpoint, state = ranks.on_rank_zero(self.folder.checkpoints.to_resume), None
         if checkpoint is not None:
             checkpoint.load(WEIGHTS, trained_tensors(self._optimizer.module))
             checkpoint.load(OPTIMIZER, self._optimizer.tensors())
+            own_state.load(self._own_parts, checkpoint.path)
             self._marked = state = checkpoint.state()
             self._saved_iteration = checkpoint.iteration
             self.say(f"Resuming from {checkpoint.path}")
@@ -222,7 +231,7 @@ class Runner:
             together = self._interrupts.stopped_together or ranks.is_on_all_ranks(error)
             if self._can_save() and together:
                 self._save()
-            elif self._can_save() and not self._is_sharded() and ranks.rank() == 0:
+            elif self._can_save() and not self._saving_takes_all() and ranks.rank() == 0:
                 self._save(alone=True)  # the other ranks may be gone
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.add_note(f"Make room for {self.folder.path}.")
@@ -246,20 +255,22 @@ class Runner:
     def _may_stop_now(self) -> bool:
         if self._optimizer.outlasts_signals:
             return True
-        return self._can_save() and not self._saving and not self._is_sharded()
+        return self._can_save() and not self._saving and not self._saving_takes_all()
 
-    def _is_sharded(self) -> bool:
-        """Then saving takes every rank."""
-        return any(map(is_dtensor, self._optimizer.weights.values()))
+    def _saving_takes_all(self) -> bool:
+        """Each rank has a part of what is saved."""
+        has_own_state = bool(self._own_parts) and ranks.world_size() > 1
+        return has_own_state or any(map(is_dtensor, self._optimizer.weights.values()))
 
     def _save(self, alone: bool = False) -> None:
         if self._marked["iteration"] <= self._saved_iteration:
             return
         files = trained_tensors(self._optimizer.module), self._optimizer.tensors()
+        write = partial(self._write, own_state.gathered(self._own_parts) if self._own_parts else [])
         if alone:
-            self._write(*files)
+            write(*files)
         else:
-            storage.from_all_ranks(self._write, *files)
+            storage.from_all_ranks(write, *files)
         self._saved_iteration, self._saved_at = self._marked["iteration"], time.monotonic()
         keep, score = self._settings.keep_checkpoints, self._marked["eval_score"]
         prune = partial(self.folder.checkpoints.prune, keep, self._saved_iteration, score)
@@ -268,6 +279,7 @@ class Runner:
         else:
             ranks.on_rank_zero(prune)
 
-    def _write(self, weights: storage.Tensors, moments: storage.Tensors) -> None:
+    def _write(self, parts: list[Values], weights: storage.Tensors, adam: storage.Tensors) -> None:
         self.journal.sync()
-        self.folder.checkpoints.save(weights, moments, self._marked | {"is_last": self._is_ending})
+        state = self._marked | {"is_last": self._is_ending}
+        self.folder.checkpoints.save(weights, adam, state, parts)

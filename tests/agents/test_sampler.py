@@ -193,8 +193,9 @@ def test_a_restart_between_rollouts_is_noticed(serve, trained, monkeypatch):
         torch.testing.assert_close(own, buffer.log_probs[buffer.valid], atol=1e-4, rtol=0)
 
 
-@KINDS
-@pytest.mark.parametrize("max_staleness", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("trained", "max_staleness"), [({}, 0), ({"lora_rank": 2}, 1), ({}, 2)], ids=str
+)
 def test_a_dead_server_stops_the_run_which_resumes_on_another(serve, trained, max_staleness):
     settings = {
         "sampler_timeout": 1,

@@ -10,8 +10,8 @@ import torch
 import ppo_gym
 from helpers import Countdown, collect, make_ppo, text_envs, tiny_agent, vector, weights_of
 from ppo_gym.algorithm.advantages import Rollout, gae, length_lambda, reinforce
+from ppo_gym.algorithm.learning_rate import rate_factor
 from ppo_gym.algorithm.losses import clipped_loss
-from ppo_gym.algorithm.optimizer import rate_factor
 
 
 def one_episode(**settings):

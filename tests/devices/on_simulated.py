@@ -6,7 +6,9 @@ import simulated
 import torch
 
 import ppo_gym
+from control_envs import Tensors
 from helpers import make_ppo, mlp_for, text_envs, tiny_agent, weights_of
+from ppo_gym.rollout.observed import Observed
 from ppo_gym.supervised import dpo, reward_model, sft
 
 
@@ -26,6 +28,49 @@ def test_control_trains_resumes_and_loads_on_the_cpu():
         ppo.train(resume=True)
     assert isinstance(weights_of(agent), simulated.Simulated)
     assert torch.equal(weights_of(ppo_gym.load("run").agent), weights_of(agent).cpu())
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.parametrize(("recurrent", "num_steps"), [(None, 12), ("gru", 12), ("gru", None)])
+def test_a_torch_env_gives_the_rollouts_that_it_gives_on_the_cpu(mode, recurrent, num_steps):
+    def rollouts(device):
+        envs = Tensors(3, device, mode)
+        agent = mlp_for(envs, recurrent=recurrent, fast_paths=False)
+        torch.nn.init.normal_(agent.actor.mlp[-1].weight, generator=torch.manual_seed(0))
+        collector = make_ppo(envs, agent, device=device, num_steps=num_steps).collector
+        for _ in range(2):
+            buffer = collector.collect(0, deterministic=True)
+            observed = Observed(buffer, agent)
+            yield from (buffer.rewards, buffer.ends, buffer.needs_bootstrap, buffer.log_probs)
+            yield from (observed.observations, observed.actions, observed.next_observations)
+
+    for there, here in zip(rollouts("sim"), rollouts("cpu"), strict=True):
+        torch.testing.assert_close(there.cpu(), here)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_a_torch_env_trains_with_no_copy_to_the_host_for_each_step(discrete):
+    def waits(num_steps):
+        envs = Tensors(4, "sim", discrete=discrete)
+        bonus = {"bonus": lambda rollout: rollout.next_observations[..., 0]}
+        agent = mlp_for(envs, norm_obs=True)
+        ppo = make_ppo(
+            envs, agent, device="auto", num_steps=num_steps, update_epochs=1, extend=bonus
+        )
+        simulated.waits.clear()
+        [report] = ppo.iterate()
+        assert isinstance(report.rollout.observations, simulated.Simulated)
+        return len(simulated.waits)
+
+    assert 0 < waits(8) == waits(32)
+
+
+def test_a_torch_env_resumes_where_it_was(recwarn):
+    for iterations in (1, 2):
+        settings = {"num_steps": 7, "update_epochs": 1, "num_iterations": iterations}
+        envs = Tensors(3, "sim", "NextStep")
+        make_ppo(envs, device="auto", run_dir="run", **settings).train(resume=True)
+    assert not [x for x in recwarn if x.category is ppo_gym.InputWarning]
 
 
 @pytest.mark.parametrize(

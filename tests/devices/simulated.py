@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 COPIES = (aten.copy_, aten._to_copy)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+WAITING = (aten._local_scalar_dense, aten.is_nonzero, aten.nonzero, aten.masked_select)
+waits = []  # each operation for which the host would wait for the device
 
 
 class Backend(backend_registration._DummyBackendModule):
@@ -53,6 +55,7 @@ class Simulated(torch.Tensor):
         raise TypeError("Copy the tensor to the CPU first.")
 
     def tolist(self):
+        waits.append("tolist")
         return self.host.tolist()
 
     def data_ptr(self):
@@ -72,6 +75,8 @@ def simulate(operation, *args, **kwargs):
     if kind not in COPIES and any(x.ndim and not isinstance(x, Simulated) for x in tensors):
         raise RuntimeError(f"{operation} got tensors on two devices.")
     goes_to_host = torch.device(kwargs.get("device") or "sim").type == "cpu"
+    if goes_to_host or kind in WAITING or (kind is aten.copy_ and not isinstance(first, Simulated)):
+        waits.append(str(operation))
     if kwargs.get("device"):
         kwargs["device"] = "cpu"
     own_args, own_kwargs = tree_map_only(Simulated, lambda x: x.host, (args, kwargs))

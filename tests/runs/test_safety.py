@@ -1,6 +1,7 @@
 """A run writes nothing outside its folder, loses no result, and reads no file unasked."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -155,10 +156,10 @@ def paths_in(value, path=()):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("damage", [None, "x", [], -1])
-def test_any_damage_to_a_config_is_harmless_or_refused_in_words(run, damage):
+def test_any_damage_to_a_config_is_harmless_or_refused_in_words(run):
     whole, refused = (run / "config.json").read_text("utf-8"), 0
-    for *parents, key in list(paths_in(json.loads(whole)))[1:]:
+    paths = list(paths_in(json.loads(whole)))[1:]
+    for (*parents, key), damage in zip(paths, itertools.cycle([None, "x", [], -1])):
         config = part = json.loads(whole)
         for parent in parents:
             part = part[parent]

@@ -3,9 +3,8 @@
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import pytest
 
 STUCK = """
 import asyncio, itertools, pathlib, time
@@ -45,31 +44,42 @@ def pooled(completions):
 """
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--dialogue stuck.py:Talk",
-        *(
-            f"--prompts prompts.txt --reward stuck.py:{x}"
-            for x in ("pooled", "in_a_thread", "stubborn")
-        ),
-    ],
-)
-def test_sigterm_saves_and_exits(flags, model_dir):
-    Path("stuck.py").write_text(STUCK, "utf-8")
-    Path("prompts.txt").write_text("a\nb\n", "utf-8")
-    command = f"train ppo_gym/Text-v0 --model {model_dir} --num-envs 4 --max-new-tokens 3 {flags}"
-    command += " --eval-episodes 0 --checkpoint-every 50 --run-dir run"
+FLAGS = {
+    "talk": "--dialogue ../stuck.py:Talk",
+    **{
+        name: f"--prompts ../prompts.txt --reward ../stuck.py:{name}"
+        for name in ("pooled", "in_a_thread", "stubborn")
+    },
+}
+
+
+def terminated(name, model_dir):
+    command = f"train ppo_gym/Text-v0 --model {model_dir} --num-envs 4 --max-new-tokens 3"
+    command += f" --eval-episodes 0 --checkpoint-every 50 --run-dir run {FLAGS[name]}"
+    Path(name).mkdir()
     process = subprocess.Popen(
-        [sys.executable, "-m", "ppo_gym", *command.split()], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-m", "ppo_gym", *command.split()],
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=name,
     )
     try:
-        while not Path("hanging").exists() and process.poll() is None:
+        while not Path(name, "hanging").exists() and process.poll() is None:
             time.sleep(0.1)
         process.terminate()
-        _, said = process.communicate(timeout=60)
+        return process.communicate(timeout=60)[1], process.returncode
     finally:
         process.kill()
-    assert process.returncode == 130
-    assert "saved up to iteration 3" in said
-    assert "Traceback" not in said
+
+
+def test_sigterm_saves_and_exits(model_dir):
+    """Side by side, because each waits for seconds."""
+    Path("stuck.py").write_text(STUCK, "utf-8")
+    Path("prompts.txt").write_text("a\nb\n", "utf-8")
+    with ThreadPoolExecutor(len(FLAGS)) as pool:
+        results = {name: pool.submit(terminated, name, model_dir) for name in FLAGS}
+    for name, result in results.items():
+        said, code = result.result()
+        assert code == 130, name
+        assert "saved up to iteration 3" in said, name
+        assert "Traceback" not in said, name

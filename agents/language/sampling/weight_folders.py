@@ -24,7 +24,7 @@ from ppo_gym.models.pretrained import quiet_transformers
 class WeightFolders:
     """Rank 0 writes them, and every rank calls `write`."""
 
-    def __init__(self, parent: str | None) -> None:
+    def __init__(self, parent: str | Path | None) -> None:
         self._parent = os.path.abspath(os.path.expanduser(parent or "."))
         self._remove_all: Callable[[], object] = lambda: None
         self._root: Path | None = None

@@ -7,12 +7,15 @@ server, which is made to take as long over a rollout as the trainer takes over t
 """
 
 import math
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import fmean, median
+
+import torch
 
 import ppo_gym
 from ppo_gym.agents import LanguageAgent
@@ -62,9 +65,18 @@ def steps():
     return holds
 
 
-def seconds_an_iteration(server, staleness):
+def serve(pipe):
+    """In a process of its own, as a server is. It is told how long a reply is to take."""
+    torch.set_num_threads(1)
+    with StandIn("m") as server:
+        while True:
+            pipe.send(server.url)
+            server.seconds = pipe.recv()
+
+
+def seconds_an_iteration(url, staleness):
     """And those of an update. The first and the last overlap nothing."""
-    agent = LanguageAgent("m", sampler=server.url, lora_rank=8, precision="fp32")
+    agent = LanguageAgent("m", sampler=url, lora_rank=8, precision="fp32")
     envs = text_envs(8, prompts=["abc" * 16], max_prompt_tokens=48, max_new_tokens=2)
     settings = {"update_epochs": 160, "max_staleness": staleness, "num_threads": 1}
     ppo = make_ppo(envs, agent, num_iterations=6, **settings)
@@ -76,11 +88,13 @@ def seconds_an_iteration(server, staleness):
 def speed():
     tiny_model("llama", hidden_size=64, intermediate_size=256).save_pretrained("m")
     letter_tokenizer().save_pretrained("m")
-    with StandIn("m") as server:
-        server.seconds = seconds_an_iteration(server, 0)[1]
-        rounds = [[seconds_an_iteration(server, most)[0] for most in (0, 1)] for _ in range(3)]
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=serve, args=[theirs], daemon=True).start()
+    ours.send(seconds := seconds_an_iteration(ours.recv(), 0)[1])
+    url = ours.recv()
+    rounds = [[seconds_an_iteration(url, most)[0] for most in (0, 1)] for _ in range(3)]
     ratio = median(after / beside for after, beside in rounds)
-    print(f"With {server.seconds:.1f} s for each half, a staleness of 1 is {ratio:.2f}x as fast.")
+    print(f"With {seconds:.1f} s for each half, a staleness of 1 is {ratio:.2f}x as fast.")
     return ratio >= 1.7
 
 

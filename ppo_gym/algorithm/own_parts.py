@@ -1,0 +1,105 @@
+"""A script's bonus and auxiliary loss, and the weights and state that its parts may have."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_gym.algorithm.advantages import Rollout
+from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.distributed import ranks
+from ppo_gym.errors import InputError, InputWarning, excerpt
+from ppo_gym.rollout.stores import Batch
+
+Bonus = Callable[[Rollout], Tensor]
+"""Gives `[steps, envs]`, which is added to the rewards that are learned from."""
+
+AuxiliaryLoss = Callable[[Any, Batch, Tensor], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
+"""From the agent and what its `evaluate` gets: one loss or one for each step, and any metrics."""
+
+
+def owner_of(part: object) -> object:
+    """The object that a method is bound to, or else the part itself."""
+    part = part.func if isinstance(part, partial) else part
+    return getattr(part, "__self__", part)
+
+
+def has_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and not isinstance(thing, type)
+
+
+def set_up(agent: Agent, **parts: object) -> dict[str, Any]:
+    """Puts modules beside the agent. Gives, by name, all that a checkpoint must hold: each part
+    that has a `state_dict`, and the optimisers among a module's attributes."""
+    found: dict[str, Any] = {}
+    for name, part in parts.items():
+        if part is not None and not callable(part):
+            raise InputError(f"{name}= takes a function, not {excerpt(part)}.")
+        owner = owner_of(part)
+        if not has_state(owner) or any(owner is x for x in (agent, *found.values())):
+            continue
+        if not hasattr(owner, "load_state_dict"):
+            raise InputError(f"{name}= has a state_dict. Give it a load_state_dict too.")
+        found[name] = owner
+        if isinstance(owner, nn.Module):
+            ranks.broadcast(owner.to(device_of(agent)).parameters())
+            found |= {f"{name}.{key}": x for key, x in _optimizers_of(owner).items()}
+    return found
+
+
+def weights_to_train(loss: AuxiliaryLoss | None, agent: Agent) -> dict[str, nn.Parameter]:
+    """Those of the loss's module, unless the agent or an optimiser of its own has them."""
+    if not isinstance(module := owner_of(loss), nn.Module):
+        return {}
+    groups = [group for x in _optimizers_of(module).values() for group in x.param_groups]
+    taken = {*agent.parameters(), *(weight for group in groups for weight in group["params"])}
+    return {
+        f"auxiliary_loss.{name}": weight
+        for name, weight in module.named_parameters()
+        if weight.requires_grad and weight not in taken
+    }
+
+
+def bonus_of(bonus: Bonus, rollout: Rollout) -> Tensor:
+    given = bonus(rollout)
+    if getattr(given, "shape", None) != rollout.rewards.shape:
+        found = list(given.shape) if hasattr(given, "shape") else excerpt(given)
+        raise InputError(
+            f"bonus must give a [steps, envs] tensor, of shape {list(rollout.rewards.shape)}, not "
+            f"{found}."
+        )
+    added = torch.as_tensor(given).detach().cpu().float().where(rollout.valid, 0.0)
+    if not added.isfinite().all():
+        raise InputError("bonus gave a number that is not finite. Check what it divides by.")
+    return added
+
+
+def warn_of_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
+    """A function's own layer, which PPO cannot know of, would stay random in silence."""
+    known, seen, waiting = set(map(id, trained)), set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+        weight = getattr(node, "variable", None)
+        if isinstance(weight, nn.Parameter) and id(weight) not in known:
+            warnings.warn(
+                "auxiliary_loss reads weights that PPO neither trains nor saves. Make it an "
+                "nn.Module that holds them, or put them in the agent.",
+                InputWarning,
+                stacklevel=1,
+            )
+            return
+
+
+def _optimizers_of(module: nn.Module) -> dict[str, torch.optim.Optimizer]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, torch.optim.Optimizer)
+    }
