@@ -2,8 +2,9 @@
 
 python experiments/curiosity.py
 
-MountainCar pays the same at every step, until the flag ends the episode. The bonus is a network's
-error at imitating a fixed random one, which is largest in the states that it has seen least.
+MountainCar pays the same at every step until the flag ends the episode, and here the car has only
+130 steps. The bonus is a network's error at imitating a fixed random one, which is largest in the
+states that it has seen least.
 """
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import ppo_gym
 
-SEEDS, SOLVED = [1, 2, 3, 4, 5], -150  # never reaching the flag scores -200
+SEEDS, SOLVED = [1, 2, 3, 4, 5], -120  # never reaching the flag scores -130
 
 
 def network(inputs):
@@ -47,6 +48,7 @@ class Curiosity(nn.Module):
 
 if __name__ == "__main__":
     settings = {"preset": "discrete", "total_timesteps": 300_000, "seed": SEEDS, "quiet": True}
+    settings["env_kwargs"] = {"max_episode_steps": 130}
     for name, bonus in (("plain PPO", None), ("with curiosity", Curiosity)):
         results = ppo_gym.make("MountainCar-v0", bonus=bonus, **settings).train()
         returns = [round(result.after.mean_return) for result in results]

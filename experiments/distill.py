@@ -2,8 +2,9 @@
 
 python experiments/distill.py [control | text]
 
-A control policy is distilled into one a sixteenth of its size, and a language model into its
-untrained self. The pupil learns from no reward. Its scores are only counted.
+A control policy is distilled into one under a third of its size, and a language model into its
+untrained self. The pupil learns from no reward. Its scores are only counted. The control task
+needs Box2D.
 """
 
 import sys
@@ -12,7 +13,7 @@ from statistics import fmean
 import ppo_gym
 
 TASKS = {
-    "control": ("CartPole-v1", {"hidden_sizes": (16, 16)}),
+    "control": ("LunarLander-v3", {"hidden_sizes": (32, 32)}),
     "text": ("ppo_gym/Fields-v0", {}),
 }
 RECENT = 32

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModel
 
 import ppo_gym
-from helpers import byte_tokenizer, chat_tokenizer, tiny_config, tiny_model
+from helpers import byte_tokenizer, chat_tokenizer, tiny_config, tiny_model, weights_of
 from ppo_gym import PPO
 from ppo_gym.cli.main import main
 from ppo_gym.training.description import describe_run
@@ -112,7 +112,7 @@ def test_control():
 
 def test_algorithms(capsys):
     run_snippets("docs/algorithms.md")
-    assert capsys.readouterr().out.count("Trained for") == 2
+    assert capsys.readouterr().out.count("Trained for") == 4
 
 
 def test_judging(capsys):
@@ -128,6 +128,17 @@ def test_each_extension_learns():
         names[name] for name in ("own_network", "own_loss", "own_estimator", "own_baseline")
     ):
         assert result.after.mean_return > 2 * result.before.mean_return
+    assert Path("pole.pt2").exists()
+
+    privileged = {"env_id": "pole.py:make_env", "agent": "pole.py:Privileged", "recurrent": "gru"}
+    for number, own in enumerate([names["auxiliary"], names["with_muon"], privileged]):
+        settings = own | {"num_iterations": 2, "num_envs": 4, "eval_episodes": 0}
+        unbroken = ppo_gym.make(**settings)
+        list(unbroken.iterate())
+        for callbacks in ([lambda report: True], []):
+            resumed = ppo_gym.make(**settings, run_dir=f"again{number}")
+            resumed.train(resume=True, callbacks=callbacks)
+        assert torch.equal(weights_of(resumed.agent), weights_of(unbroken.agent))
 
 
 def test_runs(capsys):

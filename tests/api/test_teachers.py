@@ -80,7 +80,7 @@ def test_a_teacher_scores_with_its_own_memory_across_rollouts(pupil_s, teacher_s
 def test_a_control_run_is_distilled_resumed_and_evaluated(cli, refusal):
     ppo_gym.make("CartPole-v1", **QUICK, learning_rate=0.02, run_dir="teacher").train()
     settings = {**QUICK, "recipe": "distill", "reference": "teacher", "hidden_sizes": 8}
-    settings |= {"lr_schedule": "constant", "learning_rate": 0.01}
+    settings |= {"lr_schedule": "constant", "num_envs": 16, "eval_episodes": 20}
     unbroken = ppo_gym.make("CartPole-v1", **settings | {"num_iterations": 4})
     result = unbroken.train()
     assert result.after.kl < result.before.kl / 2

@@ -34,16 +34,19 @@ def test_the_figures_are_those_that_rliable_takes_from_scipy():
 
 
 def test_an_arm_is_found_on_each_env_whatever_the_env_s_preset(cli, refusal):
-    for env in ("CartPole-v1", "Pendulum-v1"):
+    for env in ("CartPole-v1", "MountainCarContinuous-v0"):
         for arm, own in {"usual": {}, "still": {"learning_rate": 1e-9}}.items():
             quick = {"num_iterations": 1, "num_steps": 16, "eval_episodes": 1, "quiet": True}
+            quick |= {"episode_step_limit": 30}
             ppo_gym.make(env, seed=[1, 2], run_dir=f"runs/{env}/{arm}", **quick, **own).train()
     comparison = ppo_gym.compare("runs", ranges={"CartPole-v1": (0, 500)})
     still, usual = sorted(comparison.arms, key=lambda arm: arm.name, reverse=True)
     assert (still.name, usual.name) == ("learning_rate=1e-09", "each env's own settings")
     finals = [x.curves["eval/episodic_return"].values[-1] for x in comparison.runs[:2]]
     assert still.scores["CartPole-v1"] * 500 == pytest.approx(finals)
-    both = np.append(still.scores["Pendulum-v1"], usual.scores["Pendulum-v1"])
+    both = np.append(
+        still.scores["MountainCarContinuous-v0"], usual.scores["MountainCarContinuous-v0"]
+    )
     assert (both.min(), both.max()) == (0, 1)
     assert still.beats[usual.name].value + usual.beats[still.name].value == 1
     assert f"{usual.iqm.value:.3f} [" in cli("compare runs --ranges CartPole-v1=0,500")

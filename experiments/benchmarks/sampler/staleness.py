@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, median
 
@@ -68,7 +69,7 @@ def steps():
 def serve(pipe):
     """In a process of its own, as a server is. It is told how long a reply is to take."""
     torch.set_num_threads(1)
-    with StandIn("m") as server:
+    with StandIn("m") as server, suppress(EOFError):
         while True:
             pipe.send(server.url)
             server.seconds = pipe.recv()
