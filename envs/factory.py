@@ -18,15 +18,24 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from ppo_gym import limits
-from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings
+from ppo_gym.config.envs import WEIGHT, ControlEnvSettings, TextEnvSettings, TextSettings
 from ppo_gym.config.fields import Values
 from ppo_gym.envs.control.families import suite_of
+from ppo_gym.envs.control.mix import ControlMix
 from ppo_gym.envs.control.named_wrappers import NamedWrapper
-from ppo_gym.envs.registration import GYMNASIUM, is_text_env
+from ppo_gym.envs.registration import (
+    GYMNASIUM,
+    OPEN_ENV,
+    PETTING_ZOO,
+    PETTING_ZOO_TEXT,
+    is_text_env,
+)
 from ppo_gym.envs.user_code import import_location, name_of, names_code
 from ppo_gym.errors import InputError, brief, excerpt, explain_batching_error, in_users_code
 from ppo_gym.rollout.actions import Filler
 from ppo_gym.rollout.arrays import foreign_leaf, like, to_numpy
+from ppo_gym.rollout.tasks import TaskWeights
+from ppo_gym.secrets import hidden
 
 _LONGEST_CLOSE = 2  # seconds
 _EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
@@ -87,6 +96,8 @@ def _spec_of_factory(factory: Any, name: str | None = None) -> EnvSpec:
 
 
 def make_envs(env: ControlEnvSettings | TextEnvSettings) -> VectorEnv:
+    if env.tasks:
+        return _mix(env)
     env_id, kwargs = env.env_id, env.for_make_vec()
     spec = find_spec(env_id)
     if is_text_env(spec) != isinstance(env, TextEnvSettings):
@@ -109,6 +120,34 @@ def make_envs(env: ControlEnvSettings | TextEnvSettings) -> VectorEnv:
             f"{os.path.abspath(os.path.expanduser(location))}:{name}" if is_file else env_id
         )
     return envs
+
+
+def _mix(env: Any) -> VectorEnv:
+    weights = TaskWeights({name: values[WEIGHT] for name, values in env.tasks.items()})
+
+    def each() -> dict[str, Any]:
+        with ExitStack() as on_failure:
+            tasks = {}
+            for name, own in env.by_task().items():
+                with in_task(name):
+                    tasks[name] = on_failure.enter_context(closing(make_envs(own)))
+            on_failure.pop_all()
+        return tasks
+
+    if isinstance(env, ControlEnvSettings):
+        return ControlMix(each, weights)
+    from ppo_gym.envs.text.mix import TextMix  # a control run never imports transformers
+
+    return TextMix(each(), weights)
+
+
+@contextmanager
+def in_task(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.add_note(f'That is in the task "{name}".')
+        raise
 
 
 def make_env(env_id: str, kwargs: Values) -> gym.Env:
@@ -169,12 +208,16 @@ def probe(env: ControlEnvSettings) -> Iterator[VectorEnv]:
     """One env to try out, in this process. Its errors come as InputError."""
     mode = "sync" if env.vectorization_mode == "async" else env.vectorization_mode
     one = replace(env, num_envs=1, vectorization_mode=mode)
+    if env.env_id == PETTING_ZOO:  # self-play takes an env for each seat
+        one = replace(one, env_kwargs=(env.env_kwargs or {}) | {"opponent": "random"})
     with closing(make_envs(one)) as envs, _making(find_spec(env.env_id)):
         yield envs
 
 
 def make_renderer(env: ControlEnvSettings | TextEnvSettings) -> gym.Env:
     """A single env that draws pictures."""
+    if env.tasks:
+        raise InputError("A mix of tasks cannot be filmed. Leave out --video.")
     env_id, kwargs = str(env.env_id), env.for_make_vec()
     spec = find_spec(env_id)
     refusal = InputError(f"{env_id} draws no pictures, so it cannot be filmed. Leave out --video.")
@@ -187,7 +230,8 @@ def make_renderer(env: ControlEnvSettings | TextEnvSettings) -> gym.Env:
 
 
 def code_named(env_id: str, kwargs: Values) -> list[str]:
-    """The files and modules that making this env would import, beyond its registered ones."""
+    """The files and modules that making this env would import, beyond its registered ones, and the
+    servers that it would start or call."""
     wrappers = [x.location for x in _wrappers(kwargs) if not x.is_trusted]
     if ":" in env_id:
         return [env_id.rpartition(":")[0], *wrappers]
@@ -199,7 +243,11 @@ def code_named(env_id: str, kwargs: Values) -> list[str]:
     code = [str(source).rpartition(":")[0] for source in _leaves(changed) if names_code(source)]
     if spec.id == GYMNASIUM:  # the env that it plays may name code in its turn
         code += code_named(str(kwargs["task"]), kwargs.get("env_kwargs") or {})
-    return code + wrappers
+    elif spec.id in (PETTING_ZOO, PETTING_ZOO_TEXT) and names_code(kwargs.get("task")):
+        code.append(kwargs["task"].rpartition(":")[0])
+    # A stranger's run must not choose what is started here, or where the prompts are sent.
+    servers = [*kwargs.get("mcp", ()), *[kwargs.get("task")] * (spec.id == OPEN_ENV)]
+    return code + wrappers + [hidden(str(x)) for x in servers]
 
 
 def _wrappers(kwargs: Values) -> list[NamedWrapper]:

@@ -1,4 +1,4 @@
-"""The `ppo_gym/` env ids. Each is a `TextEnv` with some arguments filled in."""
+"""The `ppo_gym/` env ids. All but one are a `TextEnv` with some arguments filled in."""
 
 from pathlib import Path
 
@@ -7,6 +7,10 @@ from gymnasium.envs.registration import EnvSpec
 
 TEXT_VECTOR_ENV = "ppo_gym.envs.text.vector_env:TextVectorEnv"
 GYMNASIUM = "ppo_gym/Gymnasium-v0"  # what `ppo-gym train ENV_ID --model M` trains on
+PETTING_ZOO = "ppo_gym/PettingZoo-v0"
+PETTING_ZOO_TEXT = "ppo_gym/PettingZooText-v0"  # what that is with --model
+OPEN_ENV = "ppo_gym/OpenEnv-v0"
+GAMES_FOR_SEVERAL = (PETTING_ZOO, PETTING_ZOO_TEXT, "ppo_gym/TextArena-v0")
 GAMES = "ppo_gym.envs.suites"
 
 
@@ -44,12 +48,15 @@ TEXT_ENVS: dict[str, dict[str, str | int]] = {
     "ppo_gym/ReasoningGym-v0": _game("reasoning:ReasoningGym"),
     "ppo_gym/GEM-v0": _game("gem:GEM"),
     "ppo_gym/TextArena-v0": _game("text_arena:TextArena"),
+    PETTING_ZOO_TEXT: _game("petting_zoo_text:PettingZooText"),
+    OPEN_ENV: {"dialogue": f"{GAMES}.open_env:OpenEnv"},
 }
 
 GAME_PACKAGES = {
     "ppo_gym/ReasoningGym-v0": "reasoning-gym",
     "ppo_gym/GEM-v0": "gem-llm",
     "ppo_gym/TextArena-v0": "textarena",
+    PETTING_ZOO_TEXT: "pettingzoo",
 }
 
 # By name, so that a run's config.json holds no path into the installed package.
@@ -57,6 +64,10 @@ BUILT_IN_PROMPTS = {"ppo_gym:review_openings": Path(__file__).parent / "text/rev
 
 
 def register_envs() -> None:
+    if PETTING_ZOO not in gym.registry:
+        gym.register(
+            PETTING_ZOO, vector_entry_point="ppo_gym.envs.games.vector_env:PettingZooVectorEnv"
+        )
     for env_id, kwargs in TEXT_ENVS.items():
         if env_id not in gym.registry:
             gym.register(

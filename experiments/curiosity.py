@@ -2,9 +2,9 @@
 
 python experiments/curiosity.py
 
-MountainCar pays the same at every step until the flag ends the episode, and here the car has only
-130 steps. The bonus is a network's error at imitating a fixed random one, which is largest in the
-states that it has seen least.
+The flag pays 100 and every push costs a little, so a policy that has never seen the flag learns to
+stand still. Here the car has 200 steps. The bonus is a network's error at imitating a fixed random
+one, which is largest in the states that it has seen least.
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 import ppo_gym
 
-SEEDS, SOLVED = [1, 2, 3, 4, 5], -120  # never reaching the flag scores -130
+SEEDS, SOLVED = [1, 2, 3, 4, 5], 80  # standing still scores 0
 
 
 def network(inputs):
@@ -42,14 +42,14 @@ class Curiosity(nn.Module):
             self.optimizer.zero_grad()
             self.error(rollout.next_observations[rollout.valid]).mean().backward()
             self.optimizer.step()
-        # Under the cost of a step, so that it never pays to stay away from the flag.
+        # Bounded, so that it never pays to stay away from the flag.
         return (0.3 * novelty / novelty[rollout.valid].mean()).clamp(max=0.9)
 
 
 if __name__ == "__main__":
-    settings = {"preset": "discrete", "total_timesteps": 300_000, "seed": SEEDS, "quiet": True}
-    settings["env_kwargs"] = {"max_episode_steps": 130}
+    settings = {"preset": "continuous", "total_timesteps": 150_000, "seed": SEEDS, "quiet": True}
+    settings["env_kwargs"] = {"max_episode_steps": 200}
     for name, bonus in (("plain PPO", None), ("with curiosity", Curiosity)):
-        results = ppo_gym.make("MountainCar-v0", bonus=bonus, **settings).train()
+        results = ppo_gym.make("MountainCarContinuous-v0", bonus=bonus, **settings).train()
         returns = [round(result.after.mean_return) for result in results]
         print(f"{name}: {sum(x > SOLVED for x in returns)} of 5 seeds solve it, with {returns}")

@@ -36,6 +36,7 @@ CHOICES = Limit(256, "legal replies")
 
 DATA_FILE = Limit(2**30, "bytes")
 SETTINGS_FILE = Limit(2**20, "bytes")
+REQUEST = Limit(2**23, "bytes")  # of a program
 COLUMNS = Limit(10_000, "columns")
 SHEET = Limit(2**25, "cells")
 LINE = Limit(1_000_000, "characters")

@@ -34,6 +34,7 @@ from ppo_gym.rollout.actor import Actor
 from ppo_gym.rollout.arrays import device_of_envs
 from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.rollout.collector import Collector
+from ppo_gym.rollout.env import EnvHooks
 from ppo_gym.rollout.observed import Observed
 from ppo_gym.rollout.pacer import Pacer
 from ppo_gym.runs.parent import start_from
@@ -98,6 +99,14 @@ class PPO:
         self.iteration = self.steps = 0
         self._reported: Observed | None = None
         self.seconds = 0.0
+
+        if self.advantage is ESTIMATORS["none"] and (
+            bonus is not None or reference is auxiliary_loss is None
+        ):
+            raise InputError(
+                'The advantage "none" ignores the rewards and any bonus, and learns from a '
+                "teacher. Give a reference (--reference) and no bonus, or choose another advantage."
+            )
 
         # An estimator that declares nothing gets values if there is a critic to give them.
         declared = needs_of(self.advantage)
@@ -321,8 +330,12 @@ class PPO:
 
     def _parts(self) -> dict[str, Any]:
         parts = {"collector": self._pacer, "kl": self.kl, "reward_scaler": self.reward_scaler}
-        teacher = {"teacher": self.reference} if isinstance(self.reference, Teacher) else {}
-        return parts | teacher | ({"learning_rate": self.rate} if self.rate.is_adaptive else {})
+        optional = {
+            "teacher": self.reference if isinstance(self.reference, Teacher) else None,
+            "learning_rate": self.rate if self.rate.is_adaptive else None,
+            "task_weights": EnvHooks.of(self.envs.unwrapped).task_weights,
+        }
+        return parts | {name: part for name, part in optional.items() if part is not None}
 
     @property
     def kl_coef(self) -> float:

@@ -26,7 +26,7 @@ from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.normalization import NormalizerUpdater
 from ppo_gym.agents.control.numpy_actor import NumpyActor
-from ppo_gym.config.agents import MLPSettings
+from ppo_gym.config.agents import MLPSettings, usual_seed
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory, seeded
 from ppo_gym.errors import InputError, excerpt, name_and_flag
@@ -58,7 +58,7 @@ class MLPAgent(nn.Module):
         super().__init__()
         if settings.get("grids") is None:
             settings["grids"] = has_grid(observation_space)
-        asked = MLPSettings.of(settings)
+        asked = MLPSettings.of({"seed": usual_seed.get()} | settings)
         self._observation_space = observation_space
         self._action_space = action_space
         wants_mask = asked.action_mask and has_choices(action_space)

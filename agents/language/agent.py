@@ -37,7 +37,7 @@ from ppo_gym.agents.language.tokens import (
     unpadded,
 )
 from ppo_gym.agents.language.value_head import new_critic
-from ppo_gym.config.agents import LanguageSettings
+from ppo_gym.config.agents import LanguageSettings, usual_seed
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import (
     FreedMemory,
@@ -95,7 +95,7 @@ class LanguageAgent(nn.Module):
         **settings: Any,
     ) -> None:
         super().__init__()
-        asked = LanguageSettings.of(settings)
+        asked = LanguageSettings.of({"seed": usual_seed.get()} | settings)
         new_actor = self._connect(asked, model) if asked.sampler else None
         self.must_be_sharded = shard and is_distributed()
         if asked.fast_paths:

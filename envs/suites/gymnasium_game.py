@@ -46,7 +46,7 @@ class GymnasiumGame:
         turns = env.spec and env.spec.max_episode_steps
         self.env_defaults: dict[str, object] = {"max_turns": turns}
         if isinstance(env.action_space, spaces.Discrete):
-            self._actions = _actions_by_name(task, env.action_space, choices or names)
+            self._actions = actions_by_name(task, env.action_space, choices or names)
             self._choices = list(self._actions)
             # As for an MLP, the observation is all that the policy sees.
             self.env_defaults["history"] = False
@@ -84,17 +84,27 @@ class GymnasiumGame:
                 return text
             *others, last = self._actions
             return f"Say {', '.join(others)} or {last}. {text}" if others else text
-        extras = {"env": self._env.unwrapped, "info": info}
-        parameters = inspect.signature(self._wording).parameters
-        described = self._wording(
-            observation, **{k: x for k, x in extras.items() if k in parameters}
+        return worded(self._wording, observation, env=self._env.unwrapped, info=info)
+
+
+def worded(wording: Callable[..., object], observation: object, **extras: object) -> str:
+    """A user's wording gets those of `extras` that it names."""
+    parameters = inspect.signature(wording).parameters
+    described = wording(observation, **{k: x for k, x in extras.items() if k in parameters})
+    if not isinstance(described, str):
+        raise InputError(f"The wording gave {excerpt(described)}. Make it return text.")
+    return described
+
+
+def check_is_readable(space: gym.Space) -> None:
+    if sum(_sizes(space)) > _MAX_NUMBERS:
+        raise InputError(
+            f"The observations, {excerpt(space)}, are too many numbers to read as text. Describe "
+            "them with wording (--wording file.py:function)."
         )
-        if not isinstance(described, str):
-            raise InputError(f"The wording gave {excerpt(described)}. Make it return text.")
-        return described
 
 
-def _actions_by_name(
+def actions_by_name(
     task: str, space: spaces.Discrete, names: Sequence[str] | None
 ) -> dict[str, int]:
     limits.CHOICES.check(int(space.n), f"{task} would have", "Leave out --model.")
@@ -122,16 +132,13 @@ def _default_wording(env: gym.Env, is_needed: bool) -> tuple[Wording, list[str] 
     ):
         wording, names = _BUILT_IN_WORDINGS[kind.__name__]
         return wording, names.split()
-    if is_needed and sum(_sizes(env.observation_space)) > _MAX_NUMBERS:
-        raise InputError(
-            f"The observations, {excerpt(env.observation_space)}, are too many numbers to read as "
-            "text. Describe them with wording (--wording file.py:function)."
-        )
+    if is_needed:
+        check_is_readable(env.observation_space)
     meanings = getattr(env.unwrapped, "get_action_meanings", None)  # as Atari has
-    return _generic_wording, meanings() if meanings else None
+    return generic_wording, meanings() if meanings else None
 
 
-def _generic_wording(observation: object, env: object) -> str:
+def generic_wording(observation: object, env: object) -> str:
     return observation if isinstance(observation, str) else f"Observation: {_format(observation)}."
 
 

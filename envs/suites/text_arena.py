@@ -1,4 +1,4 @@
-"""A one-player game of TextArena, as a dialogue."""
+"""A game of TextArena, as a dialogue."""
 
 from typing import Any
 
@@ -8,16 +8,18 @@ from ppo_gym.envs.randomness import OwnRandomness
 from ppo_gym.envs.suites import (
     PARSE_ERRORS,
     check_is_known,
-    class_names,
+    checked_kwarg,
     explaining_failure,
     isolated,
 )
 from ppo_gym.envs.suites.split import QuestionSplit, default_held_out_share
+from ppo_gym.envs.suites.text_arena_players import TextArenaMatch, fewest_players, unwrapped
 from ppo_gym.envs.suites.trust import check_no_code_execution
 from ppo_gym.envs.user_code import import_suite
-from ppo_gym.errors import InputError, brief, in_users_code
+from ppo_gym.errors import InputError, in_users_code, name_and_flag
 
 _INVALID_MOVE = -1.0  # what TextArena pays for one, unless a game says otherwise
+_PLAYERS: dict[str, int] = {}  # by game, since finding that out takes a start of it
 # Not Sudoku, whose boards never come twice, and take seconds to draw.
 _PUZZLES = {
     *("CountdownEnv", "CrosswordsEnv", "CryptarithmEnv", "FifteenPuzzleEnv", "FrozenLakeEnv"),
@@ -31,16 +33,36 @@ class TextArena:
 
     is_reusable = True
 
+    def __new__(
+        cls,
+        task: str,
+        trust_code: bool = False,
+        held_out_share: float | None = None,
+        num_players: int | None = None,
+        opponent: Any = None,
+        **env_kwargs: Any,
+    ) -> Any:
+        """A game for several is a `Match`. Left out, their number is the fewest that it allows."""
+        registry = import_suite("textarena", "textarena").envs.registration.ENV_REGISTRY
+        check_is_known(task, registry, "TextArena", "Its README")
+        players = checked_kwarg("num_players", num_players, int | None, at_least=1)
+        if not players and (key := repr((task, env_kwargs))) not in _PLAYERS:
+            _PLAYERS[key] = fewest_players(task, env_kwargs)
+        if (players := players or _PLAYERS[key]) > 1:
+            return TextArenaMatch(task, players, opponent, trust_code, env_kwargs)
+        if opponent is not None:
+            raise InputError(f"{task} is played alone. Leave out {name_and_flag('opponent')}.")
+        return super().__new__(cls)
+
     def __init__(
         self,
         task: str,
         trust_code: bool = False,
         held_out_share: float | None = None,
+        num_players: int | None = None,
         **env_kwargs: Any,
     ) -> None:
         self._library = import_suite("textarena", "textarena")
-        registry = self._library.envs.registration.ENV_REGISTRY
-        check_is_known(task, registry, "TextArena", "Its README")
         self._task, self._env_kwargs = task, env_kwargs
         self._question_for(seed=0)
         if not trust_code:
@@ -69,25 +91,16 @@ class TextArena:
     def _question_for(self, seed: int) -> str:
         """Starts a game in a new env, because some draw their puzzle when made, or keep state."""
         with explaining_failure(self._task), isolated(OwnRandomness(seed)):
-            self._env = self._game = self._library.make(self._task, **self._env_kwargs)
-        # Its wrappers repeat the whole history, which the conversation holds already.
-        while isinstance(self._game, self._library.Wrapper):
-            self._game = self._game.env
+            self._env = self._library.make(self._task, **self._env_kwargs)
+        self._game = unwrapped(self._env)
         self._randomness = OwnRandomness(seed)
         with explaining_failure(self._task), isolated(self._randomness):
             self._reset(seed)
             return self._new_messages()
 
     def _reset(self, seed: int) -> None:
-        try:
-            self._env.reset(num_players=1, seed=seed)
-        except (AssertionError, ValueError) as error:
-            if "player" not in str(error).lower():
-                raise
-            raise self._multiplayer_error(brief(error)) from error
+        self._env.reset(num_players=1, seed=seed)
         state = self._game.state
-        if any("Player" in x and x != "SinglePlayerState" for x in class_names(state)):
-            raise self._multiplayer_error(f"it has a {type(state).__name__}")
         if not isinstance(state, self._library.SinglePlayerState):
             return
         original = state.set_invalid_move
@@ -100,11 +113,6 @@ class TextArena:
                 original(reason, *rest, **kwargs)
 
         state.set_invalid_move = set_invalid_move
-
-    def _multiplayer_error(self, cause: str) -> InputError:
-        return InputError(
-            f"{self._task} cannot be played alone ({cause}). Name a game for one player."
-        )
 
     def _new_messages(self) -> str:
         own_move = self._library.ObservationType.PLAYER_ACTION

@@ -18,15 +18,26 @@ def check_arguments(settings: TextSettings) -> None:
     if str(settings.dialogue).startswith(GAMES):
         if not settings.task:
             raise InputError(f"Name the env to play with {name_and_flag('task')}.")
-        if settings.prompts is not None:
+        if settings.prompts is not None and not str(settings.dialogue).endswith(":OpenEnv"):
             raise InputError("This env writes its own prompts. Leave out prompts (--prompts).")
     if settings.has_tools and (settings.choices or settings.history is False):
         raise InputError("Tools need free replies and the history. Leave out choices and history.")
+    if settings.program is not None:
+        others = [
+            x
+            for x in ("dialogue", "tools", "mcp", "environment_factory", "choices")
+            if getattr(settings, x)
+        ]
+        if others := others + ["history"] * (settings.history is False):
+            raise InputError(
+                f"A program says what the model reads and may call. Leave out "
+                f"{name_and_flag(others[0])}."
+            )
     has = {
         None: True,
         "a dialogue": settings.dialogue is not None,
         "a dialogue or tools": settings.has_turns,
-        "tools": settings.has_tools,
+        "tools": settings.has_turns,  # a program or a dialogue may offer some
         "prompts": settings.prompts is not None,
         "a reward": settings.has_reward or bool(settings.environment_factory),
     }

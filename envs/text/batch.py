@@ -1,6 +1,6 @@
 """One episode for each of many envs: their replies are taken now, and answered later."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -19,30 +19,41 @@ class EpisodeBatch:
     nothing else to do, so that no result depends on how long they took, or else `as_they_come`.
     """
 
+    seats = 1  # the envs that one game takes
+
     def __init__(self, task: TextTask, num_envs: int) -> None:
-        self.episodes: list[TextEpisode] = []
+        self.playing: dict[int, TextEpisode] = {}  # by env
         self.options = ResetOptions()
         self._task = task
         self._rngs = [np.random.default_rng() for _ in range(num_envs)]
         self._answers: dict[int, Future[Response]] = {}  # by env
 
+    @property
+    def episodes(self) -> list[TextEpisode]:
+        return list(self.playing.values())
+
     def start(self, seeds: Sequence[int | None], options: ResetOptions) -> None:
+        self.start_in(dict(enumerate(seeds)), options)
+
+    def start_in(self, seeds: Mapping[int, int | None], options: ResetOptions) -> None:
+        """In some of the envs, where other tasks of a mix have the rest."""
         self._task.caller.cancel()
         self._task.release(self.episodes)
-        self.episodes, self.options, self._answers = [], options, {}
-        for env, seed in enumerate(seeds):
-            if seed is not None:
-                self._rngs[env] = seeding.np_random(seed)[0]
-            self.episodes.append(self._task.start(seed, self._rngs[env], env, options))
+        self.playing, self.options, self._answers = {}, options, {}
+        for env, seed in seeds.items():
+            self.restart(env, seed)
 
-    def restart(self, env: int) -> None:
-        self.episodes[env] = self._task.start(None, self._rngs[env], env, self.options)
+    def restart(self, env: int, seed: int | None = None) -> None:
+        if seed is not None:
+            self._rngs[env] = seeding.np_random(seed)[0]
+        self.playing[env] = self._task.start(seed, self._rngs[env], env, self.options)
 
-    def request(self, env: int) -> Request:
-        return self._task.request(self.episodes[env])
+    def request(self, env: int) -> Request | None:
+        episode = self.playing[env]
+        return None if episode.waiting else self._task.request(episode)
 
     def send(self, env: int, actions: list[int]) -> None:
-        episode = self.episodes[env]
+        episode = self.playing[env]
         self._task.add_tokens(episode, actions)
         if episode.waiting:
             self._answers[env] = self._task.caller.start(self._task.answer(episode))
@@ -57,7 +68,7 @@ class EpisodeBatch:
             return []
         outcomes = []
         for env in sorted(env for env, answer in answers.items() if answer.done()):
-            episode = self.episodes[env]
+            episode = self.playing[env]
             self._task.take_answer(episode, answers.pop(env).result())
             if not episode.is_complete:
                 outcomes.append(Outcome(env, episode.earned, False, self._task.turn_info()))
@@ -66,7 +77,7 @@ class EpisodeBatch:
     def _finish(self) -> list[Outcome]:
         """Where each env plays one episode, the rewards get them all at once, in whole groups."""
         waits_for_all = self.options.get("may_idle") and self._task.rewards is not None
-        if waits_for_all and not all(x.is_complete for x in self.episodes):
+        if waits_for_all and not all(x.is_complete or x.done for x in self.episodes):
             return []
         complete = [x for x in self.episodes if x.is_complete and not x.done]
         scored = zip(complete, self._task.finish(complete), strict=True)

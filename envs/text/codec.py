@@ -1,10 +1,11 @@
 """Between an episode's text and its token ids, by the rules in a text env's settings."""
 
+import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import cast
 
 from transformers import PreTrainedTokenizerBase
@@ -14,13 +15,14 @@ from ppo_gym.config.envs import TextSettings
 from ppo_gym.data.chat.call_detection import reader_with_calls
 from ppo_gym.data.chat.encoder import Chat
 from ppo_gym.data.chat.messages import Conversation, Message, Messages
-from ppo_gym.data.chat.replies import Reply
+from ppo_gym.data.chat.replies import Reply, ReplyReader
 from ppo_gym.data.chat.template import CALL, REPLY, TemplateError
 from ppo_gym.data.chat.tokens import TokenCoder, any_of
 from ppo_gym.data.chat.truncation import fit_chat, fit_text
 from ppo_gym.data.rows import Row
 from ppo_gym.envs.text.episode import Choices, TextEpisode
 from ppo_gym.envs.text.lengths import Lengths
+from ppo_gym.envs.text.tools import load_response_template
 from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.models.pretrained import chat_for, usual_end_tokens
 
@@ -33,7 +35,7 @@ class Codec:
         self, tokenizer: PreTrainedTokenizerBase, settings: TextSettings, lengths: Lengths
     ) -> None:
         self._coder, self._settings, self._lengths = TokenCoder(tokenizer), settings, lengths
-        self.chat = None
+        self.chat, self.stops = None, settings.stop_strings
         if settings.chat_template and tokenizer.chat_template:
             self.chat = chat_for(tokenizer, settings.chat_template_kwargs)
         elif settings.system_prompt is not None:
@@ -85,11 +87,27 @@ class Codec:
             "system prompt and tools are longer than that. Raise max_prompt_tokens."
         )
 
-    def read_calls(self, response_template: Mapping[str, object] | None) -> None:
+    def read_calls(self) -> None:
         """From here on a reply's tool calls are read too."""
+        self._reader = self._reader_of_calls
+
+    def of(self, episode: TextEpisode) -> "Codec":
+        """With the stops and the tools that its dialogue or program has asked for."""
+        if not (episode.stops or episode.reads_calls):
+            return self
+        own = copy.copy(self)
+        own.stops += episode.stops
+        if episode.reads_calls:
+            own._reader = self._reader_of_calls
+        return own
+
+    @cached_property
+    def _reader_of_calls(self) -> ReplyReader:
         if self.chat is None:
             raise InputError("Tools need a chat template, and none is in use. Name a chat model.")
-        self._reader = reader_with_calls(self.chat, response_template)
+        return reader_with_calls(
+            self.chat, load_response_template(self._settings.response_template)
+        )
 
     def read(self, episode: TextEpisode, text: str) -> tuple[Reply, Message]:
         """The newest reply in its parts, and as the message that rewards and dialogues get.
@@ -187,7 +205,7 @@ class Codec:
         return reply[-1] in self.end_tokens or self.has_stop_string(reply)
 
     def has_stop_string(self, reply: list[int]) -> bool:
-        stops = self._settings.stop_strings
+        stops = self.stops
         if not stops:
             return False
         most_tokens = max(len(stop.encode()) for stop in stops) + 1  # a token is a byte or more
@@ -208,7 +226,7 @@ class Codec:
         return self._before_stops(self._framing_text.sub("", text))
 
     def _before_stops(self, text: str) -> str:
-        for stop in self._settings.stop_strings:
+        for stop in self.stops:
             text = text.partition(stop)[0]
         return text
 

@@ -10,8 +10,9 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from ppo_gym.config.envs import TextSettings
-from ppo_gym.data.chat.messages import Prompt, as_messages, checked_prompt
+from ppo_gym.data.chat.messages import Prompt, Tools, as_messages, checked_prompt
 from ppo_gym.envs import user_code
+from ppo_gym.envs.games.match import SelfPlay
 from ppo_gym.envs.randomness import HELD_OUT_SEEDS, OwnRandomness
 from ppo_gym.envs.text.calls.caller import Call, Caller, Job, one, then, worker_for
 from ppo_gym.envs.text.calls.failures import Failure
@@ -19,6 +20,7 @@ from ppo_gym.envs.text.calls.pool import Lease, Pool
 from ppo_gym.envs.text.calls.threads import uses_math_verify
 from ppo_gym.envs.text.episode import Response, TextEpisode
 from ppo_gym.envs.text.rewards import accepted_keywords, as_number
+from ppo_gym.envs.text.tools import tool_message
 from ppo_gym.errors import InputError, brief, excerpt, in_users_code, name_and_flag
 from ppo_gym.hooks import Hooks
 
@@ -54,6 +56,16 @@ class DialogueHooks(Hooks):
     """`start` may be called again for another episode, which saves making a new one."""
     check_held_out: Callable[[], None] | None = None
     """For one that keeps questions for `HELD_OUT_SEEDS`: raises `InputError` if it has none."""
+    final_info: Mapping[str, Any] = field(default_factory=dict)
+    """More for the `info` of the episode's last step."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """For the run's `config.json`. A resume refuses other ones."""
+    self_play: SelfPlay | None = None
+    """It is one seat of a game, and a vector env is to have the policy play them all."""
+    offered_tools: Tools | None = None
+    """JSON schemas of the tools that `call_tool` runs, as they are after `start`."""
+    call_tool: Callable[[str, dict[str, Any]], Answer] | None = None
+    """Gets a call's name and arguments in place of `respond`, and gives the same."""
 
 
 _WORKERS = 32
@@ -131,19 +143,36 @@ class Dialogues:
         if prompt is not None or not episode.prompt:
             prompt = checked_prompt(prompt, f"What {self.name}.start gave")
             episode.row = replace(episode.row, prompt=prompt)
+        if hooks.call_tool and hooks.offered_tools:
+            episode.row, episode.reads_calls = replace(episode.row, tools=hooks.offered_tools), True
         self._restrict(episode, legal)
 
     def answer(self, episode: TextEpisode) -> Job[Response | None]:
-        lease, reply = cast(Lease, episode.responders["dialogue"]), episode.last_reply
+        calls = episode.turns[-1].get("tool_calls") if episode.reads_calls else None
+        if not calls:
+            return (yield from self._ask(episode, "respond", episode.last_reply))
+        messages, reward = [], 0.0
+        for call in calls:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            response = yield from self._ask(episode, "call_tool", name, arguments)
+            reward += response.reward
+            if not response.messages:
+                return Response([], reward)
+            messages.append(tool_message(call, response.messages[0]["content"]))
+        return Response(messages, reward)
 
-        def respond() -> object:
+    def _ask(self, episode: TextEpisode, method: str, *arguments: object) -> Job[Response]:
+        lease = cast(Lease, episode.responders["dialogue"])
+
+        def ask() -> object:
             dialogue = lease.instance
-            return then(dialogue.respond(reply), lambda x: (x, *_state_of(dialogue, x)))
+            answer = getattr(dialogue, method)(*arguments)
+            return then(answer, lambda x: (x, *_state_of(dialogue, x)))
 
         outcome = yield Call(
             self.name,
-            respond,
-            f"for {excerpt(reply)}",
+            ask,
+            f"for {excerpt(arguments[0])}",
             worker=lease.worker,
             workers=self._workers,
             randomness=episode.randomness,
@@ -202,6 +231,7 @@ class Dialogues:
         result, legal, hooks = outcome
         is_known = isinstance(hooks.is_success, bool | np.bool_)
         episode.is_success = bool(hooks.is_success) if is_known else None
+        episode.final_info = hooks.final_info
         match result:
             case (None, value) if (reward := as_number(value)) is not None:
                 return Response([], reward)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, TypedDict
+from typing import Any, Protocol, TypedDict, cast
 
 from ppo_gym.data.chat.messages import Conversation, Messages, Prompt, as_messages, as_text
 from ppo_gym.data.chat.replies import Reply
@@ -97,6 +97,9 @@ class TextEpisode:
     max_steps: int | None = None
     max_length: int | None = None  # that the agent can read
     legal_replies: Sequence[str] | None = None  # for the next reply; None allows any
+    stops: tuple[str, ...] = ()  # for the next reply, besides the task's
+    most_tokens: int | None = None  # likewise
+    reads_calls: bool = False  # its dialogue or program offers tools
 
     tokens: list[int] = field(default_factory=list)  # what the model reads, with the newest reply
     shown: Conversation | None = None  # what the tokens before that reply render, in a template
@@ -119,6 +122,7 @@ class TextEpisode:
     earned: float = 0.0  # by the newest reply, before the rewards have scored the episode
     score: float = 0.0  # of the task so far, without the penalties for length
     is_success: bool | None = None
+    final_info: Mapping[str, Any] = field(default_factory=dict)  # a game's player and outcome
     is_complete: bool = False  # no turn follows, and it may be `waiting` for the rest of its group
     has_failed: bool = False  # it is left out
     was_cut: bool = False
@@ -185,17 +189,18 @@ class TextEpisode:
             info["metrics"] = dict(self.metrics)
         if self.is_success is not None:
             info["is_success"] = self.is_success
-        return info
+        return cast(ReplyInfo, info | dict(self.final_info))
 
 
 @dataclass(frozen=True)
 class Response:
     messages: Messages  # none end the episode
     reward: float = 0.0
+    anew: Row | None = None  # the model then reads this alone, in place of all that came before
 
 
 class Responder(Protocol):
-    """The other side of an episode: dialogues, or tools. Games are dialogues."""
+    """The other side of an episode: dialogues, tools or a program. Games are dialogues."""
 
     def start(self, episode: TextEpisode) -> None:
         """It may replace the episode's `row`, and set `legal_replies` or `has_failed`."""

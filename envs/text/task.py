@@ -31,9 +31,10 @@ from ppo_gym.envs.text.episode import (
 )
 from ppo_gym.envs.text.lengths import Lengths
 from ppo_gym.envs.text.observations import Observer
+from ppo_gym.envs.text.programs import Programs
 from ppo_gym.envs.text.prompt_checks import PromptChecker, Warner
 from ppo_gym.envs.text.rewards import Rewards
-from ppo_gym.envs.text.tools import ToolUse, load_response_template
+from ppo_gym.envs.text.tools import ToolUse
 from ppo_gym.errors import InputError
 from ppo_gym.models.hub import portable_name, repository
 from ppo_gym.models.pretrained import context_beside, load_tokenizer
@@ -74,9 +75,12 @@ class TextTask:
         self.settings = replace(settings, tokenizer=name)
 
         if settings.has_tools:
-            self._codec.read_calls(load_response_template(settings.response_template))
+            self._codec.read_calls()
             self._tools = ToolUse(settings, self.caller, num_envs)
         self._responders: list[Responder] = [x for x in (self._tools, self._dialogues) if x]
+        if settings.program is not None:
+            self._responders = [Programs(settings, self.caller, self._codec)]
+        self.self_play = self._dialogues.hooks.self_play if self._dialogues else None
         self._warner = Warner()
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -99,7 +103,19 @@ class TextTask:
         if self._dialogues:
             task._dialogues = self._dialogues.held_out()
             task._responders = [x for x in (task._tools, task._dialogues) if x]
+        if self.self_play and not self.self_play.is_held_out_too:
+            task.self_play = None  # its return says nothing of how well the policy plays
         return task
+
+    def without_responders(self) -> "TextTask":
+        """For episodes that answer each other. They `begin` once they have a prompt."""
+        task = copy.copy(self)
+        task._responders = []
+        return task
+
+    def begin(self, episode: TextEpisode, prompt: str) -> None:
+        episode.row, episode.waiting = replace(episode.row, prompt=prompt), False
+        self._show(episode, episode.row)
 
     def start(
         self,
@@ -134,7 +150,8 @@ class TextTask:
         prompt, room = np.array(episode.tokens, np.int64), self._room(episode)
         if choices := episode.choices:
             return Request(episode.env, prompt, room, is_stop=choices.spells, legal=choices.allowed)
-        is_stop = self._codec.has_stop_string if self.settings.stop_strings else None
+        codec = self._codec.of(episode)
+        is_stop = codec.has_stop_string if codec.stops else None
         return Request(episode.env, prompt, room, self._codec.end_tokens, is_stop)
 
     def add_tokens(self, episode: TextEpisode, tokens: list[int]) -> None:
@@ -150,17 +167,21 @@ class TextTask:
         episode.tokens += tokens
         episode.reply += tokens
         episode.steps += len(tokens)
-        episode.ended = (choices.spells if choices else self._codec.has_ended)(episode.reply)
+        has_ended = choices.spells if choices else self._codec.of(episode).has_ended
+        episode.ended = has_ended(episode.reply)
         if is_full and not episode.ended and not episode.has_failed:
-            is_users = episode.steps == episode.max_steps
+            is_users = (
+                episode.steps == episode.max_steps or len(episode.reply) == episode.most_tokens
+            )
             episode.cut(None if is_users else self.lengths.reply_cut_by(len(episode.reply)))
         episode.waiting = episode.ended or is_full or episode.has_failed
 
     def answer(self, episode: TextEpisode) -> Job[Response]:
         """Fetches what its complete reply is answered with."""
         choice = episode.choices and episode.choices.spelled_by(episode.reply)
-        text = choice or self._codec.decode_reply(episode.context, episode.reply)
-        episode.said, turn = self._codec.read(episode, text)
+        codec = self._codec.of(episode)
+        text = choice or codec.decode_reply(episode.context, episode.reply)
+        episode.said, turn = codec.read(episode, text)
         episode.turns.append({"role": "assistant", "content": choice} if choice else turn)
         episode.texts.append(text)
         for responder in self._responders:
@@ -228,6 +249,7 @@ class TextTask:
             "reward_fingerprints": self.rewards.fingerprints() if self.rewards else [],
             "dialogue": self._dialogues.name if self._dialogues else None,
             "tools": self._tools.names if self._tools else [],
+            **(self._dialogues.hooks.facts if self._dialogues else {}),
             **_describe_prompts(self._prompts, "training"),
             **_describe_prompts(self._held_out, "held_out"),
             "rows_fingerprint": [
@@ -254,7 +276,8 @@ class TextTask:
         """The tokens that its reply may still have. An episode ends on a step, so at least one."""
         if episode.has_failed:
             return 1
-        room = min(self.lengths.reply - len(episode.reply), episode.limit - len(episode.tokens))
+        most = min(self.lengths.reply, episode.most_tokens or self.lengths.reply)
+        room = min(most - len(episode.reply), episode.limit - len(episode.tokens))
         return max(1, min(room, episode.max_steps - episode.steps) if episode.max_steps else room)
 
     def _choices(self, episode: TextEpisode, context: list[int]) -> Choices | None:
@@ -271,13 +294,14 @@ class TextTask:
             if setting := self.lengths.turns_cut_by:
                 episode.cut(setting)
             return False
-        if not self.settings.history:
+        if response.anew or not self.settings.history:
             setting = self.lengths.prompt_cut_by
             if setting and not self._codec.may_fit(response.messages, self.lengths.prompt):
                 episode.cut(setting)
                 return False
             episode.earlier_ids += episode.reply
-            self._show(episode, replace(episode.row, prompt=transcript(response.messages)))
+            alone = replace(episode.row, prompt=transcript(response.messages))
+            self._show(episode, response.anew or alone)
         elif not self._append(episode, response):
             return False
         episode.turns += response.messages
@@ -344,7 +368,7 @@ class TextTask:
             if self._prompts is not None and len(rewards.names) > 1:
                 rewards.task_columns = self._prompts.task_columns()
             return rewards
-        if self._dialogues is None and self.settings.needs_reward:
+        if not (self._dialogues or self.settings.program) and self.settings.needs_reward:
             raise InputError(
                 "Nothing scores an episode. Pass reward=, or add get_reward to your class."
             )

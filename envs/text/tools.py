@@ -22,6 +22,7 @@ from ppo_gym.envs.text.calls.failures import Failure, where_raised
 from ppo_gym.envs.text.calls.pool import Lease, Pool, has_close
 from ppo_gym.envs.text.calls.threads import check_can_be_async, uses_math_verify
 from ppo_gym.envs.text.episode import Response, TextEpisode
+from ppo_gym.envs.text.mcp import DescribedTool, MCPServer
 from ppo_gym.errors import InputError, brief, excerpt
 
 Function = Callable[..., Any]
@@ -46,12 +47,13 @@ class ToolUse:
 
     def __init__(self, settings: TextSettings, caller: Caller, num_envs: int) -> None:
         tools, factory = settings.tools, settings.environment_factory
-        listed = tools if isinstance(tools, list | tuple) else filter(None, [tools])
-        self._functions = [_loaded(tool, "tools") for tool in listed]
+        is_list = isinstance(tools, list | tuple) and not _is_pair(tools)
+        self._functions = list(map(_as_tool, tools if is_list else filter(None, [tools])))
+        self._servers = list(map(MCPServer, settings.mcp))
         for function in self._functions:
             check_can_be_async(function)
         named = factory if isinstance(factory, Mapping) else {None: factory}
-        factories = {k: _loaded(x, "environment_factory") for k, x in named.items() if x}
+        factories = {k: loaded(x, "environment_factory") for k, x in named.items() if x}
         self._caller, self._timeout = caller, settings.call_timeout
         self._workers = min(
             settings.dialogue_workers or 1, num_envs
@@ -62,6 +64,7 @@ class ToolUse:
         self._pools = {k: Pool(user_code.name_of(x), x, caller) for k, x in factories.items()}
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
+            self._functions += [tool for server in self._servers for tool in server.tools()]
             examples = {kind: self._example(x) for kind, x in self._pools.items()} or {None: None}
             self._schemas = {kind: _schemas(self._tools_of(x)) for kind, x in examples.items()}
             on_failure.pop_all()
@@ -113,8 +116,7 @@ class ToolUse:
             content = yield from self._result(episode, call["function"])
             if episode.has_failed:
                 return Response([])
-            message = {"role": "tool", "name": call["function"]["name"], "content": content}
-            messages.append(message | ({"tool_call_id": call["id"]} if "id" in call else {}))
+            messages.append(tool_message(call, content))
         return Response(messages)
 
     def finish(self, episode: TextEpisode) -> None:
@@ -145,6 +147,8 @@ class ToolUse:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
+        for server in self._servers:
+            server.close()
 
     def _worker(self, env: int) -> int | None:
         return worker_for(env, self._workers)
@@ -215,6 +219,11 @@ class ToolUse:
         return self._functions + [getattr(environment, name) for name in public]
 
 
+def tool_message(call: Message, content: str) -> Message:
+    message = {"role": "tool", "name": call["function"]["name"], "content": content}
+    return message | ({"tool_call_id": call["id"]} if "id" in call else {})
+
+
 def load_response_template(source: str | dict | None) -> dict | None:
     if not isinstance(source, str):
         return source
@@ -231,7 +240,7 @@ def load_response_template(source: str | dict | None) -> dict | None:
     return template
 
 
-def _loaded(source: object, setting: str) -> Function:
+def loaded(source: object, setting: str) -> Function:
     if isinstance(source, str) and user_code.names_code(source):
         return user_code.import_named(source)
     if not callable(source):
@@ -241,11 +250,27 @@ def _loaded(source: object, setting: str) -> Function:
     return source
 
 
+def _is_pair(tool: object) -> bool:
+    return isinstance(tool, list | tuple) and len(tool) == 2 and isinstance(tool[0], Mapping)
+
+
+def _as_tool(tool: Any) -> Function:
+    """A function, its name, or a JSON schema with either."""
+    if not _is_pair(tool):
+        if isinstance(tool, Mapping):
+            raise InputError("A tool's schema needs its function: tools=[(schema, function)].")
+        return loaded(tool, "tools")
+    return DescribedTool(tool[0], loaded(tool[1], "tools"))
+
+
 def _schemas(functions: list[Function]) -> Tools:
     schemas = []
     for function in functions:
         try:
-            schemas.append(get_json_schema(function))
+            is_described = isinstance(function, DescribedTool)
+            schemas.append(
+                cast(Any, function).schema if is_described else get_json_schema(function)
+            )
         except Exception as error:
             raise InputError(
                 f'The tool "{user_code.name_of(function)}" cannot be described to the model '

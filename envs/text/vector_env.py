@@ -17,7 +17,9 @@ from ppo_gym.config.fields import checked, keywords_of
 from ppo_gym.distributed.devices import explaining_memory
 from ppo_gym.envs.text.batch import EpisodeBatch
 from ppo_gym.envs.text.lengths import SHORTER_EPISODES
-from ppo_gym.envs.text.observations import Observation
+from ppo_gym.envs.text.observations import Observation, Observer
+from ppo_gym.envs.text.rewards import Rewards
+from ppo_gym.envs.text.self_play import SelfPlayBatch
 from ppo_gym.envs.text.task import TextTask
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import overrides
@@ -45,14 +47,14 @@ class TextVectorEnv(VectorEnv):
         self.num_envs = checked("num_envs", num_envs, int, at_least=1)
         limits.COPIED_ENVS.check(self.num_envs, "num_envs (--num-envs) asks for", "Lower it.")
         self.render_mode = render_mode
-        self._use(TextTask(TextSettings.of(settings), self.num_envs))
+        self._play(TextTask(TextSettings.of(settings), self.num_envs))
 
     def held_out(self) -> "TextVectorEnv":
         """The same envs on the held-out prompts, sharing the tokenizer and the reward."""
         envs = copy.copy(self)
         envs.spec = None  # it would make the training envs
         envs.held_out_of = self
-        envs._use(self._task.held_out())
+        envs._play(self.text_tasks[0].held_out())
         return envs
 
     def reset(
@@ -63,7 +65,8 @@ class TextVectorEnv(VectorEnv):
     ) -> tuple[Observation, dict[str, Any]]:
         with self._holding_observations():
             self._batch.start(self._seeds(seed), cast(ResetOptions, options or {}))
-            return self._task.observe(self._batch.episodes), {}
+            episodes = self._batch.episodes
+            return self._observe(episodes), _flags(waiting=[x.waiting for x in episodes])
 
     def step(
         self, actions: np.ndarray | Sequence[SupportsInt]
@@ -84,10 +87,9 @@ class TextVectorEnv(VectorEnv):
         for env, reward, has_ended, info in batch.recv(not (may_idle and mid_turn.any())):
             rewards[env], terminated[env] = reward, has_ended
             infos = self._add_info(infos, info, env)
-        for key, flags in (("waiting", [x.waiting for x in episodes]), ("mid_turn", mid_turn)):
-            if any(flags):
-                infos[key], infos[f"_{key}"] = np.array(flags), np.array(flags)
-        return self._task.observe(episodes), rewards, terminated, truncated, infos
+        episodes = batch.episodes
+        infos |= _flags(waiting=[x.waiting for x in episodes], mid_turn=mid_turn)
+        return self._observe(episodes), rewards, terminated, truncated, infos
 
     @property
     def in_chunks(self) -> EpisodeBatch | None:
@@ -101,59 +103,67 @@ class TextVectorEnv(VectorEnv):
 
     def release(self) -> None:
         """Closes the dialogues and the environments of tools. Later episodes get new ones."""
-        self._task.close()
+        for task in getattr(self, "text_tasks", ()):
+            task.close()
 
     def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "_task"):
-            self._task.close()
+        self.release()
 
     def render(self) -> tuple[str, ...] | None:
         if not self.render_mode:
             return None
-        return tuple(map(self._task.render, self._batch.episodes))
+        return tuple(map(self.text_tasks[0].render, self._batch.episodes))
 
     def set_device(self, device: str) -> None:
         """PPO tells the agent's, and reward models that were given none follow it."""
-        if self._task.rewards is not None:
-            for model in self._task.rewards.models:
+        for rewards in self._rewards():
+            for model in rewards.models:
                 model.follow(device)
 
     def set_progress(self, iteration: int, iterations: int) -> None:
         """PPO tells how far it is, and rewards read that from `trainer_state`."""
-        if self._task.rewards is not None:
-            self._task.rewards.state.global_step = iteration
-            self._task.rewards.state.max_steps = iterations
+        for rewards in self._rewards():
+            rewards.state.global_step, rewards.state.max_steps = iteration, iterations
 
     def set_first_seed(self, seed: int) -> None:
         """PPO tells it, so that each later pass over the prompts has an order of its own."""
-        self._task.first_seed = seed
+        for task in self.text_tasks:
+            task.first_seed = seed
 
     def describe(self) -> dict[str, Any]:
         """Its rewards, its tools and the fingerprints of its prompts, for a run's `config.json`."""
-        return self._task.describe()
+        return self.text_tasks[0].describe()
 
     def preview(self) -> str:
         """The first episodes, as the model will read them."""
-        return self._task.preview()
+        return self.text_tasks[0].preview()
 
     @property
     def max_episode_steps(self) -> int:
-        return self._task.lengths.most_steps
+        return max(task.lengths.most_steps for task in self.text_tasks)
 
     @property
     def compares_groups(self) -> bool:
-        return self._task.rewards is not None and self._task.rewards.compare_groups
+        return any(rewards.compare_groups for rewards in self._rewards())
 
-    def _use(self, task: TextTask) -> None:
-        self._task, self._batch = task, EpisodeBatch(task, self.num_envs)
-        self.tokenizer, self.settings = task.tokenizer, task.settings
-        self.single_observation_space = task.observe.space
-        self.single_action_space = task.action_space
-        self.action_space = batch_space(task.action_space, self.num_envs)
+    def _rewards(self) -> list[Rewards]:
+        return [task.rewards for task in self.text_tasks if task.rewards is not None]
+
+    def _play(self, task: TextTask) -> None:
+        self._use([task], batch_for(task, self.num_envs), task.observe)
+
+    def _use(self, tasks: list[TextTask], batch: Any, observe: Observer) -> None:
+        """There are several tasks in a mix."""
+        self.text_tasks, self._batch, self._observe = tasks, batch, observe
+        self.tokenizer, self.settings = tasks[0].tokenizer, tasks[0].settings
+        self.metadata = type(self).metadata | ({"must_idle": True} if batch.seats > 1 else {})
+        self.single_observation_space = observe.space
+        self.single_action_space = tasks[0].action_space
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def _holding_observations(self) -> AbstractContextManager[None]:
         way_out = f"{SHORTER_EPISODES} Or lower num_envs (--num-envs)."
-        tokens = self.num_envs * self._task.observe.length
+        tokens = self.num_envs * self._observe.length
         limits.OBSERVED_TOKENS.check(tokens, "Stepped one token at a time, the envs hold", way_out)
         return explaining_memory(way_out)
 
@@ -165,3 +175,15 @@ class TextVectorEnv(VectorEnv):
         if len(seed) != self.num_envs:
             raise InputError(f"Give one seed, or one for each of {self.num_envs} envs.")
         return list(seed)
+
+
+def batch_for(task: TextTask, num_envs: int) -> EpisodeBatch:
+    if task.self_play is None:
+        return EpisodeBatch(task, num_envs)
+    return SelfPlayBatch(task, num_envs, task.self_play)
+
+
+def _flags(**by_name: Any) -> dict[str, np.ndarray]:
+    """As a vector env's info, where any is set."""
+    named = {name: flags for name, flags in by_name.items() if any(flags)}
+    return {key: np.array(x) for name, x in named.items() for key in (name, f"_{name}")}

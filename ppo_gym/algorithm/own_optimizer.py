@@ -45,7 +45,7 @@ class OwnOptimizer:
                     "or freeze that weight."
                 )
         for optimizer in self._optimizers:
-            _warn_of_unused_rate(optimizer, learning_rate)
+            _warn_of_unused_rate(optimizer, learning_rate, "lr" in getattr(factory, "keywords", ()))
 
     def step(self, learning_rate: float) -> None:
         for group, factor in zip(self._groups(), self._factors, strict=True):
@@ -83,12 +83,18 @@ def _groups(
     ]
 
 
-def _warn_of_unused_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+def _warn_of_unused_rate(
+    optimizer: torch.optim.Optimizer, learning_rate: float, is_named: bool
+) -> None:
     """In torch, a group's own rate counts before the optimiser's."""
     asked = optimizer.defaults.get("lr")
     usual = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", asked)
     rates = [learning_rate, *(group["lr"] for group in optimizer.param_groups)]
-    if asked not in (None, usual) and not any(math.isclose(asked, x) for x in rates):
+    if (
+        asked is not None
+        and (is_named or asked != usual)
+        and not any(math.isclose(asked, x) for x in rates)
+    ):
         warnings.warn(
             f"{type(optimizer).__name__} was given lr={asked:g}, and trains at PPO's learning_rate "
             f'of {learning_rate:g}. Set that, or a group\'s own "lr".',

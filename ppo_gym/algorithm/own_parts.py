@@ -1,7 +1,9 @@
 """A script's bonus and auxiliary loss, and the weights and state that its parts may have."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_gym.algorithm.advantages import Rollout
-from ppo_gym.algorithm.agent import Agent, device_of
+from ppo_gym.algorithm.agent import Agent, device_of, module_of
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning, excerpt
 from ppo_gym.rollout.stores import Batch
@@ -19,6 +21,13 @@ Bonus = Callable[[Rollout], Tensor]
 
 AuxiliaryLoss = Callable[[Any, Batch, Tensor], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
 """From the agent and what its `evaluate` gets: one loss or one for each step, and any metrics."""
+
+_ARGUMENTS = {
+    "bonus": ["rollout"],
+    "advantage": ["rollout"],
+    "policy_loss": ["batch"],
+    "auxiliary_loss": ["agent", "observations", "actions"],
+}
 
 
 def owner_of(part: object) -> object:
@@ -31,22 +40,57 @@ def has_state(thing: object) -> bool:
     return hasattr(thing, "state_dict") and not isinstance(thing, type)
 
 
+def reached_state(part: object) -> dict[str, Any]:
+    """By name: what a function uses that has a state, such as the network in `lambda r: net(r)`."""
+    used: dict[str, Any] = {}
+    if isinstance(part, partial):
+        used, part = {str(i): x for i, x in enumerate(part.args)} | part.keywords, part.func
+    if inspect.isfunction(part):
+        with suppress(ValueError):  # a name that it reads has no value yet
+            variables = inspect.getclosurevars(part)
+            used |= {**variables.globals, **variables.nonlocals}
+    restorable = {k: x for k, x in used.items() if has_state(x) and hasattr(x, "load_state_dict")}
+    return {k: x for k, x in restorable.items() if not hasattr(x, "iterate")}  # which is the PPO
+
+
+def check_form(name: str, part: Any, *arguments: str) -> None:
+    """Now, and not after the first rollout."""
+    if part is None:
+        return
+    if callable(part) and not isinstance(getattr(part, "func", part), type):
+        try:
+            inspect.signature(part).bind(*arguments)
+        except ValueError:  # it has no signature to ask
+            return
+        except TypeError:
+            pass
+        else:
+            return
+    raise InputError(
+        f"{name}= takes a function of ({', '.join(arguments)}), or an object that is called so, "
+        f"and not {excerpt(part)}."
+    )
+
+
 def set_up(agent: Agent, **parts: object) -> dict[str, Any]:
     """Puts modules beside the agent. Gives, by name, all that a checkpoint must hold: each part
-    that has a `state_dict`, and the optimisers among a module's attributes."""
+    that has a `state_dict`, what a function uses that has one, and a module's optimisers."""
     found: dict[str, Any] = {}
     for name, part in parts.items():
-        if part is not None and not callable(part):
-            raise InputError(f"{name}= takes a function, not {excerpt(part)}.")
+        check_form(name, part, *_ARGUMENTS[name])
         owner = owner_of(part)
-        if not has_state(owner) or any(owner is x for x in (agent, *found.values())):
-            continue
-        if not hasattr(owner, "load_state_dict"):
+        if has_state(owner) and not hasattr(owner, "load_state_dict"):
             raise InputError(f"{name}= has a state_dict. Give it a load_state_dict too.")
-        found[name] = owner
-        if isinstance(owner, nn.Module):
+        reached = {f"{name}.{key}": x for key, x in reached_state(part).items()}
+        for key, thing in ({name: owner} | reached).items():
+            known = (*module_of(agent).modules(), *found.values())
+            if not has_state(thing) or any(thing is x for x in known):
+                continue
+            found[key] = thing
+            if isinstance(thing, nn.Module):
+                found |= {f"{key}.{own}": x for own, x in _optimizers_of(thing).items()}
+        if isinstance(owner, nn.Module) and name in found:
             ranks.broadcast(owner.to(device_of(agent)).parameters())
-            found |= {f"{name}.{key}": x for key, x in _optimizers_of(owner).items()}
     return found
 
 
@@ -88,7 +132,7 @@ def warn_of_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
         weight = getattr(node, "variable", None)
         if isinstance(weight, nn.Parameter) and id(weight) not in known:
             warnings.warn(
-                "auxiliary_loss reads weights that PPO neither trains nor saves. Make it an "
+                "auxiliary_loss reads weights that PPO does not train. Make it an "
                 "nn.Module that holds them, or put them in the agent.",
                 InputWarning,
                 stacklevel=1,

@@ -49,14 +49,17 @@ def find_arms(by_env: list[list[Result]], ranges: Ranges) -> tuple[list[Arm], li
         for names, x in zip(_arm_names(by_env), by_env, strict=True)
     ]
     scores: dict[str, dict[str, np.ndarray]] = {}
+    tied: list[str] = []
     for env, results in zip(env_names, named, strict=True):
         known = [x for result in results.values() for x in result.finals if math.isfinite(x)]
         low, high = ranges.get(env) or (min(known, default=0), max(known, default=0))
+        if low == high:
+            tied.append(env)
+            continue
         for name, result in results.items():
             if np.isfinite(result.finals).all():
-                scaled = (np.array(result.finals) - low) / (high - low or 1)
-                scores.setdefault(name, {})[env] = scaled if high != low else scaled + 1
-    whole = {name: x for name, x in scores.items() if len(x) == len(by_env)}
+                scores.setdefault(name, {})[env] = (np.array(result.finals) - low) / (high - low)
+    whole = {name: x for name, x in scores.items() if len(x) == len(by_env) - len(tied)}
     arms = [Arm(name, x, interquartile_mean(list(x.values())), {}) for name, x in whole.items()]
     for first, second in combinations(arms, 2):
         chance = probability_of_improvement(*(list(x.scores.values()) for x in (first, second)))
@@ -64,6 +67,9 @@ def find_arms(by_env: list[list[Result]], ranges: Ranges) -> tuple[list[Arm], li
         second.beats[first.name] = Interval(1 - chance.value, 1 - chance.high, 1 - chance.low)
     partial = [name for name in scores if name not in whole]
     notes = [f"{name} has no result on some envs, and so no IQM." for name in partial]
+    notes += [
+        f"All runs of {x} tie, so it is in no IQM. Give its range with --ranges." for x in tied
+    ]
     return arms, notes
 
 
@@ -107,7 +113,7 @@ def _arm_names(by_env: list[list[Result]]) -> list[list[str]]:
     """An arm is named by the settings that differ within an env. A value that not every env has is
     that env's own, as its preset's learning rate is."""
     described = [[_described(x.group) for x in results] for results in by_env]
-    for kind in range(3):  # settings say the most, and folders the least
+    for kind in range(3):  # settings say the most, and checksums the least
         values = [[x[kind] for x in env] for env in described]
         differing = dict.fromkeys(
             name
@@ -128,7 +134,7 @@ def _described(group: Group) -> tuple[dict[str, str], ...]:
     folder = {"folder": (run.path.parent if len(group.runs) > 1 else run.path).name}
     return tuple(
         {name: x if isinstance(x, str) else json.dumps(x) for name, x in values.items()}
-        for values in (settings, run.details, folder)
+        for values in (settings, folder, run.details)
     )
 
 

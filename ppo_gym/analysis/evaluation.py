@@ -23,6 +23,7 @@ from ppo_gym.rollout.cuts import Cuts
 from ppo_gym.rollout.env import EnvHooks
 from ppo_gym.rollout.stores import NoStore
 
+OUTCOMES = {"win": "wins", "draw": "draws", "loss": "losses"}
 _FIRST_SEED = 2**31  # above the seeds of training episodes
 
 
@@ -46,6 +47,8 @@ class Evaluation:
     """Of a control policy's most likely actions, which `predict` and an export take."""
     cut: int = 0
     """Episodes in which a limit cut a reply short, whether they were scored or left out."""
+    tasks: tuple[str, ...] = ()
+    """The names of those in a mix."""
 
     def __repr__(self) -> str:
         kl = "" if self.kl is None else f", KL {self.kl:.2f}"
@@ -68,6 +71,23 @@ class Evaluation:
         if len(sums) == 1:
             return 0.0
         return float(np.sqrt(len(sums) / (len(sums) - 1) * np.square(sums).sum()) / len(starts))
+
+    @property
+    def by_task(self) -> dict[str, "Evaluation"]:
+        """Of a mix: each task's own episodes."""
+        return {name: x for name, x in self._split("task").items() if name in self.tasks}
+
+    @property
+    def by_player(self) -> dict[str, "Evaluation"]:
+        """Of a game: each seat's own episodes."""
+        return self._split("player")
+
+    @property
+    def outcomes(self) -> dict[str, float]:
+        """Of games against an opponent: the shares of `wins`, `draws` and `losses`."""
+        counts = Counter(str(episode.info.get("outcome")) for episode in self.episodes)
+        games = sum(counts[name] for name in OUTCOMES)
+        return {plural: counts[name] / games for name, plural in OUTCOMES.items() if games}
 
     def pass_at(self, k: int, success_at: float = 1.0) -> Estimate:
         """The chance that one of `k` tries succeeds: the unbiased estimate of Chen et al. (2021).
@@ -95,6 +115,13 @@ class Evaluation:
         if not gaps:
             raise InputError("The two evaluations share no start. Play both on the same prompts.")
         return estimate(gaps)
+
+    def _split(self, key: str) -> dict[str, "Evaluation"]:
+        own = defaultdict(list)
+        for episode in self.episodes:
+            if key in episode.info:
+                own[str(episode.info[key])].append(episode)
+        return {name: Evaluation(own[name], None, samples=self.samples) for name in sorted(own)}
 
     def _best_of(self, k: int, measure: Callable[[Episode], float]) -> Estimate:
         tries = [x for x in self._by_start(measure).values() if len(x) >= k]
@@ -177,4 +204,5 @@ def play_held_out(
         config.eval_episodes - len(episodes),
         samples,
         cut=cuts.cut,
+        tasks=tuple(EnvHooks.of(envs.unwrapped).task_weights or ()),
     )

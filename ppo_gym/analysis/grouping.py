@@ -12,7 +12,16 @@ from ppo_gym.config.fields import Values
 from ppo_gym.runs.history import CLOCK, History
 
 # Any run may have these, or lack them.
-_OPTIONAL = ("changes", "init_from", "stop_at_return", "unfinished")
+_OPTIONAL = (
+    "changes",
+    "init_from",
+    "stop_at_return",
+    "unfinished",
+    "bonus",
+    "auxiliary_loss",
+    "optimizer",
+    "reference",
+)
 
 
 @dataclass(frozen=True)

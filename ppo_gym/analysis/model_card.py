@@ -39,7 +39,10 @@ def model_card(record: Record, state: Values, is_adapter: bool, is_masked: bool)
     }
     if not os.path.isabs(base):
         header["base_model"] = base
-    rewards = [*env.get("rewards", ()), *filter(None, [env.get("dialogue")])]
+    scorers = [
+        [*x.get("rewards", ()), x.get("dialogue")] for x in (env.get("tasks") or {0: env}).values()
+    ]
+    rewards = [_without_folder(x) for own in [*scorers, [env.get("program")]] for x in own if x]
     commit, steps = agent["revision"], state.get("steps", 0)
     task = " ".join(map(_without_folder, filter(None, [env["env_id"], env.get("task")])))
     facts = {

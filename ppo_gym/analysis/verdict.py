@@ -7,7 +7,18 @@ from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.escapes import for_json_line
 from ppo_gym.writing import new_file
 
-_KEPT = ("start_id", "prompt", "completion", "messages", "ended", "is_success", "metrics")
+_KEPT = (
+    "start_id",
+    "prompt",
+    "completion",
+    "messages",
+    "ended",
+    "is_success",
+    "metrics",
+    "task",
+    "player",
+    "outcome",
+)
 
 
 def lines(evaluation: Evaluation, success_at: float) -> list[str]:
@@ -43,11 +54,20 @@ def as_json(evaluation: Evaluation, success_at: float) -> dict[str, object]:
         "pass_at": {k: evaluation.pass_at(k, success_at)._asdict() for k in tries},
         "best_of": {k: evaluation.best_of(k)._asdict() for k in tries},
     }
+    report |= evaluation.outcomes
+    for key, parts in (("tasks", evaluation.by_task), ("players", evaluation.by_player)):
+        if parts:
+            report[key] = {name: _brief(x) for name, x in parts.items()}
     if evaluation.deterministic:
         report["deterministic"] = as_json(evaluation.deterministic, success_at)
     if evaluation.against and (gap := evaluation.difference):
         report |= {"against": as_json(evaluation.against, success_at), "difference": gap._asdict()}
     return report
+
+
+def _brief(evaluation: Evaluation) -> dict[str, object]:
+    own = {"mean_return": evaluation.mean_return, "standard_error": evaluation.standard_error}
+    return {"episodes": len(evaluation.episodes), **own, **evaluation.outcomes}
 
 
 def write_episodes(evaluation: Evaluation, path: Path) -> None:

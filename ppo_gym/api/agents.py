@@ -1,5 +1,6 @@
 """Builds the agent of a spec: one of ours, or the user's own."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,11 @@ from gymnasium import Space
 from ppo_gym import agents
 from ppo_gym.algorithm.agent import Agent, AgentHooks, check_agent
 from ppo_gym.api import own, stored
-from ppo_gym.config.agents import LanguageSettings, MLPSettings
+from ppo_gym.config.agents import LanguageSettings, MLPSettings, usual_seed
 from ppo_gym.config.fields import Values
 from ppo_gym.config.spec import RunSpec
 from ppo_gym.distributed.devices import seeded
+from ppo_gym.envs.user_code import name_of
 from ppo_gym.errors import InputError
 from ppo_gym.runs.folder import RunFolder
 
@@ -52,18 +54,17 @@ def _own_agent(spec: RunSpec, observation_space: Space, action_space: Space, sha
     if (kind := own.built_in_settings(make)) is not None:
         if not isinstance(spec.agent, kind):
             raise InputError(
-                f"{make.__name__} is an agent for the other kind of task. Name another."
+                f"{name_of(make)} is an agent for the other kind of task. Name another."
             )
         # These may change from one build to the next. The spec has fixed the rest.
         values, declared = spec.agent.given(), kind.declared()
-        names = [
-            x for x in values if declared[x].resume == "incidental" or x in ("seed", "revision")
-        ]
+        names = [x for x in values if declared[x].resume == "incidental" or x == "revision"]
         kwargs = {x: values[x] for x in names if values[x] != declared[x].default}
         if isinstance(spec.agent, LanguageSettings):
             args, kwargs = (spec.agent.model,), kwargs | ({"shard": True} if shard else {})
         kwargs = {name: x for name, x in kwargs.items() if own.accepts(make, name)}
-    with seeded(spec.ppo.seed, torch.device("cpu")):
+    with seeded(spec.ppo.seed, torch.device("cpu")), ExitStack() as stack:
+        stack.callback(usual_seed.reset, usual_seed.set(spec.ppo.seed))
         agent = own.call("agent", make, *args, **kwargs | (spec.own.agent_kwargs or {}))
     check_agent(agent, needs_critic=False, warns=False)
     return agent

@@ -7,13 +7,13 @@ against what that run recorded of it.
 import gc
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
 
 import torch
 from gymnasium.vector import VectorEnv
 
 from ppo_gym.api import own, stored
 from ppo_gym.api.agents import build_agent
+from ppo_gym.api.opponents import with_frozen_opponents
 from ppo_gym.api.teachers import teacher_for
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.envs import TextEnvSettings
@@ -21,15 +21,14 @@ from ppo_gym.config.fields import Values
 from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.spec import RunSpec
 from ppo_gym.distributed.devices import choose_device, derive_seed, seeded
-from ppo_gym.envs.factory import close_envs, make_envs, try_a_step
+from ppo_gym.envs.factory import close_envs, in_task, make_envs, try_a_step
 from ppo_gym.errors import InputError, flag
 from ppo_gym.models.hub import pinned, portable_name
 from ppo_gym.ppo import PPO
+from ppo_gym.rollout.env import EnvHooks
 from ppo_gym.runs.folder import RunFolder
 from ppo_gym.runs.parent import open_parent
-
-if TYPE_CHECKING:
-    from ppo_gym.envs.text.vector_env import TextVectorEnv
+from ppo_gym.training.description import is_plain
 
 
 def build(spec: RunSpec, run: RunFolder | None = None) -> PPO:
@@ -56,11 +55,12 @@ def build(spec: RunSpec, run: RunFolder | None = None) -> PPO:
 
 def build_envs(spec: RunSpec, run: RunFolder | None = None) -> VectorEnv:
     """It loads no weights of the agent."""
-    env = spec.env
+    env = with_frozen_opponents(spec.env, spec.own.trust_code)
     if isinstance(env, TextEnvSettings):
         if (
             run
             and spec.agent
+            and not env.tasks
             and list(ends := stored.end_tokens(run)) == run.record.built["env"]["end_tokens"]
         ):
             env = replace(env, end_tokens=ends)  # whatever the model's files say by now
@@ -68,7 +68,7 @@ def build_envs(spec: RunSpec, run: RunFolder | None = None) -> VectorEnv:
         if run is not None:
             stored.check_same_task(run, envs)
         return envs
-    if env.env_kwargs or env.wrap:
+    if (env.env_kwargs or env.wrap) and not env.tasks:
         try:
             try_a_step(env)
         except InputError as error:
@@ -79,19 +79,31 @@ def build_envs(spec: RunSpec, run: RunFolder | None = None) -> VectorEnv:
 
 
 def held_out_envs(spec: RunSpec, envs: VectorEnv) -> VectorEnv:
-    """Text envs on their held-out prompts, or a second set of any others."""
-    if isinstance(spec.env, TextEnvSettings):
-        return cast("TextVectorEnv", envs).held_out()
+    """Those that the envs offer, as text envs and games do, or else a second set."""
+    if held_out := EnvHooks.of(envs).held_out:
+        return held_out()
     return make_envs(replace(spec.env, num_envs=spec.env.num_eval_envs))
 
 
 def _only_names(parts: OwnSettings) -> OwnSettings:
     names: Values = {name: x for name, x in parts.given().items() if isinstance(x, str)}
-    return OwnSettings(**names, agent_kwargs=parts.agent_kwargs if "agent" in names else None)
+    if not is_plain(parts.agent_kwargs):  # then no name is enough to make the agent again
+        return OwnSettings.of(names | {"agent": None})
+    return OwnSettings(**names, agent_kwargs=parts.agent_kwargs)
 
 
 def _with_tokenizer(env: TextEnvSettings, agent: object) -> TextEnvSettings:
     """A new run's is that of its model. A stored run's follows the commit of its model."""
+    if env.tasks:
+        if env.tokenizer is not None and agent is None:  # of another model, which is to play them
+            return env.changed({"tokenizer": env.tokenizer})
+        tasks = {}
+        for name, task in env.by_task().items():
+            with in_task(name):
+                tasks[name] = env.tasks[name] | {
+                    "tokenizer": _with_tokenizer(task, agent).tokenizer
+                }
+        return replace(env, tasks=tasks)
     if not isinstance(agent, LanguageSettings):
         return env
     if env.tokenizer is not None:

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from ppo_gym.api import stored
 from ppo_gym.api.build import build_envs, held_out_envs
 from ppo_gym.api.load import load
 from ppo_gym.api.policy import Policy
-from ppo_gym.api.resolve import num_eval_envs, resolve
+from ppo_gym.api.resolve import num_eval_envs, opponent_setting, resolve
 from ppo_gym.config.agents import LanguageSettings, SamplingSettings
 from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings
 from ppo_gym.config.fields import Values, check_names, checked
@@ -31,6 +32,7 @@ from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.spec import FLAGS, RunSpec, flags_of
 from ppo_gym.distributed.devices import choose_device, seeded
 from ppo_gym.envs.factory import closing_envs, make_renderer
+from ppo_gym.envs.registration import GAMES_FOR_SEVERAL
 from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.models.hub import pinned
 from ppo_gym.rollout.env import EnvHooks
@@ -75,8 +77,8 @@ def evaluate(
     imported only with `trust_code`. `agent` is as in `load`.
 
     `model` plays in place of the run's agent, and `against` beside it: a checkpoint, a run or a
-    model. `settings` may replace the run's `prompts` and `env_kwargs`. With a `model`, an env's id
-    may stand for the run, and `settings` are then the env's, as in `make`.
+    model. `settings` may replace the run's `prompts`, `env_kwargs` and `opponent`. With a `model`,
+    an env's id may stand for the run, and `settings` are then the env's, as in `make`.
     """
     episodes = checked(
         "episodes", episodes, int | None, at_least=1, at_most=limits.EVAL_EPISODES.most
@@ -145,6 +147,13 @@ class _PolicySource:
 def _task_of_run(run: RunFolder, changes: Values, trust_code: bool) -> _Task:
     """A run's held-out episodes, perhaps with other `prompts` or `env_kwargs`."""
     of_prompts = {name: changes[name] for name in _OF_PROMPTS if name in changes}
+    if run.spec.env.tasks and changes:
+        raise InputError(f"A mix is evaluated as it was. Leave out {name_and_flag(min(changes))}.")
+    if "opponent" in changes:
+        if run.spec.env.env_id not in GAMES_FOR_SEVERAL:
+            raise InputError(f"{run.path} played no game for several. Leave out --opponent.")
+        own = {"opponent": opponent_setting(changes.pop("opponent"))}
+        changes["env_kwargs"] = changes.get("env_kwargs", {}) | own
     if foreign := [x for x in changes if x not in of_prompts and not FLAGS[x].may_hold_secret]:
         raise InputError(
             f"A run is evaluated with its own {name_and_flag(min(foreign))}. To change that, "
@@ -162,7 +171,11 @@ def _task_of_run(run: RunFolder, changes: Values, trust_code: bool) -> _Task:
             stored.check_is_harmless(run, env)
     run.warn_of_changed_files(replace(run.record, spec=replace(run.spec, env=env)))
     env = stored.with_env_kwargs(replace(env, **of_prompts), changes.get("env_kwargs"))
-    spec = replace(run.spec, env=stored.usable_env(run, env, trust_code))
+    env, parts = (
+        stored.usable_env(run, env, trust_code),
+        replace(run.spec.own, trust_code=trust_code),
+    )
+    spec = replace(run.spec, env=env, own=parts)
     return _Task(spec, run, "prompts" in changes, SamplingSettings.among(spec.flags()))
 
 
@@ -187,6 +200,9 @@ def _held_out_envs(
         assert run is not None
         if tokenizer:
             _refuse_text(run)
+        if env.tasks or env.env_id in GAMES_FOR_SEVERAL:
+            with reading(run.path), closing(envs := build_envs(replace(spec, env=env), run)):
+                return held_out_envs(spec, envs)
         if samples == 1:
             env = replace(env, num_envs=num_eval_envs(episodes or spec.ppo.eval_episodes or 100))
         elif str(env.env_id).startswith("EnvPool/"):

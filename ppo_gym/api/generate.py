@@ -32,12 +32,17 @@ class ReplyGenerator:
     def __init__(self, agent: Any, settings: Values, missing_tools: str | None = None) -> None:
         self.agent, self._settings, self._missing_tools = agent, settings, missing_tools
         self._prompt: Prompt = ""
+        self._choices: Sequence[str] | None = None
         self._made: tuple[object, TextEnv] | None = None
 
     @classmethod
     def of_run(cls, agent: Agent | None, run: RunFolder, trust_code: bool) -> "ReplyGenerator":
         env, missing = cast(TextEnvSettings, run.spec.env), None
-        settings = ChatSettings.among(env.given()) | {"tools": None, "end_tokens": end_tokens(run)}
+        settings = ChatSettings.among(env.given()) | {
+            "tools": None,
+            "mcp": (),
+            "end_tokens": end_tokens(run),
+        }
         if run.record.built["env"].get("tools"):
             if env.environment_factory:
                 missing = (
@@ -49,7 +54,7 @@ class ReplyGenerator:
             elif not trust_code:
                 missing = f"{run.path} has tools, which are code. To run them, add --trust-code."
             else:
-                settings["tools"] = env.tools
+                settings |= {"tools": env.tools, "mcp": env.mcp}
         return cls(agent, settings, missing)
 
     @property
@@ -65,10 +70,12 @@ class ReplyGenerator:
         deterministic: bool,
         max_new_tokens: int | None,
         tools: Sequence[Callable[..., object]] | None = None,
+        choices: Sequence[str] | None = None,
     ) -> Messages:
         """All that follows the prompt: any calls and their results, and last the reply."""
         checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
         self._prompt = checked_prompt(prompt, "The prompt")
+        self._choices = choices
         env, cache = self._env(max_new_tokens, tools), dict[str, Any]()
         observation, info = env.reset(options={"max_length": self.agent.longest_sequence})
         terminated = False
@@ -90,6 +97,9 @@ class ReplyGenerator:
     def respond(self, reply: str) -> tuple[None, float]:
         return None, 0.0
 
+    def legal_replies(self) -> Sequence[str] | None:
+        return self._choices
+
     def _env(
         self, max_new_tokens: int | None, tools: Sequence[Callable[..., object]] | None
     ) -> "TextEnv":
@@ -103,7 +113,7 @@ class ReplyGenerator:
             settings, tokenizer = dict(self._settings), self.agent.tokenizer
             settings |= {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
             settings |= {"tools": tools} if tools else {}
-            if not settings.get("tools"):
+            if not (settings.get("tools") or settings.get("mcp")):
                 settings |= {"max_turns": 1, "response_template": None}
             # A chat must be answered, so a long one loses its oldest turns and is not left out.
             context = context_beside(tokenizer)

@@ -1,5 +1,6 @@
 """`ppo_gym.make`: what `ppo-gym train` sets up, from a script."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast, overload
 
 from ppo_gym import limits
+from ppo_gym.algorithm.own_parts import reached_state
 from ppo_gym.api import own
 from ppo_gym.api.build import build, build_envs
 from ppo_gym.api.jobs import run_jobs
@@ -36,14 +38,21 @@ class SeedRuns:
 
     def __init__(self, given: Values) -> None:
         run = LaunchSettings(**LaunchSettings.among(given))
-        if (env_id := given.get("env_id")) is None:
+        if given.get("program") and not given.get("tasks"):
+            given = {"env_id": "ppo_gym/Text-v0"} | given
+        if given.get("env_id") is None and not given.get("tasks"):
             raise InputError("Name an env, such as CartPole-v1. See ppo-gym train --help.")
         if not run.seed:
             raise InputError("seed (--seed) is empty. Give at least one, or leave it out.")
         limits.SEEDS.check(len(run.seed), "seed (--seed) has at least", "Give fewer.")
-        spec, self._jobs = find_spec(env_id), run.jobs
-        is_registered = isinstance(env_id, str) and ":" not in env_id
-        self._specs = [spec] if is_registered else []  # each job imports the others itself
+        ids = [
+            x.get("env_id")
+            for x in (given, *(given.get("tasks") or {}).values())
+            if isinstance(x, dict)
+        ]
+        # Each job imports the others itself.
+        self._specs = [find_spec(x) for x in ids if isinstance(x, str) and ":" not in x]
+        self._jobs = run.jobs
         self._run_dir = given.get("run_dir")
         self.settings: list[Values] = [given | {"seed": seed} for seed in dict.fromkeys(run.seed)]
         if len(self.settings) > 1 and self._run_dir is not None:
@@ -131,7 +140,13 @@ def _train(given: Values, options: Values) -> Result:
 def _train_apart(given: Values, options: Values) -> Result:
     """No seed may start from what an agent or a hook has learned under another."""
     parts = OwnSettings(**OwnSettings.among(given)).code()
-    return _train(given | own.apart(parts), options)
+    reached = [x for part in parts.values() for x in reached_state(part).values()]
+    states = copy.deepcopy([x.state_dict() for x in reached])
+    try:
+        return _train(given | own.apart(parts), options)
+    finally:  # what a function reaches cannot be copied for it
+        for thing, state in zip(reached, states, strict=True):
+            thing.load_state_dict(state)
 
 
 def _preview(spec: RunSpec) -> str:

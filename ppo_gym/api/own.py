@@ -2,8 +2,8 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from gymnasium import Space
@@ -12,7 +12,15 @@ from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.fields import Settings, Values
 from ppo_gym.config.own import OwnSettings
 from ppo_gym.envs.user_code import import_named, name_of, names_code
-from ppo_gym.errors import InputError, brief, excerpt, flag, in_users_code, name_and_flag
+from ppo_gym.errors import (
+    InputError,
+    InputWarning,
+    brief,
+    excerpt,
+    flag,
+    in_users_code,
+    name_and_flag,
+)
 
 _OF_PPO = {"estimator": "advantage"}  # where its argument has another name
 _BASES = {"MLPAgent": MLPSettings, "LanguageAgent": LanguageSettings}
@@ -36,21 +44,23 @@ def hooks(own: OwnSettings, observation_space: Space, action_space: Space) -> Va
     parts = {name: found(name, source) for name, source in sources.items()}
     parts |= apart({name: parts[name] for name, x in sources.items() if isinstance(x, str)})
     for name, part in parts.items():
-        if isinstance(part, type) and name != "optimizer":
+        if isinstance(getattr(part, "func", part), type) and name != "optimizer":
             spaces = (observation_space, action_space) if _takes(part, 2) else ()
             parts[name] = call(name, part, *spaces)
     return {_OF_PPO.get(name, name): part for name, part in parts.items()}
 
 
 def apart(parts: Values) -> Values:
-    """With copies of those that have a state. Two methods of one object stay so."""
+    """With copies of those that are objects, which may learn. Two methods of one stay so."""
 
-    def has_state(part: object) -> bool:
-        part = part.func if isinstance(part, partial) else part
+    def is_an_object(part: Any) -> bool:
+        part = getattr(part, "func", part)
         owner = getattr(part, "__self__", part)
-        return hasattr(owner, "state_dict") and not isinstance(owner, type)
+        return callable(part) and not (
+            inspect.isroutine(owner) or inspect.isclass(owner) or inspect.ismodule(owner)
+        )
 
-    return parts | copy.deepcopy({name: x for name, x in parts.items() if has_state(x)})
+    return parts | copy.deepcopy({name: x for name, x in parts.items() if is_an_object(x)})
 
 
 def is_built(agent: object) -> bool:
@@ -74,12 +84,21 @@ def passed_on(agent: object, settings: Settings, given: Values) -> Values:
         declared = settings.declared()[name]
         if name in ("model", "tokenizer", "revision", "seed") or value == declared.default:
             continue
+        if name in getattr(agent, "keywords", ()) and name not in given:  # of a partial
+            continue
         if kind is type(settings) and accepts(agent, name):
             own |= {} if declared.resume == "incidental" else {name: value}
         elif name in given and name not in ("action_mask", "fast_paths"):  # the env reads those
             raise InputError(
                 f"{name_of(agent)} takes no {name}. Leave out {flag(name)}, and give it arguments "
                 f"with {name_and_flag('agent_kwargs')}."
+            )
+        elif kind is type(settings) and name not in given and name != "critic":
+            warnings.warn(
+                f"{name_of(agent)} takes no {name}, so it goes without the preset's {value}. Have "
+                "it take **settings and pass them on.",
+                InputWarning,
+                stacklevel=1,
             )
     return own
 
@@ -103,7 +122,7 @@ def call(name: str, function: Callable[..., Any], /, *args: object, **kwargs: ob
         ) from error
 
 
-def _takes(kind: type, count: int) -> bool:
+def _takes(kind: Any, count: int) -> bool:
     """Whether it asks for so many arguments."""
     parameters = inspect.signature(kind).parameters.values()
     named = [x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]

@@ -95,15 +95,17 @@ class Policy:
         deterministic: bool = False,
         max_new_tokens: int | None = None,
         tools: Sequence[Callable[..., object]] | None = None,
+        choices: Sequence[str] | None = None,
     ) -> str:
         """A language model's reply to text or to messages, sampled as in training.
 
         It has the run's system prompt, stops, temperature and tools. `tools` stand in for those
-        that a script gave the run.
+        that a script gave the run. With `choices`, the reply is one of them.
         """
         if self._generator is None:
             raise InputError("This is no language model of a text env. Use predict(observation).")
-        return self._generator.turns(prompt, deterministic, max_new_tokens, tools)[-1]["content"]
+        turns = self._generator.turns(prompt, deterministic, max_new_tokens, tools, choices)
+        return turns[-1]["content"]
 
     def _prepared(
         self, observation: Tree, mask: ArrayLike | None, for_critic: bool = False

@@ -5,6 +5,7 @@ one starts from, the recipe, and the user's. It imports no torch, because `--hel
 """
 
 import os
+import shlex
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -16,32 +17,52 @@ from gymnasium.envs.registration import EnvSpec
 from ppo_gym.api import own as own_parts
 from ppo_gym.config import presets
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
-from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings
+from ppo_gym.config.envs import WEIGHT, ControlEnvSettings, TextEnvSettings, TextSettings, of_task
 from ppo_gym.config.fields import Settings, Values
+from ppo_gym.config.layers import task_settings
 from ppo_gym.config.needs import ESTIMATOR_NEEDS, Needs, needs_of
 from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.recipes import RECIPES
-from ppo_gym.config.spec import FOR_CONTROL, FOR_TEXT, SHARED, RunSpec, flags_of
+from ppo_gym.config.spec import FLAGS, FOR_CONTROL, FOR_TEXT, SHARED, RunSpec, flags_of
 from ppo_gym.data.locations import portable_source
 from ppo_gym.envs.control.families import preset_for, suite_of
 from ppo_gym.envs.control.named_wrappers import ACTION_MASK, NO_WRAPPER, NamedWrapper
-from ppo_gym.envs.factory import OF_MAKE_VEC, find_spec, make_env, probe
-from ppo_gym.envs.registration import GYMNASIUM, is_text_env
+from ppo_gym.envs.factory import OF_MAKE_VEC, find_spec, in_task, make_env, probe
+from ppo_gym.envs.registration import (
+    GAMES_FOR_SEVERAL,
+    GYMNASIUM,
+    PETTING_ZOO,
+    PETTING_ZOO_TEXT,
+    is_text_env,
+)
 from ppo_gym.envs.user_code import names_code
 from ppo_gym.errors import InputError, flag, name_and_flag
 from ppo_gym.models.hub import adapter_rank, pinned
 from ppo_gym.rollout.actions import TO_IGNORE_MASK, has_choices, holds_mask
 from ppo_gym.rollout.env import offers_mask
+from ppo_gym.rollout.tasks import TaskWeights
 from ppo_gym.runs.record import check_same_policy, read_parent
 
 _MOST_EVAL_ENVS = 20
+_OF_A_TASK = {
+    name: declared
+    for name, declared in FLAGS.items()
+    if name == "opponent" or name in flags_of(ControlEnvSettings, TextSettings)
+    if name not in ("num_envs", "tasks", "trust_code")
+}
 _HELD_OUT_SHARE, _TEXT_ENVS = 0.1, 32
 
 
 def resolve(given: Values) -> RunSpec:
     """`given` is what `given_settings` gives, with a single `seed`."""
+    if given.get("tasks"):
+        return _mix(given)
     registered = find_spec(given["env_id"])
+    given = _with_players(given, registered)
+    if registered.id == PETTING_ZOO and "model" in given:
+        given = {"preset": "few-replies"} | given | {"env_id": PETTING_ZOO_TEXT}
+        registered = find_spec(PETTING_ZOO_TEXT)
     if not is_text_env(registered) and "model" in given:
         given, registered = _as_game(given, registered), find_spec(GYMNASIUM)
     if registered.id == GYMNASIUM and "action_mask" in given:
@@ -51,6 +72,58 @@ def resolve(given: Values) -> RunSpec:
         return _text(given, registered)
     _refuse_others(given, FOR_CONTROL, "text", ", or add --model")
     return _control(given, registered)
+
+
+def _mix(given: Values) -> RunSpec:
+    """The settings of envs that stand outside `tasks` count for each. The agent and PPO are the
+    first task's, if the presets of all agree on the agent."""
+    if given.get("env_id") is not None:
+        raise InputError("Each of tasks names its own env_id. Leave out the one beside them.")
+    shared = {name: x for name, x in given.items() if name != "tasks"}
+    each, weights, specs = {}, {}, {}
+    for name, values in given["tasks"].items():
+        with in_task(name):
+            weights[name], own = task_settings(name, values, _OF_A_TASK)
+            kwargs = (shared.get("env_kwargs") or {}) | (own.get("env_kwargs") or {})
+            each[name] = shared | own | ({"env_kwargs": kwargs} if kwargs else {})
+            if "model" not in given and not is_text_env(find_spec(own["env_id"])):
+                each[name].setdefault("vectorization_mode", "sync")
+            specs[name] = resolve(each[name])
+    TaskWeights(weights)
+    first, *others = specs.values()
+    if any(type(x.env) is not type(first.env) for x in others):
+        raise InputError("A mix of text and control tasks needs a language model: add --model.")
+    if any(getattr(x.env, "vectorization_mode", "sync") != "sync" for x in specs.values()):
+        raise InputError("A mix steps copies of its envs. Leave out --vectorization-mode.")
+    if any(x.agent != first.agent for x in others):
+        generic = "none" if isinstance(first.env, TextEnvSettings) else "generic"
+        first = resolve(next(iter(each.values())) | {"preset": given.get("preset") or generic})
+    tasks = {name: {WEIGHT: weights[name]} | of_task(x.env) for name, x in specs.items()}
+    counts = {
+        "num_envs": first.env.num_envs,
+        "num_eval_envs": max(x.env.num_eval_envs for x in specs.values()),
+    }
+    trust = type(first.env).among({"trust_code": given.get("trust_code", False)})
+    env = type(first.env).of({"env_id": "+".join(tasks), "tasks": tasks, **counts, **trust})
+    return replace(first, env=env)
+
+
+def _with_players(given: Values, registered: EnvSpec) -> Values:
+    """The opponent is an argument of the game, and for an MLP so is the task."""
+    given, own = dict(given), dict[str, object]()
+    if (opponent := given.pop("opponent", None)) is not None:
+        if registered.id not in GAMES_FOR_SEVERAL:
+            raise InputError(f"{registered.id} is no game for several. Leave out --opponent.")
+        own |= {} if opponent == "self" else {"opponent": opponent_setting(opponent)}
+    if registered.id == PETTING_ZOO and "model" not in given and "task" in given:
+        own["task"] = _absolute(given.pop("task"))
+    elif registered.id == PETTING_ZOO and "task" in given:
+        given["task"] = _absolute(given["task"])
+    return given | ({"env_kwargs": (given.get("env_kwargs") or {}) | own} if own else {})
+
+
+def opponent_setting(opponent: object) -> object:
+    return opponent if opponent in ("self", "random") else _absolute(opponent)
 
 
 def num_eval_envs(episodes: int) -> int:
@@ -65,6 +138,10 @@ def with_whole_paths(settings: Values) -> Values:
         names = TextSettings.declared()[name].names
         if names == "data" and isinstance(value, str):
             whole[name] = portable_source(value)
+        elif name == "mcp":
+            whole[name] = [
+                x if "://" in x else shlex.join(map(_whole_word, _words(x))) for x in value
+            ]
         elif names in ("code", "path"):
             whole[name] = _absolute(value)
     return whole
@@ -120,7 +197,7 @@ def _control(given: Values, registered: EnvSpec) -> RunSpec:
     uses_critic = _estimator(given, ppo).critic
     agent = replace(agent, seed=ppo.seed, critic="separate" if uses_critic else "none")
 
-    if ppo.group_size > 1 and env.vectorization_mode == "native":
+    if ppo.group_size > 1 and env.vectorization_mode == "native" and registered.id != PETTING_ZOO:
         env = _control_env(given, registered, needs_copies=True)
         seen = _probed(env)
     if given.get("init_from") is not None:
@@ -190,13 +267,14 @@ def _probed(env: ControlEnvSettings) -> _Probed:
 def _control_preset(given: Values, registered: EnvSpec, action_space: Space) -> presets.Preset:
     """The one asked for, the env's own, or else the one for its kind of action."""
     asked, is_continuous = given.get("preset"), isinstance(action_space, spaces.Box)
-    if asked is not None:
+    if asked not in (None, "generic"):
         return presets.preset(
             "cleanrl-continuous" if asked == "cleanrl" and is_continuous else asked
         )
-    preset = presets.preset(
-        preset_for(registered.id) or ("continuous" if is_continuous else "discrete")
-    )
+    own = None if asked else preset_for(registered.id)
+    preset = presets.preset(own or ("continuous" if is_continuous else "discrete"))
+    if registered.id == PETTING_ZOO:  # its games are whole, with a memory too
+        return preset
     return presets.with_memory(preset) if given.get("recurrent") else preset
 
 
@@ -296,7 +374,9 @@ def _inherited(given: Values, kind: type[Settings]) -> Values:
     path, _, parent = read_parent(given["init_from"])
     is_own = "agent" in parent.custom or parent.spec.own.agent is not None
     if is_own and given.get("agent") is not None:  # PPO checks that its weights fit
-        return {k: x for k, x in (parent.spec.agent or Settings()).given().items() if k == "model"}
+        passed_on = {*(parent.spec.own.agent_kwargs or ()), "model"} - {"critic", "log_std_init"}
+        theirs = kind.among((parent.spec.agent or Settings()).given())
+        return {k: x for k, x in theirs.items() if k in passed_on and kind.declared()[k].inherited}
     if not isinstance(parent.spec.agent, kind) or is_own:
         raise InputError(
             f"{path} trained another kind of agent than {given['env_id']} takes. Start from a run "
@@ -316,6 +396,19 @@ def _inherited(given: Values, kind: type[Settings]) -> Values:
     if not settings.get("lora_rank"):
         settings.pop("lora_targets", None)
     return settings
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise InputError(
+            f"The command of --mcp cannot be read ({error}). Check its quotes."
+        ) from None
+
+
+def _whole_word(word: str) -> str:
+    return os.path.abspath(word) if os.path.isfile(word) else word
 
 
 def _absolute(source: object) -> object:

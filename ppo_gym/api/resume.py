@@ -108,7 +108,7 @@ def _changed_spec(run: RunFolder, changes: Values, trust_code: bool) -> RunSpec:
     env = stored.with_secrets(run, changes)
     if not trust_code:
         stored.check_is_harmless(run, env)
-    env = stored.usable_env(run, replace(env, **env.among(tuned)), trust_code)
+    env = stored.usable_env(run, env.changed(env.among(tuned)), trust_code)
     return replace(spec, env=env, own=replace(spec.own, trust_code=trust_code))
 
 

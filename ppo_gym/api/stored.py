@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import NoReturn
 
 from gymnasium.vector import VectorEnv
@@ -18,6 +19,7 @@ from gymnasium.vector import VectorEnv
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings
 from ppo_gym.config.fields import Settings, Values
+from ppo_gym.config.spec import FLAGS
 from ppo_gym.data.locations import is_collection
 from ppo_gym.envs.control.named_wrappers import NamedWrapper
 from ppo_gym.envs.factory import code_named
@@ -56,8 +58,16 @@ def check_built_in(run: RunFolder, parts: Iterable[str], in_a_script: str) -> No
 
 def usable_env(run: RunFolder, env: Env, trust_code: bool) -> Env:
     """`env` is the run's, with whatever the user has replaced. Trust is never the run's to give."""
+    for name, task in env.by_task().items():
+        if any(
+            MARKER in str(x) for k, x in task.given().items() if not task.declared()[k].verbatim
+        ):
+            raise InputError(
+                f'The task "{name}" of {run.path} was given a secret, which no run stores. Make '
+                "the run again with its tasks, and call train(resume=True)."
+            )
     for name, value in env.given().items():
-        if not env.declared()[name].verbatim and MARKER in str(value):
+        if not (env.declared()[name].verbatim or name == "tasks") and MARKER in str(value):
             _refuse_missing_secret(run, name, value)
     return replace(env, trust_code=trust_code) if isinstance(env, TextEnvSettings) else env
 
@@ -65,7 +75,9 @@ def usable_env(run: RunFolder, env: Env, trust_code: bool) -> Env:
 def with_secrets(run: RunFolder, given: Values) -> Env:
     """The run's env, with the secrets in settings that are given again. Nothing else may differ."""
     env = run.spec.env
-    own: Values = {name: given[name] for name in ("task", "wrap", "env_kwargs") if given.get(name)}
+    own: Values = {
+        name: given[name] for name, x in FLAGS.items() if x.may_hold_secret and given.get(name)
+    }
     if foreign := own.keys() - env.declared().keys():
         raise InputError(f"{run.path} has no setting {name_and_flag(min(foreign))}. Leave it out.")
     if "wrap" in own:  # among those that the run added itself
@@ -93,13 +105,18 @@ def with_env_kwargs(env: Env, more: Values | None) -> Env:
 def check_trusted(run: RunFolder, code: Iterable[str | None], trust_code: bool) -> None:
     if (named := list(dict.fromkeys(filter(None, code)))) and not trust_code:
         raise InputError(
-            f"{run.path} names Python code ({', '.join(named)}), and importing that runs it. If "
-            f"you trust it, add {_TRUST}."
+            f"{run.path} names Python code or a server ({', '.join(named)}), and using that "
+            f"runs it. If you trust it, add {_TRUST}."
         )
 
 
-def check_is_harmless(run: RunFolder, env: Env) -> None:
-    """`env` is the run's, less any part that will not be used."""
+def check_is_harmless(run: RunFolder, env: Env, facts: Values | None = None) -> None:
+    """`env` is the run's, less any part that will not be used. `facts` are those of one task."""
+    facts = facts or run.record.built["env"]
+    if env.tasks:
+        for name, task in env.by_task().items():
+            check_is_harmless(run, task, facts.get("tasks", {}).get(name))
+        return
     check_trusted(run, code_named(str(env.env_id), env.for_make_vec()), False)
 
     def has_the_same_prompts() -> bool:
@@ -107,7 +124,6 @@ def check_is_harmless(run: RunFolder, env: Env) -> None:
             return False
         from ppo_gym.envs.text.arguments import load_prompts  # a control run never imports it
 
-        facts = run.record.built["env"]
         recorded = [facts[f"{split}_fingerprint"] for split in ("training", "held_out")]
         return recorded == [x.fingerprint() if x else None for x in load_prompts(env)]
 
@@ -150,7 +166,8 @@ def end_tokens(run: RunFolder) -> tuple[int, ...]:
 
 def check_same_task(run: RunFolder, envs: VectorEnv) -> None:
     then, now = run.record.built["env"], EnvHooks.of(envs).describe()
-    for name, consequence in _FINGERPRINTS.items():
+    pairs = [(then, now), *((x, now["tasks"][name]) for name, x in then.get("tasks", {}).items())]
+    for (then, now), (name, consequence) in product(pairs, _FINGERPRINTS.items()):
         if then.get(name) and then[name] != now[name]:
             what = what_changed(name, run.record)
             raise InputError(f"Since {run.path} was trained, {what}, so {consequence}")

@@ -15,6 +15,7 @@ from ppo_gym.config.spec import (
     FOR_TEXT,
     RESUME_FLAGS,
     SHARED,
+    LaunchSettings,
     check_may_change,
 )
 from ppo_gym.config.stages import StageSettings
@@ -115,6 +116,7 @@ def evaluate(args: list[str]) -> None:
             ControlEnvSettings,
             lambda x: x.name == "wrap",
         ),
+        Group("game", LaunchSettings, lambda x: x.name == "opponent"),
         Group("sampling, for an env's id", SamplingSettings),
         Group("speed, for an env's id", EnvSettings, lambda x: x.name == "num_envs"),
     ]

@@ -74,7 +74,7 @@ def _show_help(typed: Values) -> None:
     spec, note = None, "Put its id before --help to see its flags and defaults."
     try:
         given = given_settings(typed, FLAGS)
-        if "env_id" in given:
+        if "env_id" in given or given.get("tasks"):
             spec = resolve(given | {"seed": [*given.get("seed", ()), PPOConfig.seed][0]})
     except InputError as error:
         note = f"These are the plain defaults, because the command would be refused: {error}"
@@ -83,7 +83,7 @@ def _show_help(typed: Values) -> None:
         examples = _CONTROL_EXAMPLES.format(env="CartPole-v1")
         examples += "\n" + _TEXT_EXAMPLES.format(env="ppo_gym/Text-v0", sources=_OWN_SOURCES)
     else:
-        env, note = given["env_id"], "Each default is what this command would get."
+        env, note = given.get("env_id", "ENV_ID"), "Each default is what this command would get."
         defaults = LaunchSettings.defaults() | spec.flags() | {"env_id": None}
         groups, examples = _CONTROL, _CONTROL_EXAMPLES.format(env=env)
         if isinstance(spec.env, TextEnvSettings):
@@ -93,6 +93,8 @@ def _show_help(typed: Values) -> None:
 
 
 def _sources_needed(env_id: str) -> str:
+    if env_id == "ENV_ID":  # of a mix
+        return _OWN_SOURCES
     registered = find_spec(env_id)
     if not is_text_env(registered):
         return " --model MODEL"

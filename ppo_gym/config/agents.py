@@ -1,5 +1,6 @@
 """The settings of the two built-in agents, and the PPO settings that suit each."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,9 @@ from ppo_gym.config.fields import Settings, Values, overridable, setting
 from ppo_gym.config.ppo import BETWEEN_TURNS
 from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.spaces import has_images
+
+usual_seed = ContextVar("usual_seed", default=1)
+"""Of an agent that is given none. It is the run's while `make` builds an agent of the user's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,13 @@
 """The settings of a run's envs: those of control, and those of text."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from ppo_gym.config.fields import Settings, Values, overridable, setting
 from ppo_gym.data.options import DATA_VERSION
 from ppo_gym.errors import InputError, name_and_flag
+
+WEIGHT = "weight"  # of a task in a mix
 
 # Gymnasium's names for them.
 _VECTORIZATION_MODES = {"native": "vector_entry_point", "sync": "sync", "async": "async"}
@@ -23,6 +25,22 @@ class EnvSettings(Settings):
     """Environments that are stepped together."""
     num_eval_envs: int = setting(0, at_least=0, resume="implied", is_flag=False)
     """Those that play the held-out episodes."""
+    tasks: dict | None = setting(None, names="path")
+    """In place of one env, a mix: by name, each task's env_id, its weight and other settings of
+    its env. In a config file, each is a section such as [tasks.sums]."""
+
+    def by_task(self) -> dict[str, Self]:
+        """Of a mix. Trust is the whole run's."""
+        shared = {k: x for k, x in vars(self).items() if k in ("num_envs", "trust_code")}
+        return {
+            name: self.of({key: x for key, x in values.items() if key != WEIGHT} | shared)
+            for name, values in (self.tasks or {}).items()
+        }
+
+    def changed(self, changes: Values) -> Self:
+        """In each task of a mix too."""
+        tasks = self.tasks and {name: values | changes for name, values in self.tasks.items()}
+        return replace(self, **changes, tasks=tasks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +115,9 @@ class ChatSettings(Settings):
         None, flag_type=tuple[str, ...], repeats=True, names="code", metavar="FILE:FUNCTION"
     )
     """A function that the model may call, as file.py:function. Repeat it for more."""
+    mcp: tuple[str, ...] = setting((), may_hold_secret=True, repeats=True, metavar="COMMAND_OR_URL")
+    """An MCP server whose tools the model may call: its URL, or a command that serves it on stdio.
+    Repeat it for more."""
     response_template: Any = setting(
         None, flag_type=str | None, names="path", metavar="FILE", verbatim=True, needs="tools"
     )
@@ -174,12 +195,15 @@ class TextSettings(ChatSettings):
 
     dialogue: Any = setting(None, flag_type=str | None, names="code", metavar="FILE:CLASS")
     """A class with start and respond, as file.py:Class. With --prompts, each one gets a row."""
+    program: Any = setting(None, flag_type=str | None, names="code", metavar="FILE:FUNCTION")
+    """Code that talks to an OpenAI client, as file.py:function. It gets base_url, api_key and the
+    columns of a row that it names, and returns the reward."""
     environment_factory: Any = setting(
         None, flag_type=str | None, names="code", metavar="FILE:CLASS"
     )
     """A class whose methods are tools, as file.py:Class. Instances are reset for each episode."""
     task: str | None = setting(None, may_hold_secret=True, needs="a dialogue")
-    """Which env of a suite to play, such as leg_counting."""
+    """Which env of a suite to play, such as leg_counting, or the URL of an OpenEnv server."""
     env_kwargs: dict | None = setting(None, may_hold_secret=True, needs="a dialogue")
     """Arguments for that env or for a dialogue's class, as in max_animals=3."""
     wording: Any = setting(
@@ -212,11 +236,11 @@ class TextSettings(ChatSettings):
 
     @property
     def has_tools(self) -> bool:
-        return bool(self.tools or self.environment_factory)
+        return bool(self.tools or self.mcp or self.environment_factory)
 
     @property
     def has_turns(self) -> bool:
-        return self.has_tools or self.dialogue is not None
+        return self.has_tools or self.makes_prompts
 
     @property
     def has_reward(self) -> bool:
@@ -224,7 +248,7 @@ class TextSettings(ChatSettings):
 
     @property
     def makes_prompts(self) -> bool:
-        return self.dialogue is not None or bool(self.environment_factory)
+        return self.dialogue is not None or bool(self.program or self.environment_factory)
 
     @property
     def holds_out(self) -> bool:
@@ -239,3 +263,9 @@ class TextEnvSettings(TextSettings, EnvSettings):
 
     def for_make_vec(self) -> Values:
         return TextSettings.among(self.given())
+
+
+def of_task(env: EnvSettings) -> Values:
+    """What a mix keeps of one task's settings."""
+    shared = ("num_envs", "num_eval_envs", "tasks", "trust_code")
+    return {name: value for name, value in env.given().items() if name not in shared}

@@ -90,6 +90,13 @@ class Setting:
     def checked(self, value: Any) -> Any:
         """As on the command line, one item will do for a list, and KEY=VALUE words for a dict."""
         if self.may_follow_progress and callable(value):
+            try:
+                with suppress(ValueError):  # it has no signature to ask
+                    inspect.signature(value).bind(0.0)
+            except TypeError:
+                raise InputError(
+                    f"{self.name} takes a function of one number: the progress."
+                ) from None
             return value
         if self.flag_type is not None:
             if isinstance(value, os.PathLike):  # unlike text, it cannot be a name on a hub

@@ -1,14 +1,17 @@
 """The two layers that a user gives: a TOML or YAML file, and flags or keywords over it."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from types import NoneType
 
 from ppo_gym import limits
-from ppo_gym.config.fields import Setting, Values, alternatives, check_names
+from ppo_gym.config.envs import WEIGHT
+from ppo_gym.config.fields import Setting, Values, alternatives, check_names, checked
 from ppo_gym.config.ppo import merge_layers
+from ppo_gym.config.spec import FLAGS
 from ppo_gym.data.text_files import TextFile
 from ppo_gym.errors import InputError, brief, excerpt
 from ppo_gym.secrets import redacted
@@ -48,6 +51,20 @@ def checked_settings(values: Values, flags: Mapping[str, Setting]) -> Values:
         check_names(values, flags)
     as_text = {name: os.fspath(x) if isinstance(x, Path) else x for name, x in values.items()}
     return {name: flags[name].checked(value) for name, value in as_text.items()}
+
+
+def task_settings(name: str, values: object, flags: Mapping[str, Setting]) -> tuple[float, Values]:
+    """The weight of one task of a mix, and its other settings."""
+    if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+        raise InputError(f"A task's name is in its curves' tags. Make {excerpt(name)} one word.")
+    own = {"env_id": values} if isinstance(values, str) else values
+    if not isinstance(own, dict) or "env_id" not in own:
+        raise InputError(f"A task is a dict with an env_id, and not {excerpt(values)}.")
+    weight = checked(WEIGHT, own.get(WEIGHT, 1), float, at_least=0)
+    others = {key: x for key, x in own.items() if key != WEIGHT}
+    if foreign := others.keys() & FLAGS.keys() - flags.keys():
+        raise InputError(f"All tasks share their {min(foreign)}. Give it outside tasks.")
+    return weight, checked_settings(_with_nulls(others, flags), flags)
 
 
 def _with_nulls(values: Values, flags: Mapping[str, Setting]) -> Values:

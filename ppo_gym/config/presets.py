@@ -126,6 +126,19 @@ PRESETS = {
             eval_episodes=1024,
         ),
     ),
+    "ppo_gym/PettingZoo-v0": Preset(
+        num_envs=240,  # which games of two to six divide
+        agent={"norm_obs": True, "hidden_sizes": (128, 128), "activation": "relu"},
+        config=PPOConfig(
+            total_timesteps=300_000,
+            num_steps=None,
+            learning_rate=2e-3,
+            ent_coef=0.05,
+            clip_vloss=False,
+            norm_reward=True,
+            eval_episodes=1200,
+        ),
+    ),
     "cleanrl": Preset(num_envs=4),  # its ppo.py, whose defaults are PPOConfig's
     "cleanrl-continuous": Preset(  # its ppo_continuous_action.py
         num_envs=1,

@@ -5,6 +5,7 @@ what `config.json` holds, so resuming and evaluating build from it too.
 """
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import ControlEnvSettings, EnvSettings, TextEnvSettings, TextSettings
@@ -47,7 +48,7 @@ class RunSpec:
         needs = Needs(critic=not self.ppo.refill_groups) if self.own.estimator else None
         ppo = PPOConfig(**merge_layers([own, PPOConfig.among(changes)])).resolved(estimator=needs)
         agent = self.agent and replace(self.agent, **self.agent.among(changes))
-        return RunSpec(replace(self.env, **self.env.among(changes)), agent, ppo, self.own)
+        return RunSpec(self.env.changed(self.env.among(changes)), agent, ppo, self.own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,9 @@ class LaunchSettings(Settings):
     seed: tuple[int, ...] = setting((1,), at_least=0, below=2**63)
     """Fixes the first weights, the episodes, the actions and the minibatches. Several seeds make a
     run each."""
+    opponent: Any = setting(None, flag_type=str | None, metavar="{self,random,RUN_DIR}")
+    """In a game for several: who has the other seats. Left out, the policy plays them all, and is
+    evaluated against a random player. The run records it among the env's arguments."""
     jobs: int = setting(1, at_least=1)
     """Train this many seeds side by side, each on its share of the cores."""
     preview: bool = False

@@ -66,8 +66,9 @@ class ChunkedEnv(Protocol):
     def start(self, seeds: Sequence[int], options: Any) -> None:
         """As `reset`, with its `ResetOptions`."""
 
-    def request(self, env: int) -> Request:
-        """Of an env that has started, or whose outcome did not end its episode."""
+    def request(self, env: int) -> Request | None:
+        """Of an env that has started, or whose outcome did not end its episode. At the start, None
+        says that it waits for an outcome, as a seat does until its first turn."""
 
     def send(self, env: int, actions: list[int]) -> None:
         """The env may begin to work on its answer."""

@@ -3,7 +3,7 @@
 Both record the same rollout. The collector takes chunks where the envs and the agent have them.
 """
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -115,10 +115,11 @@ class ChunkDriver:
     ) -> None:
         envs.start(seeds, options)
         self._envs, self._act, self._device = envs, act, device
-        self._requests = [envs.request(env) for env in range(len(seeds))]
+        self._requests = list(filter(None, map(envs.request, range(len(seeds)))))
         self._first_request: Request = self._requests[0]
         self._chunks: list[Chunk] = []
-        self._count = self._playing = self._wanted = len(seeds)
+        self._count = self._playing = len(seeds)
+        self._wanted = len(self._requests)
 
     @property
     def is_done(self) -> bool:
@@ -152,7 +153,7 @@ class ChunkDriver:
             if terminated:
                 finals[env] = Final(None, info, terminated)
             else:
-                self._requests.append(self._envs.request(env))
+                self._requests.append(cast(Request, self._envs.request(env)))
         self._playing -= len(finals)
         self._wanted += len(outcomes) - len(finals)
         return Transition(told, rewards, discounts, mid_turn, finals)

@@ -12,6 +12,7 @@ from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.hooks import Hooks
 from ppo_gym.rollout.actions import MASK, TO_IGNORE_MASK
 from ppo_gym.rollout.chunks import ChunkedEnv, Info
+from ppo_gym.rollout.tasks import TaskWeights
 
 # By the attribute that holds their statistics, which is found through any other wrapper.
 _NORMALIZERS = {
@@ -44,6 +45,8 @@ class EnvHooks(Hooks):
     """The most that an episode can have, if its spec does not say."""
     compares_groups: bool = False
     """Its rewards depend on the rest of an episode's group, so evaluation plays groups too."""
+    task_weights: TaskWeights | None = None
+    """Of a mix of tasks. They are checkpointed, and each task gets curves of its own."""
     autoreset_mode: AutoresetMode | None = None
     """Counts before the metadata's, which some envs share with others."""
 
@@ -53,6 +56,8 @@ class Metadata(TypedDict, total=False):
     """An env that names none is refused."""
     can_idle: bool
     """The env takes the `ResetOptions`."""
+    must_idle: bool
+    """It never restarts by itself, so it plays only whole episodes."""
     has_turns: bool
     """It says which steps are `mid_turn`."""
     takes_limits: bool
@@ -72,7 +77,8 @@ class ResetOptions(TypedDict, total=False):
 
 class StepInfo(TypedDict, total=False):
     waiting: np.ndarray
-    """`[envs]`, after `may_idle`: these have had their action, and give its outcome later."""
+    """`[envs]`, after `may_idle`: these have had their action, and give its outcome later. After
+    a reset: these wait for their first turn."""
     step_discount: np.ndarray
     """`[envs]`: discounts what follows this step, on top of gamma. It is 1 where it is left out."""
     mid_turn: np.ndarray
@@ -95,6 +101,11 @@ class FinalInfo(TypedDict, total=False):
     task_score: float
     """The return without the env's own shaping. `refill_groups` compares episodes by it."""
     is_success: bool
+    task: str
+    """In a mix, the task's name."""
+    player: str
+    outcome: str
+    """Against an opponent: "win", "draw" or "loss"."""
     start_id: str
     """Held-out episodes with the same one are repeats, for the standard error."""
 

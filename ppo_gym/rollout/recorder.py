@@ -31,15 +31,17 @@ class Recorder:
     def add_actions(self, env_ids: np.ndarray, choice: tuple[Tensor, ...], time: int) -> None:
         """For the rows that the store has just had. `choice` is in the form that `act` gives."""
         first, self._count = self._count, self._count + len(env_ids)
-        np.maximum.at(self._newest, env_ids, np.arange(first, self._count))
+        self._newest = self._newest.copy()  # each outcome keeps the one that it came under
+        self._newest[env_ids] = np.arange(first, self._count)  # of repeats, the last counts
         self._env_ids.append(env_ids)
         self._times.append(time)
         self._choices.append(choice)
 
     def add_outcomes(self, transition: Transition) -> None:
-        self._outcomes.append((self._newest.copy(), transition))
+        self._outcomes.append((self._newest, transition))
         for env, final in transition.finals.items():
-            self._finals[int(self._newest[env])] = final
+            if self._newest[env] >= 0:  # a seat may never get a turn
+                self._finals[int(self._newest[env])] = final
 
     def finish(
         self, observe: Callable[[int], Tree], bootstrap_store: Store, num_steps: int | None
@@ -91,7 +93,7 @@ class Recorder:
         rewards, discounts = np.zeros(self._count), np.ones(self._count, np.float32)
         mid_turn = np.ones(self._count, bool)
         newest, transitions = zip(*self._outcomes, strict=True)
-        told = np.array([x.told for x in transitions])
+        told = np.array([x.told for x in transitions]) & (np.array(newest) >= 0)
         rows = np.array(newest)[told]
         rewards[rows] = np.array([x.rewards for x in transitions])[told]
         discounts[rows] = np.array([x.discounts for x in transitions])[told]

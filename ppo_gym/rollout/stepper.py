@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error
+from ppo_gym.errors import STEP_RULE, InputError, brief, explain_batching_error, name_and_flag
 from ppo_gym.rollout.actions import Filler
 from ppo_gym.rollout.arrays import foreign_leaf, is_tensor, like, to_numpy
 from ppo_gym.rollout.chunks import Info
@@ -62,6 +62,10 @@ class Stepper:
         self._ones, self._nowhere = np.ones(envs.num_envs), np.zeros(envs.num_envs, bool)
         base, metadata = envs.unwrapped, cast(Metadata, envs.metadata)
         self.idles = whole_episodes and metadata.get("can_idle", False)
+        if metadata.get("must_idle") and not whole_episodes:
+            raise InputError(
+                f"The seats of a game play it to its end. Set {name_and_flag('num_steps')} to None."
+            )
         self._takes_options = self.idles or (whole_episodes and metadata.get("takes_limits", False))
         self.mode, self._misses_mask = autoreset_mode(envs), misses_mask
         check_no_normalizer(envs)
@@ -97,15 +101,17 @@ class Stepper:
         if self._misses_mask and offers_mask(self.envs, infos):
             raise missed_mask()
         self._filler = Filler(self.envs, seed)
-        self.live = np.ones(self.envs.num_envs, bool)
-        self.waiting = ~self.live
+        self.waiting = _by_env(infos, "waiting", self._nowhere) if self.idles else self._nowhere
+        self.live = ~self.waiting
 
     def step(self, live_actions: np.ndarray) -> Transition:
         """Step with one action for each live env."""
         is_played = self._whole_episodes and not self.idles  # else a restart ignores it
         actions = self._filler.around(live_actions, self.live, self.obs, is_played)
         try:
-            result = self.envs.step(like(self.example, actions))
+            result = self.envs.step(
+                actions if self.example is None else like(self.example, actions)
+            )
         except (ValueError, TypeError) as error:
             explain_batching_error(error)
             raise

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppo_gym.config.envs import TextEnvSettings
-from ppo_gym.config.fields import Setting, Values
+from ppo_gym.config.fields import Setting, Settings, Values
 from ppo_gym.envs.registration import GYMNASIUM
 from ppo_gym.runs.record import Record
 
@@ -23,6 +23,7 @@ _FINGERPRINTS = {  # what each is of, and the settings that name that
     "reward_fingerprints": ("its reward model has",),
     "training_fingerprint": ("its prompts have", "prompts"),
     "held_out_fingerprint": ("its held-out prompts have", "prompts", "eval_prompts"),
+    "opponent_fingerprint": ("its opponent has", "opponent"),
     "teacher_fingerprint": ("its teacher has", "reference"),
     "rows_fingerprint": ("the rows of its prompts have", "prompts", "eval_prompts"),
 }
@@ -51,20 +52,29 @@ def entries(record: Record) -> Values:
     stored = record.to_json()
     flat: Values = {}
     for part, settings in record.parts().items():
-        for name, value in stored["spec"][part].items():
-            declared = settings.declared().get(name, Setting(default=None))
-            if declared.resume in ("incidental", "implied") or (part == "own" and value is None):
-                continue
-            if declared.names == "data" and isinstance(value, list | tuple | dict):
-                flat[f"{part}.{name}"] = _checksum(value)
-            elif declared.is_mapping:
-                flat |= _flattened(value or {}, f"{part}.{name}.")
-            else:
-                flat[f"{part}.{name}"] = list(value) if isinstance(value, tuple) else value
+        flat |= _of_settings(settings, stored["spec"][part], part)
     flat |= _flattened({"built": stored["built"], "custom": record.custom}, "")
     if record.parent:
         flat["parent.run_dir"] = record.parent["run_dir"]
     return {name: value for name, value in flat.items() if name not in _NOT_COMPARED}
+
+
+def _of_settings(settings: Settings, stored: Values, part: str) -> Values:
+    flat: Values = {}
+    for name, value in stored.items():
+        declared = settings.declared().get(name, Setting(default=None))
+        if declared.resume in ("incidental", "implied") or (part == "own" and value is None):
+            continue
+        if name == "tasks":
+            for task, own in (value or {}).items():
+                flat |= _of_settings(settings, own, f"{part}.tasks.{task}")
+        elif declared.names == "data" and isinstance(value, list | tuple | dict):
+            flat[f"{part}.{name}"] = _checksum(value)
+        elif declared.is_mapping:
+            flat |= _flattened(value or {}, f"{part}.{name}.")
+        else:
+            flat[f"{part}.{name}"] = list(value) if isinstance(value, tuple) else value
+    return flat
 
 
 def short_settings(record: Record) -> Values:
@@ -112,11 +122,15 @@ def differences(then: Record, now: Record) -> list[Difference]:
         skipped += [name for name in old if name.startswith("built.env.observation_space")]
     names = dict.fromkeys([*old, *(name for name in new if not name.startswith("built."))])
     return [
-        Difference(name, old.get(name), new.get(name), rules.get(name, "fixed"))
+        Difference(name, old.get(name), new.get(name), rules.get(_outside_task(name), "fixed"))
         for name in sorted(names, key=lambda name: not name.startswith("custom."))
         if name not in skipped
         and json.dumps(old.get(name)) != json.dumps(new.get(name))  # so that NaN equals itself
     ]
+
+
+def _outside_task(name: str) -> str:
+    return re.sub(r"^env\.tasks\.[\w-]+\.", "env.", name)
 
 
 def what_changed(name: str, record: Record) -> str | None:

@@ -1,7 +1,7 @@
 """The `state_dict` of a script's parts, as JSON beside safetensors, since a run holds no pickle."""
 
 import json
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ppo_gym.runs import storage
 
 FILES = STRUCTURE, TENSORS = "parts.json", "parts.safetensors"
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_FACTORIES: dict[str, Any] = {x.__name__: x for x in (int, float, list, set, dict, Counter)}
 _SAME_ON_ALL_RANKS = "optimizer"
 
 
@@ -77,6 +78,13 @@ def _encoded(value: object, tensors: list[Tensor]) -> Any:
         return {"array": _encoded(torch.from_numpy(value.copy()), tensors)}
     if isinstance(value, Mapping):
         pairs = [[_encoded(x, tensors) for x in pair] for pair in value.items()]
+        if isinstance(value, defaultdict):
+            if (name := getattr(value.default_factory, "__name__", "")) not in _FACTORIES:
+                raise InputError(
+                    "A state_dict holds a defaultdict of a function, which is code. Give a plain "
+                    f"dict, or a defaultdict of {', '.join(_FACTORIES)}."
+                )
+            return {"defaultdict": [name, {"dict": pairs}]}
         return {"Counter" if isinstance(value, Counter) else "dict": pairs}
     if isinstance(value, deque):
         return {"deque": _encoded([list(value), value.maxlen], tensors)}
@@ -102,6 +110,8 @@ def _decoded(stored: Any, tensors: Mapping[str, Tensor]) -> Any:
             return _decoded(items, tensors).numpy()
         case "deque":
             return deque(*_decoded(items, tensors))
+        case "defaultdict":
+            return defaultdict(_FACTORIES[items[0]], _decoded(items[1], tensors))
         case "dict" | "Counter":
             plain = {_decoded(key, tensors): _decoded(x, tensors) for key, x in items}
             return plain if kind == "dict" else Counter(plain)

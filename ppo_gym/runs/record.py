@@ -183,11 +183,20 @@ def _spec_from_json(stored: Values) -> RunSpec | Settings:
 
 def _part_to_json(part: str, settings: Settings) -> Values:
     [kind] = [name for name, kind in _KINDS[part].items() if type(settings) is kind]
-    stored: Values = {"kind": kind}
+    return {"kind": kind} | _values_to_json(settings)
+
+
+def _values_to_json(settings: Any) -> Values:
+    stored: Values = {}
     for name, value in settings.given().items():
         declared = settings.declared()[name]
         value = os.path.abspath(value) if isinstance(value, os.PathLike) else value
-        if not declared.alias_of:
+        if name == "tasks" and value:
+            each = {task: _values_to_json(x) for task, x in settings.by_task().items()}
+            stored[name] = {
+                task: {k: each[task].get(k, x) for k, x in value[task].items()} for task in value
+            }
+        elif not declared.alias_of:
             stored[name] = value if declared.verbatim else redacted(value, (name,))
     return stored
 

@@ -56,10 +56,12 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
         kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
         left_out = f"   {evaluation.left_out} left out" if evaluation.left_out else ""
         cut = f"   {evaluation.cut} cut at a limit" if evaluation.cut else ""
-        lines.append(f"  {name:<8}{_score(evaluation)}{kl}{cut}{left_out}")
-        if evaluation.deterministic:
+        lines.append(f"  {name:<8}{_score(evaluation)}{kl}{cut}{left_out}{_games(evaluation)}")
+        parts = evaluation.by_task or (evaluation.by_player if evaluation.outcomes else {})
+        lines += [f"  {'':<8}{_score(x)}{_games(x)}   {for_one_line(k)}" for k, x in parts.items()]
+        if greedy := evaluation.deterministic:
             lines.append(
-                f"  {'':<8}{_score(evaluation.deterministic)}   deterministic, as in an export"
+                f"  {'':<8}{_score(greedy)}{_games(greedy)}   deterministic, as in an export"
             )
     return "\n".join(lines + _side_by_side(evaluations))
 
@@ -67,6 +69,11 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
 def _score(evaluation: Evaluation) -> str:
     margin = f" +/- {_number(evaluation.standard_error)}" if len(evaluation.episodes) > 1 else ""
     return f"{_number(evaluation.mean_return):>7}{margin}"
+
+
+def _games(evaluation: Evaluation) -> str:
+    shares = [f"{share:.1%} {name}" for name, share in evaluation.outcomes.items()]
+    return f"   {', '.join(shares)}" if shares else ""
 
 
 def _side_by_side(evaluations: dict[str, Evaluation]) -> list[str]:

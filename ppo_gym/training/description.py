@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
@@ -18,7 +18,14 @@ from ppo_gym.algorithm.agent import AgentHooks
 from ppo_gym.algorithm.losses import SURROGATES
 from ppo_gym.algorithm.teacher import Teacher
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
-from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings, TextSettings, from_make_vec
+from ppo_gym.config.envs import (
+    WEIGHT,
+    ControlEnvSettings,
+    TextEnvSettings,
+    TextSettings,
+    from_make_vec,
+    of_task,
+)
 from ppo_gym.config.fields import Values
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.config.spec import RunSpec
@@ -35,7 +42,15 @@ from ppo_gym.version import __version__
 if TYPE_CHECKING:
     from ppo_gym.ppo import PPO
 
-_SOURCES = ("prompts", "eval_prompts", "reward", "dialogue", "tools", "environment_factory")
+_SOURCES = (
+    "prompts",
+    "eval_prompts",
+    "reward",
+    "dialogue",
+    "program",
+    "tools",
+    "environment_factory",
+)
 _LIBRARIES = ("torch", "gymnasium", "numpy", "transformers")
 
 
@@ -116,6 +131,15 @@ def _agent_settings(agent: Any, custom: dict[str, str]) -> MLPSettings | Languag
 
 
 def _env_settings(envs: VectorEnv, custom: dict[str, str]) -> ControlEnvSettings | TextEnvSettings:
+    if (weights := EnvHooks.of(envs.unwrapped).task_weights) is not None:
+        each = {k: _env_settings(x, custom) for k, x in cast(Any, envs.unwrapped).tasks.items()}
+        tasks = {name: {WEIGHT: weights[name]} | of_task(x) for name, x in each.items()}
+        if envs is not envs.unwrapped:
+            custom["env"] = recorded_name(envs)
+        kind = type(next(iter(each.values())))
+        return kind.of(
+            kind.defaults() | {"env_id": "+".join(tasks), "num_envs": envs.num_envs, "tasks": tasks}
+        )
     spec = envs.unwrapped.spec
     if not isinstance(spec, EnvSpec):  # EnvPool has one of its own kind
         spec = None
@@ -131,9 +155,9 @@ def _env_settings(envs: VectorEnv, custom: dict[str, str]) -> ControlEnvSettings
         }
     # A spec knows nothing of vector wrappers, and JSON cannot hold a function.
     is_whole = envs is envs.unwrapped or vars(envs).get("is_of_its_spec")
-    if not (spec and is_whole and _is_plain(values) and is_text == is_text_env(spec)):
+    if not (spec and is_whole and is_plain(values) and is_text == is_text_env(spec)):
         custom["env"] = recorded_name(envs)
-    values = {name: x if _is_plain(x) else _name_of(x) for name, x in values.items()}
+    values = {name: x if is_plain(x) else _name_of(x) for name, x in values.items()}
     values = json.loads(json.dumps(values, default=_name_of))
     which: Values = {"env_id": spec and spec.id, "num_envs": envs.num_envs}
     if is_text:
@@ -151,11 +175,11 @@ def _follow_from(eval_envs: VectorEnv, envs: VectorEnv) -> bool:
     return same == _env_settings(envs, theirs) and ours.keys() == theirs.keys()
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or isinstance(value, str | int | float | os.PathLike)
 
 

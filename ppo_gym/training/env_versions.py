@@ -6,18 +6,23 @@ from contextlib import suppress
 from importlib import metadata
 from types import ModuleType
 
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from ppo_gym.envs.control.families import suite_of
 from ppo_gym.envs.registration import GAME_PACKAGES
+from ppo_gym.rollout.env import EnvHooks
 
 
 def env_versions(envs: VectorEnv) -> dict[str, str]:
     """Of the packages that define an env or its wrappers, and of those that these files import,
     such as a simulator."""
     layers, base = _layers(envs), envs.unwrapped
-    if isinstance(base, SyncVectorEnv):
-        layers += _layers(base.envs[0])
+    if EnvHooks.of(base).task_weights is not None:
+        return {
+            k: x for task in vars(base)["tasks"].values() for k, x in env_versions(task).items()
+        }
+    if isinstance(inner := vars(base).get("envs"), list):
+        layers += _layers(inner[0] if inner else None)
     files = {kind.__module__ for layer in layers for kind in type(layer).__mro__}
     spec = getattr(base, "spec", None)
     files |= {str(getattr(spec, "entry_point", "")).partition(":")[0]}

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _EVALUATIONS, _TRACES = 4, 8
 _RECENT_EPISODES, _FEWEST_EPISODES = 32, 10
-_KEPT_INFO = ("prompt", "completion", "start_id")
+_KEPT_INFO = ("prompt", "completion", "start_id", "task", "player", "outcome")
 
 
 class ReplyLog(RunnerCallback):
@@ -244,6 +244,10 @@ def _metrics_of(evaluation: Evaluation) -> dict[str, float]:
     for tag, mean in episode_metrics(evaluation.episodes).items():
         if tag.startswith("rewards/"):
             metrics[f"eval/{tag}"] = mean
+    metrics |= {f"eval/{name}": share for name, share in evaluation.outcomes.items()}
+    for name, own in evaluation.by_task.items():
+        of_task = {k.removeprefix("eval/"): x for k, x in _metrics_of(own).items()}
+        metrics |= {f"eval/{name}/{k}": x for k, x in of_task.items() if k != "left_out"}
     metrics["eval/left_out"] = evaluation.left_out / (
         evaluation.left_out + len(evaluation.episodes)
     )
@@ -255,10 +259,12 @@ def _evaluation_to_json(evaluation: Evaluation) -> Values:
         (e.score, e.length, {k: hidden(str(e.info[k])) for k in _KEPT_INFO if k in e.info})
         for e in evaluation.episodes
     ]
-    counts = {"left_out": evaluation.left_out, "cut": evaluation.cut}
+    counts = {"left_out": evaluation.left_out, "cut": evaluation.cut, "tasks": evaluation.tasks}
     return {"episodes": episodes, "kl": evaluation.kl, **counts}
 
 
 def _evaluation_from_json(data: Values) -> Evaluation:
     episodes = [Episode(*episode) for episode in data["episodes"]]
-    return Evaluation(episodes, data["kl"], data["left_out"], cut=data["cut"])
+    return Evaluation(
+        episodes, data["kl"], data["left_out"], cut=data["cut"], tasks=tuple(data.get("tasks", ()))
+    )

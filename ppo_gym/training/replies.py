@@ -41,7 +41,11 @@ def json_lines(episodes: list[Episode], **labels: object) -> bytes:
             "ended": bool(episode.info.get("ended")),
             "prompt": episode.info.get("prompt"),
             "completion": episode.info["completion"],
-            **{key: episode.info[key] for key in ["messages"] if key in episode.info},
+            **{
+                key: episode.info[key]
+                for key in ("messages", "task", "player")
+                if key in episode.info
+            },
             **episode.info.get("metrics", {}),
             **{f"extra/{name}": value for name, value in episode.info.get("extra", {}).items()},
         }

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from ppo_gym.algorithm.advantages import Rollout
 from ppo_gym.algorithm.losses import PolicyBatch
+from ppo_gym.analysis.evaluation import OUTCOMES
 from ppo_gym.analysis.trace import Trace, Tracer
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.rollout.actions import has_densities, is_continuous, split_rows
 from ppo_gym.rollout.buffer import Episode, RolloutBuffer
 from ppo_gym.rollout.collector import Collector
-from ppo_gym.rollout.env import FinalInfo
+from ppo_gym.rollout.env import EnvHooks, FinalInfo
 from ppo_gym.spaces import leaves, parts_of
 
 if TYPE_CHECKING:
@@ -81,6 +82,10 @@ def report_on(
             stacklevel=1,
         )
     metrics |= _action_metrics(buffer.actions, ppo.envs.single_action_space, metrics)
+    for name, weight in (EnvHooks.of(ppo.envs.unwrapped).task_weights or {}).items():
+        own = episode_metrics([x for x in episodes if x.info.get("task") == name])
+        metrics |= {f"tasks/{name}/{k.removeprefix('charts/')}": x for k, x in own.items()}
+        metrics[f"tasks/{name}/weight"] = float(weight)
     speed = {
         "time/total": ppo.seconds,
         "charts/SPS": ppo.steps / ppo.seconds,
@@ -119,6 +124,9 @@ def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
             for tag, value in own.items():
                 if (number := _as_number(value)) is not None:
                     values[str(tag)].append(number)
+        if (outcome := str(episode.info.get("outcome"))) in OUTCOMES:
+            for name, plural in OUTCOMES.items():
+                values[f"charts/{plural}"].append(outcome == name)
     if (rate := success_rate(episodes)) is not None:
         values["charts/success_rate"].append(rate)
     return {tag: float(np.mean(numbers)) for tag, numbers in values.items()}

@@ -1,6 +1,6 @@
 """A script's bonus, auxiliary loss, optimiser and schedules."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from functools import partial
 from pathlib import Path
 
@@ -88,6 +88,8 @@ def test_a_bonus_is_learned_from_and_leaves_the_logged_return_alone(build):
         ("bonus", lambda rollout: rollout.rewards[0], r"shape \[16, 4\], not \[4\]"),
         ("bonus", lambda rollout: rollout.rewards / 0, "not finite"),
         ("bonus", 0.1, "takes a function"),
+        ("bonus", lambda obs, action: 0, r"a function of \(rollout\)"),
+        ("auxiliary_loss", nn.Identity, r"a function of \(agent, observations, actions\)"),
         ("auxiliary_loss", lambda agent, batch, actions: batch, "one number, or one per step"),
         ("optimizer", lambda groups: torch.optim.SGD(groups[:1]), "trains .* 0 times"),
         ("optimizer", torch.optim.Muon, "an optimiser that suits it"),
@@ -130,7 +132,7 @@ def test_one_number_is_the_mean_over_micro_batches_too():
 
 def test_weights_that_nothing_would_train_are_pointed_out():
     head = nn.Linear(4, 1)
-    with pytest.warns(InputWarning, match="neither trains nor saves"):
+    with pytest.warns(InputWarning, match="does not train"):
         trained(cartpole(extend={"auxiliary_loss": lambda agent, batch, _: head(batch).mean()}))
 
 
@@ -144,8 +146,8 @@ def test_torch_s_adamw_as_the_optimiser_gives_the_weights_of_ours(build, epsilon
 
 
 def test_a_rate_that_the_optimiser_would_not_use_is_pointed_out():
-    with pytest.warns(InputWarning, match=r"lr=0.5, and trains at PPO's learning_rate"):
-        cartpole(extend={"optimizer": partial(torch.optim.SGD, lr=0.5)})
+    with pytest.warns(InputWarning, match=r"lr=0.001, and trains at PPO's learning_rate"):
+        cartpole(extend={"optimizer": partial(torch.optim.SGD, lr=1e-3)})
 
 
 class Counts:
@@ -153,10 +155,12 @@ class Counts:
 
     def __init__(self):
         self.seen, self.recent, self.mean = Counter(), deque(maxlen=2), np.zeros(1)
+        self.calls = defaultdict(int)
 
     def __call__(self, rollout):
         keys = [(int(x), "action") for x in rollout.actions.flatten()]
         self.seen.update(keys)
+        self.calls[len(self.calls)] += 1
         self.recent.append(float(torch.rand(())))
         self.mean += sum(self.recent)
         counts = torch.tensor([self.seen[key] for key in keys]).view_as(rollout.rewards)
@@ -181,6 +185,10 @@ class SelfTaught(nn.Module):
         return error
 
 
+def halved(module):
+    return lambda rollout: module.bonus(rollout) / 2
+
+
 def muon(groups):
     matrices = [x for x in groups if x["params"][0].ndim == 2]
     return torch.optim.Muon(matrices), torch.optim.Adam(
@@ -198,8 +206,9 @@ def muon(groups):
             "ent_coef": lambda progress: progress / 10,
             "kl_coef": lambda progress: progress,
         },
+        lambda: {"extend": {"bonus": halved(SelfTaught())}},
     ],
-    ids=["counts", "modules"],
+    ids=["counts", "modules", "closure"],
 )
 def test_parts_with_a_state_resume_exactly(build, parts):
     unbroken, _ = trained(build(num_iterations=4, **parts()))

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ import torch
 import ppo_gym
 from helpers import Countdown, weights_of
 from ppo_gym import InputError
+from ppo_gym.agents import MLPAgent
 
 PARTS = """
 import gymnasium as gym, numpy as np, torch
@@ -174,6 +176,7 @@ def test_a_script_s_own_factory_and_class_train_and_export(parts):
 
 def test_each_seed_starts_from_a_part_as_it_was_given(parts):
     ppo_gym.make("CartPole-v1", bonus=(tired := parts["Tired"]()), seed=[1, 2], **QUICK).train()
+    ppo_gym.make("CartPole-v1", bonus=lambda x: tired(x), seed=[1, 2], **QUICK).train()
     assert tired.left == 1
 
 
@@ -210,3 +213,15 @@ def test_a_part_that_will_not_do_is_refused(settings, message):
 def test_a_run_records_the_versions_of_its_env_s_packages():
     ppo_gym.make("InvertedPendulum-v5", **QUICK, run_dir="run").train()
     assert "mujoco" in json.loads(Path("run/config.json").read_bytes())["versions"]
+
+
+def test_a_class_keeps_its_own_arguments_and_follows_the_run_s_seed():
+    class Passing(MLPAgent): ...
+
+    own = partial(Passing, log_std_init=-2)
+    ppo = ppo_gym.make("Pendulum-v1", agent=own, **QUICK | {"eval_episodes": 0}, run_dir="run")
+    ppo.train()
+    assert (ppo.agent.settings.log_std_init, ppo.agent.settings.norm_obs) == (-2, True)
+    assert ppo_gym.load("run", agent=own).agent.settings == ppo.agent.settings
+    bare = [ppo_gym.make(POLE, agent=lambda *x: MLPAgent(*x), seed=seed).agent for seed in (2, 3)]
+    assert not torch.equal(*map(weights_of, bare))

@@ -1,0 +1,1 @@
+"""Games for several players. Each seat that the policy plays is one env of a vector env."""
