@@ -1,4 +1,4 @@
-"""An agent in OpenAI's Agents SDK. It knows nothing of ppo-gym, and `agent_program.py` trains it."""
+"""An agent in OpenAI's Agents SDK, which knows nothing of ppo-gym. `agent_program.py` trains it."""
 
 import random
 import re

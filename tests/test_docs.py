@@ -100,6 +100,13 @@ def test_text_environments(capsys):
     assert (printed.count("Trained for"), printed.count("[[stick | hit]]")) == (4, 3)
 
 
+def test_agents_mixes_and_games(capsys):
+    chat_stand_in()
+    run_snippets("docs/agents.md"), run_snippets("docs/mixes-and-games.md")
+    printed = capsys.readouterr().out
+    assert (printed.count("Trained for"), printed.count("Take square")) == (5, 3)
+
+
 def test_coming_from(capsys):
     run_snippets("docs/coming-from.md")
     assert "2,048 steps" in capsys.readouterr().out

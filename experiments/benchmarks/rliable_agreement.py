@@ -1,5 +1,6 @@
-"""Do the figures of `compare` over several envs agree with rliable's? It needs pip install rliable.
+"""Do the figures of `compare` over several envs agree with rliable's?
 
+pip install rliable "pandas<3"
 python experiments/benchmarks/rliable_agreement.py
 """
 

@@ -141,7 +141,7 @@ def test_a_run_resumes_exactly_and_calls_its_server_only_with_trust(kind, url, c
         f"train {train if kind == 'mcp' else f'ppo_gym/OpenEnv-v0 --task {url}/guess'} --model m"
     )
     train += " --num-envs 2 --max-new-tokens 4 --max-turns 2 --eval-episodes 2"
-        " --no-anneal-lr --ent-coef 1"
+    train += " --no-anneal-lr --ent-coef 1"
     cli(f"{train} --num-iterations 2 --run-dir a"), cli(f"{train} --num-iterations 1 --run-dir b")
     assert url in refusal("eval b")
     cli("resume b --num-iterations 2 --trust-code")
