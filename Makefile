@@ -12,7 +12,8 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP_INSTALL) --no-compile --editable ".[dev]"
+	$(BIN)/python $(PIP_INSTALL) --no-compile --no-deps torch uv  # pip may know of a build for this machine
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable ".[dev]"
 	$(BIN)/python -c "import peft, ppo_gym.cli.train, ppo_gym.ppo"  # compiles just what is used
 	touch $@
 

@@ -81,7 +81,8 @@ class StepDriver:
 
     def _count_step(self) -> None:
         self._time += 1
-        self._taken += self._stepper.live
+        if self._whole_episodes:
+            self._taken += self._stepper.live
 
     def _restarted(self, transition: Transition) -> Transition:
         for env, final in transition.finals.items():

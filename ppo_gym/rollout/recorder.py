@@ -31,8 +31,12 @@ class Recorder:
     def add_actions(self, env_ids: np.ndarray, choice: tuple[Tensor, ...], time: int) -> None:
         """For the rows that the store has just had. `choice` is in the form that `act` gives."""
         first, self._count = self._count, self._count + len(env_ids)
-        self._newest = self._newest.copy()  # each outcome keeps the one that it came under
-        self._newest[env_ids] = np.arange(first, self._count)  # of repeats, the last counts
+        rows = np.arange(first, self._count)
+        if len(rows) == len(self._newest) and env_ids[-1] - env_ids[0] == len(rows) - 1:
+            self._newest = rows  # every env has acted once
+        else:
+            self._newest = self._newest.copy()  # each outcome keeps the one that it came under
+            self._newest[env_ids] = rows  # of a chunk's, the last counts
         self._env_ids.append(env_ids)
         self._times.append(time)
         self._choices.append(choice)

@@ -141,7 +141,7 @@ class Stepper:
         discounts = _by_env(infos, "step_discount", self._ones)
         mid_turn = _by_env(infos, "mid_turn", self._nowhere)
         transition = Transition(live, np.array(rewards, float), discounts, mid_turn, {})
-        if not self.idles and np.count_nonzero(live & ~done) == len(live):  # every episode goes on
+        if not self.idles and np.count_nonzero(live > done) == len(live):  # every episode goes on
             return transition
         for env in (done & live).nonzero()[0].tolist():
             transition.finals[env] = self._final(env, infos, bool(terminated[env]))
