@@ -8,17 +8,17 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv
 
 from ppo_gym.errors import InputError, excerpt
-from ppo_gym.rollout.tasks import TaskWeights
+from ppo_gym.rollout.tasks import HasTaskWeights, TaskWeights
 from ppo_gym.spaces import map_leaves, parts_of
 
 
-class ControlMix(SyncVectorEnv):
+class ControlMix(HasTaskWeights, SyncVectorEnv):
     """`new_tasks` makes a sync vector env for each. An episode's last `info` names its `task`."""
 
     held_out_of: "ControlMix | None" = None
 
     def __init__(self, new_tasks: Callable[[], dict[str, Any]], weights: TaskWeights) -> None:
-        self._new_tasks, self.task_weights = new_tasks, weights
+        self._new_tasks, self._weights = new_tasks, weights
         self.tasks = tasks = new_tasks()
         (first_name, first), *others = tasks.items()
         for name, other in others:

@@ -38,7 +38,8 @@ class OpenEnv:
         try:
             answer = httpx.get(f"{self._url}/schema", timeout=_PATIENCE).raise_for_status()
             schema = answer.json()["action"]
-            fields = {k: x for k, x in schema["properties"].items() if k != "metadata"}
+            named = schema["properties"].items()
+            fields = {k: _resolved(x, schema) for k, x in named if k != "metadata"}
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"There is no OpenEnv server at {excerpt(task)} ({brief(error)}). Start it first."
@@ -136,6 +137,18 @@ class OpenEnv:
 
 
 class _InvalidActionError(Exception): ...
+
+
+def _resolved(field: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic writes an enum as a reference, and an optional field as a choice with null."""
+    kinds = [x for x in field.get("anyOf", ()) if x.get("type") != "null"]
+    if len(kinds) == 1:
+        field = {k: x for k, x in field.items() if k != "anyOf"} | kinds[0]
+    if "$ref" not in field:
+        return field
+    return schema["$defs"][field["$ref"].rpartition("/")[2]] | {
+        k: x for k, x in field.items() if k != "$ref"
+    }
 
 
 def _json_in(reply: str, pattern: str) -> object:

@@ -117,6 +117,7 @@ class TextEpisode:
     metrics: Counter[str] = field(default_factory=Counter)
     responders: dict[str, object] = field(default_factory=dict)  # what each keeps for this episode
 
+    opening: Job[None] | None = None  # fetches the prompt, where that takes as long as an answer
     waiting: bool = False  # the reply is complete, and has not had its answer or score
     ended: bool = False  # the newest reply stopped by itself, not for lack of tokens
     earned: float = 0.0  # by the newest reply, before the rewards have scored the episode
@@ -203,7 +204,8 @@ class Responder(Protocol):
     """The other side of an episode: dialogues, tools or a program. Games are dialogues."""
 
     def start(self, episode: TextEpisode) -> None:
-        """It may replace the episode's `row`, and set `legal_replies` or `has_failed`."""
+        """It may replace the episode's `row`, and set `legal_replies` or `has_failed`. Or it
+        leaves that to an `opening`."""
 
     def answer(self, episode: TextEpisode) -> Job[Response | None]:
         """For its last reply. None leaves that to the next responder."""

@@ -1,6 +1,7 @@
 """Text tasks for one model, mixed by weight. Each episode is of one of them."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ from ppo_gym.envs.text.vector_env import TextVectorEnv, batch_for
 from ppo_gym.errors import InputError
 from ppo_gym.rollout.chunks import Outcome, Request
 from ppo_gym.rollout.env import ResetOptions
-from ppo_gym.rollout.tasks import TaskWeights
+from ppo_gym.rollout.tasks import HasTaskWeights, TaskWeights
 
 
-class TextMix(TextVectorEnv):
+class TextMix(HasTaskWeights, TextVectorEnv):
     """`tasks` has a `TextVectorEnv` for each. An episode's last `info` names its `task`."""
 
     def __init__(self, tasks: Mapping[str, TextVectorEnv], weights: TaskWeights) -> None:
@@ -46,13 +47,14 @@ class TextMix(TextVectorEnv):
     def describe(self) -> dict[str, Any]:
         tasks = {name: task.describe() for name, task in self._by_name.items()}
         shared = {key: next(iter(tasks.values()))[key] for key in ("chat_template", "end_tokens")}
-        return shared | {"tasks": tasks}
+        tools = [facts["tools"] for facts in tasks.values()]
+        return shared | {"tools": tools[0] * (tools == tools[:1] * len(tools)), "tasks": tasks}
 
     def preview(self) -> str:
         return "\n\n".join(f"{name}\n\n{task.preview()}" for name, task in self._by_name.items())
 
     def _mix(self, tasks: dict[str, TextTask], weights: TaskWeights) -> None:
-        self._by_name, self.task_weights = tasks, weights
+        self._by_name, self._weights = tasks, weights
         observers = [task.observe for task in tasks.values()]
         has_choices = any("allowed_ids" in x.space.spaces for x in observers)
         vocabulary = len(next(iter(tasks.values())).tokenizer)
@@ -68,7 +70,7 @@ class _MixedBatch:
         self._batches, self._weights, self.options = batches, weights, ResetOptions()
         self._rngs = [np.random.default_rng() for _ in range(count)]
         self._names: dict[int, str] = {}  # by env
-        self.seats = max(batch.seats for batch in batches.values())
+        self.seats = math.lcm(*(batch.seats for batch in batches.values()))
 
     @property
     def episodes(self) -> list[TextEpisode]:
@@ -77,10 +79,14 @@ class _MixedBatch:
     def start(self, seeds: Sequence[int | None], options: ResetOptions) -> None:
         self.options, own = options, {}
         self._weights.on_reset(seeds[0])
+        groups = list(dict.fromkeys(seeds))
         for env, seed in enumerate(seeds):
             if seed is not None:
                 self._rngs[env] = seeding.np_random(seed)[0]
             self._names[env], own[env] = self._weights.choose(seed, self._rngs[env])
+            if self.seats > 1 and seed is not None:  # a game's seats draw one task together
+                first = groups[groups.index(seed) // self.seats * self.seats] or 0
+                self._names[env], _ = self._weights.choose(first // self.seats, self._rngs[env])
         for name, batch in self._batches.items():
             batch.start_in({env: own[env] for env, x in self._names.items() if x == name}, options)
 

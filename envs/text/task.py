@@ -113,8 +113,8 @@ class TextTask:
         task._responders = []
         return task
 
-    def begin(self, episode: TextEpisode, prompt: str) -> None:
-        episode.row, episode.waiting = replace(episode.row, prompt=prompt), False
+    def begin(self, episode: TextEpisode, prompt: str | None = None) -> None:
+        episode.row, episode.waiting = replace(episode.row, prompt=prompt or episode.prompt), False
         self._show(episode, episode.row)
 
     def start(
@@ -123,8 +123,12 @@ class TextTask:
         rng: np.random.Generator,
         env: int = 0,
         options: ResetOptions | None = None,
+        may_wait: bool = False,
     ) -> TextEpisode:
-        """A seed is an episode number: consecutive ones go through the prompts without repeats."""
+        """A seed is an episode number: consecutive ones go through the prompts without repeats.
+
+        With `may_wait`, one that has an `opening` is `waiting`, and is to `begin` once that is done.
+        """
         own_seed = int(rng.integers(2**63)) if seed is None or self._responders else seed
         first_seed, seed = (None, own_seed) if seed is None else (self.first_seed, seed)
         row, columns, start_id = Row("", [], f"Episode {seed}"), dict[str, object](), f"seed {seed}"
@@ -142,6 +146,10 @@ class TextTask:
         for responder in reversed(self._responders):  # a dialogue's prompt gets the tools
             if not episode.has_failed:
                 responder.start(episode)
+        if episode.opening and may_wait:
+            episode.waiting = True
+            return episode
+        self.caller.run(filter(None, [episode.opening]))
         self._show(episode, episode.row)
         return episode
 

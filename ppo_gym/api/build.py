@@ -75,7 +75,10 @@ def build_envs(spec: RunSpec, run: RunFolder | None = None) -> VectorEnv:
             if run is not None:
                 error.add_note(f"Its arguments are those in {run.path / 'config.json'}.")
             raise
-    return make_envs(env)
+    envs = make_envs(env)
+    if run is not None:
+        stored.check_same_task(run, envs)
+    return envs
 
 
 def held_out_envs(spec: RunSpec, envs: VectorEnv) -> VectorEnv:

@@ -152,6 +152,7 @@ def _task_of_run(run: RunFolder, changes: Values, trust_code: bool) -> _Task:
     if "opponent" in changes:
         if run.spec.env.env_id not in GAMES_FOR_SEVERAL:
             raise InputError(f"{run.path} played no game for several. Leave out --opponent.")
+        run.record.built["env"]["opponent_fingerprint"] = None
         own = {"opponent": opponent_setting(changes.pop("opponent"))}
         changes["env_kwargs"] = changes.get("env_kwargs", {}) | own
     if foreign := [x for x in changes if x not in of_prompts and not FLAGS[x].may_hold_secret]:

@@ -1,6 +1,7 @@
 """Generates replies by running a one-turn dialogue env, so that they come as in training."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -31,8 +32,8 @@ class ReplyGenerator:
 
     def __init__(self, agent: Any, settings: Values, missing_tools: str | None = None) -> None:
         self.agent, self._settings, self._missing_tools = agent, settings, missing_tools
-        self._prompt: Prompt = ""
-        self._choices: Sequence[str] | None = None
+        self.prompt: Prompt = ""
+        self.choices: Sequence[str] | None = None
         self._made: tuple[object, TextEnv] | None = None
 
     @classmethod
@@ -74,8 +75,8 @@ class ReplyGenerator:
     ) -> Messages:
         """All that follows the prompt: any calls and their results, and last the reply."""
         checked("max_new_tokens", max_new_tokens, int | None, at_least=1)
-        self._prompt = checked_prompt(prompt, "The prompt")
-        self._choices = choices
+        self.prompt = checked_prompt(prompt, "The prompt")
+        self.choices = choices
         env, cache = self._env(max_new_tokens, tools), dict[str, Any]()
         observation, info = env.reset(options={"max_length": self.agent.longest_sequence})
         terminated = False
@@ -84,21 +85,15 @@ class ReplyGenerator:
             with self.agent.kernel_settings():
                 actions, *_ = self.agent.act(batch, np.zeros(1, int), cache, deterministic)
             observation, _, terminated, _, info = env.step(int(actions[0]))
-        return info["messages"][1 if isinstance(self._prompt, str) else len(self._prompt) :]
+        return info["messages"][1 if isinstance(self.prompt, str) else len(self.prompt) :]
+
+    def close(self) -> None:
+        if self._made is not None:
+            self._made[1].close()
 
     def check_tools(self) -> None:
         if self._missing_tools:
             raise InputError(self._missing_tools)
-
-    # The `Dialogue` protocol: it gives the prompt, and ends the episode after the reply.
-    def start(self, rng: np.random.Generator) -> Prompt:
-        return self._prompt
-
-    def respond(self, reply: str) -> tuple[None, float]:
-        return None, 0.0
-
-    def legal_replies(self) -> Sequence[str] | None:
-        return self._choices
 
     def _env(
         self, max_new_tokens: int | None, tools: Sequence[Callable[..., object]] | None
@@ -120,6 +115,23 @@ class ReplyGenerator:
             reply = settings.get("max_new_tokens") or min(REPLY_TOKENS, context // 2)
             room = min(max(context - reply, context // 2), _LONGEST_PROMPT)
             settings |= {"max_new_tokens": reply, "max_prompt_tokens": room}
-            env = envs.TextEnv(tokenizer=tokenizer, dialogue=lambda: self, **settings)
+            self.close()
+            env = envs.TextEnv(tokenizer=tokenizer, dialogue=lambda: _Asker(self), **settings)
             self._made = (max_new_tokens, tools), env
         return self._made[1]
+
+
+@dataclass
+class _Asker:
+    """The `Dialogue`: it gives the prompt, and ends the episode after the reply."""
+
+    generator: ReplyGenerator
+
+    def start(self, rng: np.random.Generator) -> Prompt:
+        return self.generator.prompt
+
+    def respond(self, reply: str) -> tuple[None, float]:
+        return None, 0.0
+
+    def legal_replies(self) -> Sequence[str] | None:
+        return self.generator.choices

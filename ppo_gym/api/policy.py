@@ -107,6 +107,11 @@ class Policy:
         turns = self._generator.turns(prompt, deterministic, max_new_tokens, tools, choices)
         return turns[-1]["content"]
 
+    def close(self) -> None:
+        """Ends any MCP server that `generate` has started. Python's exit does so too."""
+        if self._generator is not None:
+            self._generator.close()
+
     def _prepared(
         self, observation: Tree, mask: ArrayLike | None, for_critic: bool = False
     ) -> tuple[Tree, np.ndarray, States, Callable[[Tree], Tree]]:

@@ -45,6 +45,7 @@ from ppo_gym.rollout.tasks import TaskWeights
 from ppo_gym.runs.record import check_same_policy, read_parent
 
 _MOST_EVAL_ENVS = 20
+_OF_SINGLE_ENVS = ("wrap", "vectorization_mode", "autoreset_mode")
 _OF_A_TASK = {
     name: declared
     for name, declared in FLAGS.items()
@@ -61,7 +62,7 @@ def resolve(given: Values) -> RunSpec:
     registered = find_spec(given["env_id"])
     given = _with_players(given, registered)
     if registered.id == PETTING_ZOO and "model" in given:
-        given = {"preset": "few-replies"} | given | {"env_id": PETTING_ZOO_TEXT}
+        given = given | {"env_id": PETTING_ZOO_TEXT}
         registered = find_spec(PETTING_ZOO_TEXT)
     if not is_text_env(registered) and "model" in given:
         given, registered = _as_game(given, registered), find_spec(GYMNASIUM)
@@ -86,7 +87,11 @@ def _mix(given: Values) -> RunSpec:
             weights[name], own = task_settings(name, values, _OF_A_TASK)
             kwargs = (shared.get("env_kwargs") or {}) | (own.get("env_kwargs") or {})
             each[name] = shared | own | ({"env_kwargs": kwargs} if kwargs else {})
-            if "model" not in given and not is_text_env(find_spec(own["env_id"])):
+            if "model" not in given and not is_text_env(registered := find_spec(own["env_id"])):
+                if registered.entry_point is None:
+                    raise InputError(
+                        f"{registered.id} has no single env to mix. Train it by itself."
+                    )
                 each[name].setdefault("vectorization_mode", "sync")
             specs[name] = resolve(each[name])
     TaskWeights(weights)
@@ -111,6 +116,11 @@ def _mix(given: Values) -> RunSpec:
 def _with_players(given: Values, registered: EnvSpec) -> Values:
     """The opponent is an argument of the game, and for an MLP so is the task."""
     given, own = dict(given), dict[str, object]()
+    if registered.id == PETTING_ZOO and (others := given.keys() & set(_OF_SINGLE_ENVS)):
+        raise InputError(
+            f"A game takes no {flag(min(others))}. To wrap it, name a function that makes it, with "
+            "--task file.py:function."
+        )
     if (opponent := given.pop("opponent", None)) is not None:
         if registered.id not in GAMES_FOR_SEVERAL:
             raise InputError(f"{registered.id} is no game for several. Leave out --opponent.")

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from gymnasium.vector import VectorEnv
 
+from ppo_gym.api.resolve import with_whole_paths
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.config.envs import ControlEnvSettings, TextEnvSettings
 from ppo_gym.config.fields import Settings, Values
@@ -34,6 +35,7 @@ from ppo_gym.secrets import MARKER, redacted
 _TRUST = "--trust-code, or trust_code=True"
 _FINGERPRINTS = {
     "held_out_fingerprint": "other ones would be held out. Put the original file back.",
+    "opponent_fingerprint": "scores would not compare. Put it back, or evaluate with --opponent.",
     "reward_fingerprints": (
         "scores would not compare. Put the original back, or export the run and train that on the "
         "new reward."
@@ -80,6 +82,8 @@ def with_secrets(run: RunFolder, given: Values) -> Env:
     }
     if foreign := own.keys() - env.declared().keys():
         raise InputError(f"{run.path} has no setting {name_and_flag(min(foreign))}. Leave it out.")
+    if "mcp" in own:
+        own["mcp"] = tuple(with_whole_paths({"mcp": own["mcp"]})["mcp"])
     if "wrap" in own:  # among those that the run added itself
         by_record = {redacted(str(x)): str(x) for x in map(NamedWrapper.parse, own["wrap"])}
         wrappers = [by_record.pop(redacted(x), x) for x in env.given()["wrap"]]
@@ -168,7 +172,7 @@ def check_same_task(run: RunFolder, envs: VectorEnv) -> None:
     then, now = run.record.built["env"], EnvHooks.of(envs).describe()
     pairs = [(then, now), *((x, now["tasks"][name]) for name, x in then.get("tasks", {}).items())]
     for (then, now), (name, consequence) in product(pairs, _FINGERPRINTS.items()):
-        if then.get(name) and then[name] != now[name]:
+        if then.get(name) and then[name] != now.get(name):
             what = what_changed(name, run.record)
             raise InputError(f"Since {run.path} was trained, {what}, so {consequence}")
 

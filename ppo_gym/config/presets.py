@@ -139,6 +139,20 @@ PRESETS = {
             eval_episodes=1200,
         ),
     ),
+    "ppo_gym/PettingZooText-v0": Preset(  # as few-replies, with less left to chance at the end
+        num_envs=120,
+        agent={"train_blocks": 2, "temperature": 8.0},
+        config=PPOConfig(
+            num_iterations=60,
+            learning_rate=5e-4,
+            micro_batch_tokens=8192,
+            ent_coef=0.02,
+            kl_coef=0.0,
+            log_kl=False,
+            eval_every=60,
+            eval_episodes=600,
+        ),
+    ),
     "cleanrl": Preset(num_envs=4),  # its ppo.py, whose defaults are PPOConfig's
     "cleanrl-continuous": Preset(  # its ppo_continuous_action.py
         num_envs=1,

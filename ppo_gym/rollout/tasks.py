@@ -80,3 +80,17 @@ class TaskWeights(dict[str, float]):
                 f"{', '.join(self._names)} a number of at least 0, and one of them more."
             )
         return list(map(float, weights))
+
+
+class HasTaskWeights:
+    """For a mix, so that assigning a dict to its weights changes them in place."""
+
+    _weights: TaskWeights
+
+    @property
+    def task_weights(self) -> TaskWeights:
+        return self._weights
+
+    @task_weights.setter
+    def task_weights(self, weights: Mapping[str, float]) -> None:
+        self._weights.update(weights)

@@ -20,6 +20,7 @@ from ppo_gym.algorithm.teacher import Teacher
 from ppo_gym.config.agents import LanguageSettings, MLPSettings
 from ppo_gym.config.envs import (
     WEIGHT,
+    ChatSettings,
     ControlEnvSettings,
     TextEnvSettings,
     TextSettings,
@@ -137,8 +138,13 @@ def _env_settings(envs: VectorEnv, custom: dict[str, str]) -> ControlEnvSettings
         if envs is not envs.unwrapped:
             custom["env"] = recorded_name(envs)
         kind = type(next(iter(each.values())))
+        # A chat with the run keeps the settings on which its tasks agree.
+        first, *others = (ChatSettings.among(x) for x in tasks.values())
+        agreed = {k: x for k, x in first.items() if all(other[k] == x for other in others)}
         return kind.of(
-            kind.defaults() | {"env_id": "+".join(tasks), "num_envs": envs.num_envs, "tasks": tasks}
+            kind.defaults()
+            | agreed
+            | {"env_id": "+".join(tasks), "num_envs": envs.num_envs, "tasks": tasks}
         )
     spec = envs.unwrapped.spec
     if not isinstance(spec, EnvSpec):  # EnvPool has one of its own kind

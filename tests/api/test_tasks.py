@@ -137,3 +137,15 @@ def test_the_commands_take_a_mix_and_guard_each_task(text, cli, refusal):
 def test_a_mix_that_cannot_be_trained_is_refused(tasks, message):
     with pytest.raises(InputError, match=message):
         ppo_gym.make(tasks=tasks)
+
+
+def test_a_game_s_seats_draw_their_task_together_and_a_chat_keeps_what_all_tasks_share(text):
+    tasks = {"game": {"env_id": "ppo_gym/PettingZoo-v0", "task": "classic/tictactoe-v3"}}
+    tasks["cards"] = {"env_id": "Blackjack-v1", "weight": 3}
+    ppo, reports = ppo_gym.make(model="m", tasks=tasks, max_new_tokens=7, **QUICK), []
+    ppo.envs.task_weights = {"cards": 1}
+    run_dir = ppo.train(callbacks=[reports.append]).run_dir
+    assert [Counter(x.info["task"] for x in report.episodes) for report in reports] == [
+        {"game": 4, "cards": 4}
+    ] * 2
+    assert len(ppo_gym.load(run_dir).generate("Hello")) <= 14

@@ -1,5 +1,6 @@
 """Real servers: `servers.py mcp`, or `servers.py http FD` for all kinds on a socket."""
 
+import enum
 import os
 import socket
 import sys
@@ -37,6 +38,12 @@ def http_app():
 
     class Guess(Action):
         number: int
+
+    class Side(enum.StrEnum):
+        LEFT, RIGHT = "left", "right"
+
+    class Turn(Action):
+        side: Side
 
     class Hint(Observation):
         hint: str
@@ -83,6 +90,7 @@ def http_app():
     app = mcp_server().streamable_http_app()
     app.add_route("/counts", lambda request: JSONResponse(counts))
     app.mount("/guess", create_fastapi_app(Guessing, Guess, Hint, max_concurrent_envs=4))
+    app.mount("/turn", create_fastapi_app(Guessing, Turn, Hint))
     app.mount("/tools", create_fastapi_app(WithTools, CallToolAction, CallToolObservation, 4))
     return app
 

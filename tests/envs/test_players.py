@@ -130,6 +130,8 @@ def test_a_run_resumes_exactly_is_rebuilt_and_can_be_an_opponent(settings, byte_
     ppo_gym.resume("run", num_iterations=3, quiet=True)
     with pytest.raises(InputError, match="its opponent has changed"):
         ppo_gym.resume("next", num_iterations=3)
+    with pytest.raises(InputError, match="its opponent has changed"):
+        ppo_gym.evaluate("next")
 
 
 def in_words(task, num_envs, env_id="ppo_gym/PettingZooText-v0", **settings):

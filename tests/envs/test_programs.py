@@ -5,6 +5,7 @@ import socket
 import ssl
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,11 +13,14 @@ import httpx
 import openai
 import pytest
 import torch
+from gymnasium.vector import VectorWrapper
 
 import ppo_gym
 from helpers import chat_tokenizer, collect, play, tiny_agent, tiny_model, weights_of
 from ppo_gym import InputError, InputWarning
 from ppo_gym.envs import TextVectorEnv
+from ppo_gym.envs.text import batch
+from ppo_gym.envs.text.programs import session
 
 TOKENIZER = chat_tokenizer()
 OVER = TOKENIZER.convert_tokens_to_ids("<over>")
@@ -276,3 +280,34 @@ def test_the_command_trains_resumes_exactly_and_evaluates(cli, refusal):
     assert "trained" in cli("eval b --trust-code")
     assert "sk-" not in Path("b/config.json").read_text("utf-8")
     assert "Leave out tools" in refusal(f"{train} --tools solver.py:twice")
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, VectorWrapper], ids=["chunks", "steps"])
+def test_programs_that_wait_for_each_other_are_answered_as_they_come(wrap, monkeypatch):
+    monkeypatch.setattr(batch, "PROGRAMS_PATIENCE", 0.3)
+    one_at_a_time = threading.Lock()
+
+    def program(**row):
+        with one_at_a_time:
+            return twice(row["base_url"], row["api_key"], row["question"], row["answer"])
+
+    envs = envs_of(3, program=program, max_new_tokens=2)
+    with pytest.warns(InputWarning, match="may be waiting for others"):
+        assert [x.length for x in collect(wrap(envs), agent()).episodes] == [6, 6, 6]
+    envs.close()
+
+
+def test_a_program_that_keeps_trying_is_ended(run, monkeypatch):
+    monkeypatch.setattr(session, "GRACE", 0.05)
+    has_ended = threading.Event()
+
+    def stubborn(base_url, api_key):
+        try:
+            while True:
+                with suppress(openai.APIError):
+                    client(base_url, api_key).create(model="m", messages=[user("Hi")])
+        finally:
+            has_ended.set()
+
+    run(stubborn, said("a"), max_turns=1)
+    assert has_ended.wait(20)

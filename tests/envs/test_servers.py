@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -122,6 +123,11 @@ def test_open_env_s_tools_are_the_model_s(url):
     assert "Adds one." in envs.preview()
     assert results(envs, call("add", '{"a": 2}')) == ["3"]
     envs.close()
+
+
+def test_an_action_of_a_few_values_is_chosen_among_them(url):
+    with closing(open_env(f"{url}/turn")) as envs:
+        assert "[[left | right]]" in envs.preview()
 
 
 def test_too_few_sessions_are_explained(url):

@@ -9,10 +9,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
 import anyio
@@ -92,9 +92,18 @@ class Caller:
         self._or_cancel(partial(self._advance, job, result, None))
         return result
 
-    def wait(self, is_enough: Callable[[], bool]) -> None:
+    def wait(self, is_enough: Callable[[], bool], patience: float | None = None) -> None:
+        """It also ends once nothing has happened for `patience` seconds."""
         while not (self._inbox.empty() and is_enough()):
-            self._or_cancel(lambda: self._inbox.get()())
+            news: list[Callable[[], None]] = []
+            self._or_cancel(partial(self._listen, news, patience))
+            if not news:
+                return
+            self._or_cancel(news[0])
+
+    def _listen(self, news: list[Callable[[], None]], patience: float | None) -> None:
+        with suppress(Empty):
+            news.append(self._inbox.get(timeout=patience))
 
     def cancel(self) -> None:
         tasks, self._tasks = self._tasks, set()

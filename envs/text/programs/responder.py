@@ -43,6 +43,9 @@ class Programs:
         self._sessions: set[Session] = set()
 
     def start(self, episode: TextEpisode) -> None:
+        episode.opening = self._opening(episode)
+
+    def _opening(self, episode: TextEpisode) -> Job[None]:
         running = episode.responders["program"] = _Running()
 
         def launch() -> object:
@@ -58,7 +61,7 @@ class Programs:
             return session.next_event()
 
         first = Call(self._name, launch, f"before its first request, on {episode.row.where}")
-        [event] = self._caller.run([self._next_event(episode, first)])
+        event = yield from self._next_event(episode, first)
         if isinstance(event, Asked):
             episode.row = self._take(episode, event)
             return

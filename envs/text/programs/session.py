@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from ppo_gym.envs.text.calls import threads
 from ppo_gym.envs.text.programs.protocol import APIError, ChatRequest
 
+GRACE = 2.0  # seconds for a program to wind up, once its episode is over
+
 
 class Asked(NamedTuple):
     request: ChatRequest
@@ -67,13 +69,19 @@ class Session:
         return event
 
     def close(self) -> None:
-        """A program that waits for an answer gets an error. One that is stuck is ended."""
+        """A program that waits for an answer gets an error, and is ended if it goes on."""
         with self._lock:
             self._is_closed = True
             unanswered = [x.answer for x in self._asked if not x.answer.done()]
         for answer in unanswered:
             answer.set_exception(_over())
-        if not (unanswered or self._running.done()):
+        if not self._running.done():
+            timer = threading.Timer(GRACE if unanswered else 0, self._end)
+            timer.daemon = True
+            timer.start()
+
+    def _end(self) -> None:
+        if not self._running.done():
             self._worker.end()
 
     def _tell(self, event: Asked | Returned | BaseException) -> None:
