@@ -15,8 +15,8 @@ from ppo_gym.rollout.env import ResetOptions
 PROGRAMS_PATIENCE = 10.0
 """Seconds. Programs may share a lock, so that one cannot ask until another has had its reply."""
 _STALLED = (
-    "Some programs have made no request for {:g} s, and may be waiting for others. From here on each "
-    "is answered as it comes, as under --async-rollouts, so the run may not repeat exactly."
+    "Some programs have made no request for {:g} s, and may be waiting for others. From here on "
+    "each is answered as it comes, as under --async-rollouts, so the run may not repeat exactly."
 )
 
 

@@ -47,8 +47,8 @@ class TextMix(HasTaskWeights, TextVectorEnv):
     def describe(self) -> dict[str, Any]:
         tasks = {name: task.describe() for name, task in self._by_name.items()}
         shared = {key: next(iter(tasks.values()))[key] for key in ("chat_template", "end_tokens")}
-        tools = [facts["tools"] for facts in tasks.values()]
-        return shared | {"tools": tools[0] * (tools == tools[:1] * len(tools)), "tasks": tasks}
+        tools, *others = (facts["tools"] for facts in tasks.values())
+        return shared | {"tools": tools if all(x == tools for x in others) else [], "tasks": tasks}
 
     def preview(self) -> str:
         return "\n\n".join(f"{name}\n\n{task.preview()}" for name, task in self._by_name.items())

@@ -127,7 +127,7 @@ class TextTask:
     ) -> TextEpisode:
         """A seed is an episode number: consecutive ones go through the prompts without repeats.
 
-        With `may_wait`, one that has an `opening` is `waiting`, and is to `begin` once that is done.
+        With `may_wait`, one that has an `opening` is `waiting`, and is to `begin` after that.
         """
         own_seed = int(rng.integers(2**63)) if seed is None or self._responders else seed
         first_seed, seed = (None, own_seed) if seed is None else (self.first_seed, seed)
