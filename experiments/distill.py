@@ -1,4 +1,4 @@
-"""Distillation: a pupil learns in far fewer episodes than PPO took to train its teacher.
+"""Distillation: how many episodes does a pupil need, beside the PPO that trained its teacher?
 
 python experiments/distill.py [control | text]
 

@@ -113,7 +113,7 @@ def test_the_reward_model_has_a_device_of_its_own(reward_device, save_classifier
     envs = text_envs(reward=save_classifier(), reward_device=reward_device)
     [report] = make_ppo(envs, tiny_agent(), device="cuda").iterate()
     assert report.metrics["losses/sampler_gap"] < 1e-3
-    [reward] = envs._task.rewards.functions.values()
+    [reward] = envs.text_tasks[0].rewards.functions.values()
     assert reward._model.device.type == reward_device
 
 

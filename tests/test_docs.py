@@ -32,7 +32,7 @@ def run_snippets(page):
             Path(name).write_text(code, "utf-8")
         elif language == "python":
             exec(code, names)
-        else:
+        elif language != "console":  # which needs a server, or only shows output
             assert language == "sh"
             for line in code.replace("\\\n", " ").splitlines():
                 program, *args = shlex.split(line)

@@ -107,7 +107,7 @@ def with_env_kwargs(env: Env, more: Values | None) -> Env:
 
 
 def check_trusted(run: RunFolder, code: Iterable[str | None], trust_code: bool) -> None:
-    if (named := list(dict.fromkeys(filter(None, code)))) and not trust_code:
+    if (named := list(dict.fromkeys(map(str, filter(None, code))))) and not trust_code:
         raise InputError(
             f"{run.path} names Python code or a server ({', '.join(named)}), and using that "
             f"runs it. If you trust it, add {_TRUST}."

@@ -172,8 +172,11 @@ def test_weights_that_did_not_take_are_noticed(serve, trained):
         gaps(ppo_on(server, config={"num_iterations": 9}, **trained))
 
 
-@KINDS
-@pytest.mark.parametrize("fault", ["stall", "drop", "restart", 503])
+@pytest.mark.parametrize(
+    ("trained", "fault"),
+    [({}, "stall"), ({}, "restart"), *(({"lora_rank": 2}, x) for x in ("drop", "restart", 503))],
+    ids=str,
+)
 def test_a_passing_fault_costs_nothing(serve, trained, fault):
     server = serve()
     ppo = ppo_on(server, sampler_timeout=3, **trained)

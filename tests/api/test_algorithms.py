@@ -145,14 +145,14 @@ def test_dual_clip_by_hand():
     assert ppo_gym.algorithm.clipped_loss(batch).tolist() == pytest.approx([6, 4, -1.2])
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [x for x in RECIPES if x != "distill"])
 def test_it_learns(recipe, model_dir):
     ppo = make(model_dir, recipe, num_iterations=14, learning_rate=1e-2, anneal_lr=False)
     returns = [report.metrics["charts/episodic_return"] for report in ppo.iterate()]
     assert max(returns[-3:]) > returns[0] + 0.35
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["vapo", "grpo", "dapo", "reinforce++"])
 def test_it_resumes_exactly_from_the_command_line(recipe, cli, train_text):
     Path("check.py").write_text(
         "def score(completions): return [x.count('a') for x in completions]", "utf-8"

@@ -1,6 +1,7 @@
 """`--help` shows the defaults that the same command would train with."""
 
 import re
+from itertools import cycle
 from pathlib import Path
 
 import gymnasium as gym
@@ -20,6 +21,10 @@ WHERE_THEY_APPLY = ("action_mask", "scale_actions")
 
 
 def command_for(preset):
+    if "PettingZoo" in preset:
+        return "ppo_gym/PettingZoo-v0 --task classic/tictactoe-v3" + " --model m" * (
+            "Text" in preset
+        )
     if preset.startswith("ppo_gym/"):
         return f"{preset} --model m" + " --reward helpers:share_of_a" * ("Sentiment" in preset)
     if preset in gym.registry:
@@ -63,7 +68,12 @@ def got_by(command, monkeypatch):
     "command",
     [
         *map(command_for, PRESETS),
-        *(f"{task} --recipe {recipe}" for recipe in RECIPES for task in ("CartPole-v1", TEXT)),
+        *(
+            f"{task} --recipe {recipe}"
+            for recipe, task in zip(RECIPES, cycle([TEXT, "CartPole-v1"]))
+            if recipe != "distill"
+        ),
+        f"{TEXT} --recipe distill --reference m",
         "InvertedPendulum-v5",
         "CartPole-v1 --recurrent lstm",
         "MiniGrid-Empty-5x5-v0",

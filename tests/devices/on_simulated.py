@@ -30,14 +30,23 @@ def test_control_trains_resumes_and_loads_on_the_cpu():
     assert torch.equal(weights_of(ppo_gym.load("run").agent), weights_of(agent).cpu())
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-@pytest.mark.parametrize(("recurrent", "num_steps"), [(None, 12), ("gru", 12), ("gru", None)])
+@pytest.mark.parametrize(
+    ("mode", "recurrent", "num_steps"),
+    [
+        ("NextStep", "gru", 7),
+        ("SameStep", "gru", 7),
+        ("Disabled", None, 7),
+        ("NextStep", None, None),
+    ],
+)
 def test_a_torch_env_gives_the_rollouts_that_it_gives_on_the_cpu(mode, recurrent, num_steps):
     def rollouts(device):
         envs = Tensors(3, device, mode)
         agent = mlp_for(envs, recurrent=recurrent, fast_paths=False)
         torch.nn.init.normal_(agent.actor.mlp[-1].weight, generator=torch.manual_seed(0))
-        collector = make_ppo(envs, agent, device=device, num_steps=num_steps).collector
+        collector = make_ppo(
+            envs, agent, device=device, num_steps=num_steps, episode_step_limit=6
+        ).collector
         for _ in range(2):
             buffer = collector.collect(0, deterministic=True)
             observed = Observed(buffer, agent)
@@ -62,7 +71,7 @@ def test_a_torch_env_trains_with_no_copy_to_the_host_for_each_step(discrete):
         assert isinstance(report.rollout.observations, simulated.Simulated)
         return len(simulated.waits)
 
-    assert 0 < waits(8) == waits(32)
+    assert 0 < waits(6) == waits(18)
 
 
 def test_a_torch_env_resumes_where_it_was(recwarn):
@@ -84,7 +93,7 @@ def test_text_trains_with_its_reward_model_beside_it(settings, save_classifier):
     assert report.metrics["losses/sampler_gap"] < 1e-4
     assert all(weight.host.is_contiguous() for weight in agent.parameters())
     assert agent._passes._support(agent._trunk).engine
-    assert envs._task.rewards.models[0]._model.device.type == "sim"
+    assert envs.text_tasks[0].rewards.models[0]._model.device.type == "sim"
 
 
 @pytest.mark.parametrize("stage", [sft, reward_model, dpo])

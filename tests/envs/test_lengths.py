@@ -152,7 +152,7 @@ def test_a_huge_answer_is_measured_before_it_is_tokenised(monkeypatch, history):
     envs = TextVectorEnv(
         1, tokenizer=letter_tokenizer(), dialogue=talking(2, "b" * 30_000_000), history=history
     )
-    coder, sizes = envs._task._codec._coder, []
+    coder, sizes = envs.text_tasks[0]._codec._coder, []
     encode = coder.encode
     monkeypatch.setattr(
         coder, "encode", lambda text, **k: sizes.append(len(text)) or encode(text, **k)

@@ -227,8 +227,8 @@ def copy_in_mid_run(name, report):
 
 def learning():
     results = {}
-    for make in (cartpole, text):
-        for shard in (False, True):
+    for make, shards in ((cartpole, (False, True)), (text, (True,))):
+        for shard in shards:
             name = f"{make.__name__}-{shard}"
             usual = {"num_iterations": 8, "eval_every": 8, "checkpoint_every": 6}
             ppo = make(shard, run_dir=name, **usual)

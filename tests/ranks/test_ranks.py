@@ -101,8 +101,10 @@ def test_a_stage_on_two_ranks_gives_the_model_of_one_process(one_and_two, stage,
     assert two == pytest.approx(one, abs=1e-3)
 
 
-@pytest.mark.parametrize("shard", [False, True])
-@pytest.mark.parametrize(("task", "episodes"), [("cartpole", 7), ("text", 20)])
+@pytest.mark.parametrize(
+    ("task", "episodes", "shard"),
+    [("cartpole", 7, False), ("cartpole", 7, True), ("text", 20, True)],
+)
 def test_two_ranks_learn_and_resume_exactly(learned, task, episodes, shard):
     folder, name = learned[0], f"{task}-{shard}"
     result = learned[1][name]

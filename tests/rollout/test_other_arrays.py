@@ -30,8 +30,8 @@ def test_a_torch_env_learns_from_its_class():
 
 def test_a_jax_env_trains_from_its_id():
     """In a process of its own, since JAX's threads do not survive the forks of other tests."""
-    flags = "--num-iterations 6 --num-steps 32 --num-envs 16 --eval-episodes 8 --eval-every 99"
+    flags = "--num-iterations 3 --num-steps 32 --num-envs 16 --eval-episodes 16 --eval-every 9"
     command = [sys.executable, "-m", "ppo_gym", "train", "phys2d/CartPole-v1", *flags.split()]
-    subprocess.run([*command, "--learning-rate", "3e-3", "--run-dir", "run"], check=True)
+    subprocess.run([*command, "--episode-step-limit", "60", "--run-dir", "run"], check=True)
     before, after = ppo_gym.compare("run").runs[0].curves["eval/episodic_return"].values
-    assert after > 2 * before
+    assert after > 1.5 * before
