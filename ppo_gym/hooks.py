@@ -3,6 +3,7 @@
 import difflib
 import warnings
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Self
 
 from ppo_gym.errors import InputWarning
@@ -21,16 +22,20 @@ class Hooks:
     @classmethod
     def warn_of_misspellings(cls, owner: object) -> None:
         """A member whose name is nearly a hook's would otherwise be skipped in silence."""
-        names = [hook.name for hook in fields(cls)]
+        names = tuple(hook.name for hook in fields(cls))
         for member in sorted(set(dir(owner)) - set(names) - _COMMON_NAMES):
-            nearest = difflib.get_close_matches(member, names, n=1, cutoff=0.88)
-            if nearest and not member.startswith("_"):
+            if not member.startswith("_") and (nearest := _nearest(member, names)):
                 warnings.warn(
                     f"PPO does not read {type(owner).__name__}.{member}. If you meant "
                     f"{nearest[0]}, rename it.",
                     InputWarning,
                     stacklevel=1,
                 )
+
+
+@cache
+def _nearest(member: str, names: tuple[str, ...]) -> list[str]:
+    return difflib.get_close_matches(member, names, n=1, cutoff=0.88)
 
 
 def overrides(owner: object, base: type, *methods: str) -> bool:

@@ -57,12 +57,17 @@ def parse(
     """
     parts: list[Any] = []
     taken: dict[str, Setting] = {}
+    # tyro takes a millisecond for each flag that it is told of, so only the help is told of all.
+    words = {word.partition("=")[0].lstrip("-").replace("-", "_") for word in args}
+    shows_help = bool(words & {"h", "help"}) and not help_is_a_flag
     for group in groups:
         flags, repeated = {}, []
         for name, declared in flags_of(group.settings).items():
             if name in taken or not group.only(declared):
                 continue
             taken[name] = declared
+            if not (shows_help or name in positional or words & {name, f"no_{name}"}):
+                continue
             default = declared.default if defaults is None else defaults.get(name, MISSING)
             annotation = _annotation(declared, group.settings, default)
             if name in positional:

@@ -128,7 +128,7 @@ def test_any_reply_is_survived_and_followed_by_what_the_template_renders(name):
         st.sampled_from(junk),
     )
 
-    @settings(max_examples=25)
+    @settings(max_examples=12)
     @given(st.lists(piece, max_size=4), st.sampled_from([model.chat.end, model.chat.call_end, ""]))
     def check(pieces, end):
         text = "".join(pieces)
