@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 # Without cached bytecode, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench gpu-check sampler-check
+.PHONY: install demo test test-slow lint bench gpu-check sampler-check
 
 install: $(INSTALLED)
 
@@ -31,7 +31,10 @@ gpu-check: $(BIN)/ppo-gym
 	$(BIN)/python experiments/benchmarks/gpu_check.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -107,6 +107,7 @@ def test_a_tokenizer_larger_than_its_model_is_refused_in_words():
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_a_run_records_its_commit_and_goes_back_to_it(cli, train_text):
     flags = "--model distilbert/distilgpt2 --revision main --lora-rank 1"
     cli(f"{train_text} {flags} --reward helpers:share_of_a")

@@ -40,6 +40,7 @@ def test_a_job_s_error_is_the_caller_s():
         ppo_gym.make("CartPole-v1", seed=[1, 2, 3], jobs=2, lora_rank=2).train()
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_every_job():
     train = "train CartPole-v1 --seed 1 2 --jobs 2 --num-iterations 9999 --checkpoint-every 1"
     command = [sys.executable, "-m", "ppo_gym", *train.split(), "--run-dir", "runs"]

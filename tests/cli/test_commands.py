@@ -132,6 +132,7 @@ def test_a_run_imports_nothing_without_trust(cli, refusal, monkeypatch):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_the_sentiment_env_needs_no_argument(cli):
     printed = cli(
         "train ppo_gym/Sentiment-v0 --num-iterations 1 --num-envs 4 --eval-episodes 4 "

@@ -117,6 +117,7 @@ def test_extending_a_stage_keeps_its_earlier_model_and_stops_what_was_built_on_i
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_that_reaches_async_workers_too_still_saves(number):
     train = f"{TRAIN} --num-iterations 9999 --vectorization-mode async --run-dir run"
     command = [sys.executable, "-m", "ppo_gym", *train.split()]

@@ -125,6 +125,7 @@ def test_a_run_resumes_exactly_is_rebuilt_and_can_be_an_opponent(settings, byte_
     assert torch.equal(weights_of(ppo_gym.load("run").agent), weights_of(unbroken.agent))
     assert ppo_gym.evaluate("run").outcomes == result.after.outcomes != {}
 
+    settings |= {"num_envs": 2}
     ppo_gym.make(**settings | {"num_iterations": 1}, opponent="run", run_dir="next").train()
     assert ppo_gym.resume("next", num_iterations=2, quiet=True).after.outcomes
     ppo_gym.resume("run", num_iterations=3, quiet=True)

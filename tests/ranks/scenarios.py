@@ -100,10 +100,12 @@ def gradients():
     if ranks.rank() == 0:
         torch.save(results, f"gradients{SIZE}.pt")
     stages()
-    if SIZE > 1:
-        learning()
-        narrow()
-        ahead()
+
+
+def training():
+    learning()
+    narrow()
+    ahead()
 
 
 def narrow():
@@ -288,4 +290,4 @@ def stop(how):
 
 if __name__ == "__main__":
     stops = {"kill": partial(stop, signal.SIGKILL), "terminate": partial(stop, signal.SIGTERM)}
-    ({"gradients": gradients, "gathers": gathers} | stops)[sys.argv[1]]()
+    ({"gradients": gradients, "training": training, "gathers": gathers} | stops)[sys.argv[1]]()

@@ -70,8 +70,14 @@ def gradients(one_and_two):
 
 
 @pytest.fixture(scope="module")
-def learned(one_and_two):
-    return one_and_two, json.loads((one_and_two / "learning.json").read_text("utf-8"))
+def trained(tmp_path_factory):
+    torchrun(SCENARIOS, "training", cwd=(folder := tmp_path_factory.mktemp("training")))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def learned(trained):
+    return trained, json.loads((trained / "learning.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("shard", [False, True])
@@ -105,6 +111,7 @@ def test_a_stage_on_two_ranks_gives_the_model_of_one_process(one_and_two, stage,
     ("task", "episodes", "shard"),
     [("cartpole", 7, False), ("cartpole", 7, True), ("text", 20, True)],
 )
+@pytest.mark.slow
 def test_two_ranks_learn_and_resume_exactly(learned, task, episodes, shard):
     folder, name = learned[0], f"{task}-{shard}"
     result = learned[1][name]
@@ -118,8 +125,9 @@ def test_two_ranks_learn_and_resume_exactly(learned, task, episodes, shard):
     assert len(list((folder / name).glob("events*"))) == 1
 
 
-def test_a_model_for_sharding_is_never_whole_in_fp32_and_trains_alike(one_and_two):
-    results = json.loads((one_and_two / "narrow.json").read_text("utf-8"))
+@pytest.mark.slow
+def test_a_model_for_sharding_is_never_whole_in_fp32_and_trains_alike(trained):
+    results = json.loads((trained / "narrow.json").read_text("utf-8"))
     whole, split = results["fp32-False"], results["fp32-True"]
     assert (whole["loaded"], split["loaded"]) == (["torch.float32"], ["torch.bfloat16"])
     assert whole["checksums"] == split["checksums"]
@@ -130,34 +138,38 @@ def test_a_model_for_sharding_is_never_whole_in_fp32_and_trains_alike(one_and_tw
     )
     for file in ("agent.safetensors", "optimizer.safetensors"):
         saved = (
-            load_file(checkpoints(one_and_two / f"narrow-fp32-{x}")[-1] / file)
-            for x in (False, True)
+            load_file(checkpoints(trained / f"narrow-fp32-{x}")[-1] / file) for x in (False, True)
         )
         torch.testing.assert_close(*saved, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["copy", "all", "adapter"])
-def test_ranks_sample_ahead_and_make_no_pass_for_each_token(one_and_two, name):
-    gaps, passes = json.loads((one_and_two / "ahead.json").read_text("utf-8"))[name]
+@pytest.mark.slow
+def test_ranks_sample_ahead_and_make_no_pass_for_each_token(trained, name):
+    gaps, passes = json.loads((trained / "ahead.json").read_text("utf-8"))[name]
     assert gaps[0] < 1e-5 < gaps[1] < 1
     assert 0 < passes < 40
-    assert not list(one_and_two.glob(".ppo-gym-*"))
+    assert not list(trained.glob(".ppo-gym-*"))
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_with_a_server_an_error_on_one_shard_saves_and_stops_all(one_and_two, staleness):
-    assert [int(x.name) for x in checkpoints(one_and_two / f"failed-{staleness}")] == [2]
+@pytest.mark.slow
+def test_with_a_server_an_error_on_one_shard_saves_and_stops_all(trained, staleness):
+    assert [int(x.name) for x in checkpoints(trained / f"failed-{staleness}")] == [2]
 
 
+@pytest.mark.slow
 def test_a_loss_s_own_metrics_are_joined_by_name(learned):
     assert [learned[1]["metrics"][f"losses/{name}"] for name in ("a", "b", "own")] == [1, 100, 7]
 
 
+@pytest.mark.slow
 def test_a_callback_of_one_rank_that_raises_saves_and_stops_all(learned):
     assert learned[1]["callbacks"] == ["RankError", "ZeroDivisionError"]
     assert checkpoints(learned[0] / "callbacks")[-1].name.endswith("03")
 
 
+@pytest.mark.slow
 def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
     (_, survivor), (_, killed) = unsupervised(SCENARIOS, "kill")
     assert (survivor, killed) == (1, -9)
@@ -168,6 +180,7 @@ def test_when_a_rank_dies_the_other_exits_and_any_number_resumes(capsys):
     assert printed.count("(7 iterations)") == 1
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_and_stops_all():
     for errors, code in unsupervised(SCENARIOS, "terminate"):
         assert code != 0
@@ -175,6 +188,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all():
     assert checkpoints("run")[-1].name.endswith("04")
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_see_the_run_does_not_leave_the_other_waiting(cli):
     cli("train CartPole-v1 --num-iterations 1 --eval-episodes 1 --run-dir run")
     Path("other").mkdir()

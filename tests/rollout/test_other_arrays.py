@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import pytest
 import torch
 
 import ppo_gym
@@ -28,6 +29,7 @@ def test_a_torch_env_learns_from_its_class():
     assert ppo_gym.load(result.run_dir).predict(torch.tensor([1.0, 0])) < 0
 
 
+@pytest.mark.slow
 def test_a_jax_env_trains_from_its_id():
     """In a process of its own, since JAX's threads do not survive the forks of other tests."""
     flags = "--num-iterations 3 --num-steps 32 --num-envs 16 --eval-episodes 16 --eval-every 9"

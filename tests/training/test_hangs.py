@@ -6,6 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 STUCK = """
 import asyncio, itertools, pathlib, time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +74,7 @@ def terminated(name, model_dir):
         process.kill()
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_exits(model_dir):
     """Side by side, because each waits for seconds."""
     Path("stuck.py").write_text(STUCK, "utf-8")
