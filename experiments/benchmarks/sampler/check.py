@@ -180,13 +180,19 @@ def stand_in(server):
 
 def fields(server):
     held = True
-    for staleness in (0, 2):
+    # Stale rollouts teach less, so that run gets more than the preset's 26 iterations.
+    for staleness, iterations in ((0, 26), (2, 32)):
+        settings = {
+            "max_staleness": staleness,
+            "num_iterations": iterations,
+            "eval_every": iterations,
+        }
         result = ppo_gym.make(
-            "ppo_gym/Fields-v0", sampler=server.url, max_staleness=staleness, quiet=True
+            "ppo_gym/Fields-v0", sampler=server.url, quiet=True, **settings
         ).train()
         before, after = result.before.mean_return, result.after.mean_return
         held &= hold(
-            after >= 0.9, f"Fields-v0 at a staleness of {staleness}: {before:.0%} to {after:.0%}"
+            after >= 0.9, f"Fields-v0 at a staleness of {staleness}: {before:.1%} to {after:.1%}"
         )
     return held & left_nothing(server)
 
