@@ -16,7 +16,7 @@ _COMMON_NAMES = {"log_probs", "logprobs", "logprob"}  # near `log_prob`, and rar
 class Hooks:
     @classmethod
     def of(cls, owner: object) -> Self:
-        members = {hook.name: getattr(owner, hook.name, _MISSING) for hook in fields(cls)}
+        members = {name: getattr(owner, name, _MISSING) for name in cls.__dataclass_fields__}
         return cls(**{name: member for name, member in members.items() if member is not _MISSING})
 
     @classmethod

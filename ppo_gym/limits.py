@@ -1,4 +1,4 @@
-"""The sizes above which input is refused at once. docs/limits.md lists them for users.
+"""The sizes above which input is refused at once. docs/settings.md lists them for users.
 
 Each is far above what training needs, and catches a slip that would hang or exhaust a machine.
 """

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ppo_gym import limits
 from ppo_gym.agents.categorical import masked
-from ppo_gym.agents.control.closed_form import MLPGradient
+from ppo_gym.agents.control.closed_form import MLPStep
 from ppo_gym.agents.control.distributions import (
     Categorical,
     Gaussian,
@@ -26,11 +27,14 @@ from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.normalization import NormalizerUpdater
 from ppo_gym.agents.control.numpy_actor import NumpyActor
+from ppo_gym.agents.control.numpy_mlp import NumpyMLP
+from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.agents import MLPSettings, usual_seed
 from ppo_gym.config.fields import keywords_of
 from ppo_gym.distributed.devices import explaining_memory, keep_freed_memory, seeded
 from ppo_gym.errors import InputError, excerpt, name_and_flag
 from ppo_gym.rollout.actions import MASK, has_choices, holds_mask
+from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.spaces import Tree, has_grid, key_paths, leaves, parts_of
 from ppo_gym.tensors import is_hooked
 
@@ -78,7 +82,7 @@ class MLPAgent(nn.Module):
         # A run records what these came to for its spaces.
         self.settings = replace(asked, action_mask=is_masked, scale_actions=is_scaled)
         self.defaults = self.settings.ppo_defaults(observation_space)
-        if self.features.image_shapes and asked.fast_paths:
+        if asked.fast_paths:
             keep_freed_memory()
         widths = (self.features.size, *self.settings.hidden_sizes, self.distribution.size)
         weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise(widths))
@@ -102,6 +106,7 @@ class MLPAgent(nn.Module):
         self._statistics = NormalizerUpdater(self.features)
         own = getattr(self.critic, "features", None)
         self._critic_statistics = None if own is None else NormalizerUpdater(own)
+        self._has_cores = torch.get_num_threads() > 1  # before PPO holds torch to one
         self._as_built = list(map(type, self.modules()))
 
     def act(
@@ -126,6 +131,9 @@ class MLPAgent(nn.Module):
         return log_prob, entropy, self._value(encoded)
 
     def value(self, batch: Tree) -> Tensor:
+        if isinstance(self.critic, Network) and not torch.is_grad_enabled() and self._suits_numpy():
+            inputs = self.features(batch).vector.numpy().T
+            return torch.from_numpy(NumpyMLP(self.critic.mlp).forward(inputs)[0])
         obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
         trunk = self.critic if isinstance(self.critic, Network) else self.actor
         return self._value(trunk.replay(self._for_critic(obs), self._split(state)[1], batch))
@@ -154,18 +162,23 @@ class MLPAgent(nn.Module):
         for statistics, networks in self._readers():
             statistics.update(obs, *networks)
 
-    def closed_form(self, gradients: list[Tensor]) -> MLPGradient | None:
-        weights, distribution = list(self.parameters()), self.distribution
+    def closed_form(self, optimizer: Optimizer, buffer: RolloutBuffer) -> MLPStep | None:
+        distribution = self.distribution
         if not (
             self._suits_numpy()
             and isinstance(distribution, Categorical | Gaussian)
             and isinstance(self.critic, Network)
-            and len(gradients) == len(weights)  # none is frozen
+            and len(optimizer.weights) == len(list(self.parameters()))  # none is frozen
         ):
             return None
-        networks, is_tanh = (self.actor.mlp, self.critic.mlp), self.settings.activation == "tanh"
-        by_weight: dict[Tensor, Tensor] = dict(zip(weights, gradients, strict=True))
-        return MLPGradient(self.features, networks, distribution, by_weight, is_tanh)
+
+        def inputs(steps: np.ndarray) -> np.ndarray:
+            return self.features(buffer.batch(steps)).vector.numpy()
+
+        if self.features.is_one_box:  # one-hot codes of a whole rollout could be far larger
+            inputs = partial(inputs(np.arange(len(buffer.rows))).take, axis=0)
+        networks = self.actor.mlp, self.critic.mlp
+        return MLPStep(networks, distribution, optimizer, inputs, buffer.actions, self._has_cores)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         same_layout = layout(observation_space) == layout(self._observation_space)
@@ -194,21 +207,22 @@ class MLPAgent(nn.Module):
         is_simple = self.features.is_one_box and isinstance(distribution, Categorical | Gaussian)
         if is_simple and self._suits_numpy():
             assert isinstance(distribution, Categorical | Gaussian)
-            return NumpyActor(self.features, self.actor, self.settings.activation, distribution)
+            return NumpyActor(self.features, self.actor, distribution)
         return self._sample_in_torch
 
     def _suits_numpy(self) -> bool:
         """Whether it is two plain MLPs on the CPU, that no subclass or script has changed."""
-        settings, modules = self.settings, list(self.modules())
+        settings = self.settings
         return (
             settings.fast_paths
             and not (settings.recurrent or settings.action_mask or self.features.image_shapes)
             and not settings.critic_keys
             and not self.is_sharded  # FSDP2 frees the weights between passes
-            and all(x.is_cpu and x.dtype == torch.float32 for x in self.parameters())
             and type(self) is MLPAgent
-            and not (is_hooked(self) or "evaluate" in vars(self))
-            and list(map(type, modules)) == self._as_built
+            and "evaluate" not in vars(self)
+            and list(map(type, self.modules())) == self._as_built
+            and all(x.is_cpu and x.dtype == torch.float32 for x in self.parameters())
+            and not is_hooked(self)
         )
 
     def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, ...]:

@@ -1,18 +1,15 @@
-"""Replaces the torch actor while sampling, with the same arithmetic in NumPy.
-
-For a few rows and a small network, the time goes on the overhead of each call. NumPy's is lower.
-"""
+"""Replaces the torch actor while sampling, with the same arithmetic in NumPy."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ppo_gym.agents.control.distributions import Categorical, Gaussian
 from ppo_gym.agents.control.features import Features
 from ppo_gym.agents.control.networks import Network
+from ppo_gym.agents.control.numpy_mlp import NumpyMLP, view
 from ppo_gym.algorithm.normalizers import EPSILON, LARGEST
 
 
@@ -24,23 +21,12 @@ class NumpyActor:
     """
 
     def __init__(
-        self,
-        features: Features,
-        actor: Network,
-        activation: str,
-        distribution: Categorical | Gaussian,
+        self, features: Features, actor: Network, distribution: Categorical | Gaussian
     ) -> None:
-        linear = [layer for layer in actor.mlp if isinstance(layer, nn.Linear)]
-        layers = [(_view(layer.weight).T, _view(layer.bias)) for layer in linear]
-        self._hidden_layers, self._last_layer = layers[:-1], layers[-1]
-        self._activation = _ACTIVATIONS[activation]
+        self._mlp = NumpyMLP(actor.mlp)
         self._moments: tuple[np.ndarray, ...] | None = None
         if (normalizer := features.normalizer) is not None:
-            self._moments = (
-                _view(normalizer.count),
-                _view(normalizer.mean),
-                _view(normalizer.variance),
-            )
+            self._moments = view(normalizer.count), view(normalizer.mean), view(normalizer.variance)
             self._clips_at_once = normalizer.clips_at_once
         self._distribution: _NumpyCategorical | _NumpyGaussian
         if isinstance(distribution, Gaussian):
@@ -57,64 +43,59 @@ class NumpyActor:
             _, mean, variance = self._moments
             x = (x - mean) / np.sqrt(variance + EPSILON)
             x = np.maximum(np.minimum(x, LARGEST), -LARGEST)  # np.clip has more overhead
-        for weight, bias in self._hidden_layers:
-            x = self._activation(x.dot(weight) + bias)
-        weight, bias = self._last_layer
-        actions, log_probs = self._distribution.sample(x.dot(weight) + bias, deterministic)
+        actions, log_probs = self._distribution.sample(self._mlp.forward(x.T), deterministic)
         return torch.from_numpy(actions), torch.from_numpy(log_probs)
 
 
 class _NumpyCategorical:
     def __init__(self, distribution: Categorical) -> None:
         self._start = distribution.start
-        self._uniform = torch.empty(0)  # [rows], reused from step to step
-        self._uniform_view = self._uniform.numpy()
+        self._noise = _Noise()
 
     def sample(self, logits: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray]:
-        log_cumulative = np.logaddexp.accumulate(logits, 1)
-        log_total = log_cumulative[:, -1]
+        rows = logits.shape[1]
+        log_cumulative = np.logaddexp.accumulate(logits)
+        log_total = log_cumulative[-1]
         if deterministic:
-            index = logits.argmax(1)
+            index = logits.argmax(0)
         else:
-            threshold = self._log_uniform(len(logits)) + log_total
-            index = (log_cumulative >= threshold[:, None]).argmax(1)
-        log_probs = logits[np.arange(len(index)), index] - log_total
+            tensor, uniform = self._noise.buffer(rows)
+            tensor.uniform_()
+            index = (log_cumulative >= np.log(uniform) + log_total).argmax(0)
+        log_probs = logits[index, np.arange(rows)] - log_total
         if self._start:
             index += self._start
         return index, log_probs
-
-    def _log_uniform(self, rows: int) -> np.ndarray:
-        if len(self._uniform_view) != rows:
-            self._uniform = torch.empty(rows)
-            self._uniform_view = self._uniform.numpy()
-        self._uniform.uniform_()
-        return np.log(self._uniform_view)
 
 
 class _NumpyGaussian:
     def __init__(self, distribution: Gaussian) -> None:
         self._shape = distribution.shape
-        self._log_std = _view(distribution.log_std)
-        self._center, self._scale = _view(distribution.center), _view(distribution.scale)
-        self._is_scaled, self._log_volume = distribution.is_scaled, distribution.log_volume
+        self._log_std = view(distribution.log_std)
+        self._center, self._scale = view(distribution.center), view(distribution.scale)
+        self._is_scaled = distribution.is_scaled
+        self._constant = distribution.size * 0.5 * math.log(2 * math.pi) + distribution.log_volume
+        self._noise = _Noise()
 
-    def sample(self, means: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray]:
-        noise = np.zeros_like(means) if deterministic else torch.randn(means.shape).numpy()
-        std = np.exp(self._log_std)
-        actions = means + noise * std
+    def sample(self, outputs: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray]:
+        means, std = outputs.T, np.exp(self._log_std)
+        tensor, noise = self._noise.buffer(*means.shape)
+        tensor.zero_() if deterministic else tensor.normal_()
+        actions = noise * std + means
         if self._is_scaled:
             actions = self._center + self._scale * actions
             noise = ((actions - self._center) / self._scale - means) / std
-        log_density = -0.5 * noise * noise - (self._log_std + 0.5 * math.log(2 * math.pi))
-        return actions.reshape(-1, *self._shape), log_density.sum(1) - self._log_volume
+        log_normalizer = sum(self._log_std.tolist()) + self._constant
+        return actions.reshape(-1, *self._shape), -0.5 * np.vecdot(noise, noise) - log_normalizer
 
 
-def _relu(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0)
+class _Noise:
+    def __init__(self) -> None:
+        self._shape: tuple[int, ...] = ()
 
-
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": _relu}
-
-
-def _view(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().numpy()
+    def buffer(self, *shape: int) -> tuple[Tensor, np.ndarray]:
+        """Memory for torch to draw into and NumPy to read, reused from step to step."""
+        if shape != self._shape:
+            tensor = torch.empty(shape)
+            self._shape, self._buffer = shape, (tensor, tensor.numpy())
+        return self._buffer

@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ppo_gym.agents.categorical import log_prob_of, sample_categorical
+from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, sample_categorical
 from ppo_gym.agents.language import checks, loading, scoring
 from ppo_gym.agents.language.fast_passes import FastPasses
 from ppo_gym.agents.language.passes import (
@@ -43,7 +43,6 @@ from ppo_gym.distributed.devices import (
     FreedMemory,
     cuda_kernels,
     explaining_memory,
-    keep_fewer_kernels,
 )
 from ppo_gym.distributed.launch import is_distributed
 from ppo_gym.errors import InputError
@@ -98,8 +97,6 @@ class LanguageAgent(nn.Module):
         asked = LanguageSettings.of({"seed": usual_seed.get()} | settings)
         new_actor = self._connect(asked, model) if asked.sampler else None
         self.must_be_sharded = shard and is_distributed()
-        if asked.fast_paths:
-            keep_fewer_kernels()  # before the model first runs
         with explaining_memory("Name a smaller model, or lower lora_rank (--lora-rank)."):
             policy = loading.load_policy(model, tokenizer, asked, self.must_be_sharded)
         self.model = policy.model
@@ -123,7 +120,7 @@ class LanguageAgent(nn.Module):
         self._passes: Passes
         if self.settings.fast_paths:
             with self._being_checked(self._trunks):
-                self._passes = FastPasses(self.model, self._trunks, self.settings, policy.is_narrow)
+                self._passes = FastPasses(self.model, self._trunks, self.settings)
         else:
             self._passes = PlainPasses(self.settings.gradient_checkpointing)
         self.eval()  # for the modules that are new since
@@ -172,7 +169,7 @@ class LanguageAgent(nn.Module):
         return log_prob, entropy, self.value(batch)
 
     def log_prob(self, batch: TokenBatch, actions: Tensor) -> Tensor:
-        _, [log_prob] = self._policy_pass(batch, actions, with_entropy=False)
+        _, [log_prob, *_] = self._policy_pass(batch, actions, with_entropy=False)
         return log_prob
 
     def value(self, batch: TokenBatch) -> Tensor:
@@ -306,8 +303,9 @@ class LanguageAgent(nn.Module):
         self._check_length(self._trunk, max(map(len, sequences)))
         if "weights" not in cache:
             cache["weights"] = [] if self.is_sharded else list(self.parameters())
+            cache["freed"] = FreedMemory()
         if (versions := [weight._version for weight in cache["weights"]]) != cache.get("versions"):
-            cache.pop("decoder", None), cache.pop("head", None)  # they hold copies and keys
+            cache.pop("decoder", None)  # it holds copies and keys
             cache["versions"] = versions
         # This may run the bf16 trial, whose decoder would displace ours if it came second.
         with self._autocast():
@@ -317,13 +315,10 @@ class LanguageAgent(nn.Module):
         allowed = padded_ids(legal, hidden.device)
         is_truncated = self.settings.top_k or self.settings.top_p < 1
         shortlist = None if is_truncated else self._shortlist(allowed)
-        if shortlist is None and "head" not in cache:
-            cache["head"] = self._passes.new_head(self._lm, self.is_sharded)
-        with cache["head"]() if shortlist is None else nullcontext():
-            logits = self._logits(hidden, shortlist)
+        logits = self._logits(hidden, shortlist)
         width, allowed = self._columns(allowed, shortlist)
         log_probs = scoring.token_log_probs(logits, width, self.settings.temperature, allowed)
-        cache.setdefault("freed", FreedMemory()).count(log_probs)
+        cache["freed"].trim_if_grown()
         kept = uniform = values = None
         if is_truncated:
             kept = scoring.top_k_top_p(log_probs, self.settings.top_k, self.settings.top_p)
@@ -346,20 +341,20 @@ class LanguageAgent(nn.Module):
         width, allowed = self._columns(batch.allowed, shortlist)
         if shortlist is not None:
             actions = scoring.indices_in(shortlist, actions)
-        score_logits = partial(
-            scoring.scores_of,
-            vocabulary_size=width,
-            temperature=self.settings.temperature,
-            with_entropy=with_entropy,
-        )
+        temperature = self.settings.temperature
 
-        def score_hidden(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
+        def score(hidden: Tensor, actions: Tensor, allowed: Tensor | None) -> list[Tensor]:
             logits = self._logits(hidden, shortlist)
-            return self._passes.scores(score_logits, logits, actions, allowed)
+            log_probs = scoring.token_log_probs(logits, width, temperature, allowed)
+            entropy = [categorical_entropy(log_probs)] if with_entropy else []
+            return [log_prob_of(log_probs, actions), *entropy]
 
         with self._passes.around_policy(self._lm, self.is_sharded):
-            hidden = self._hidden(self._trunk, batch)
-            return hidden, scoring.in_chunks(score_hidden, hidden, actions, allowed, width)
+            hidden, scores = self._hidden(self._trunk, batch), None
+            if allowed is None and not self.is_sharded:
+                sampling = scoring.Sampling(temperature, self.precision)
+                scores = self._passes.scores(self._lm, hidden, actions, width, sampling)
+            return hidden, scores or scoring.in_chunks(score, hidden, actions, allowed, width)
 
     def _new_decoder(self) -> Decoder:
         new = partial(self._passes.new_decoder, self._trunk, self.is_sharded)
@@ -395,8 +390,7 @@ class LanguageAgent(nn.Module):
 
     def _logits(self, hidden: Tensor, shortlist: Tensor | None) -> Tensor:
         """Of all tokens or of `shortlist`. They stay in fp32, where bf16 would do the most harm."""
-        with self._passes.around_head(self._lm, hidden, self.precision):
-            return causal_lm.head_of(self._lm, shortlist)(hidden.float())
+        return causal_lm.head_of(self._lm, shortlist)(hidden.float())
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision == "bf16"

@@ -17,25 +17,26 @@ from transformers import PreTrainedModel
 
 from ppo_gym.agents.language.activation_cache import ActivationCache
 from ppo_gym.agents.language.checks import PROBE_TOKENS, agree
-from ppo_gym.agents.language.cpu.bf16 import with_bf16_backward
-from ppo_gym.agents.language.cpu.sliced_scores import in_slices
+from ppo_gym.agents.language.cpu import embeddings
+from ppo_gym.agents.language.cpu.linear_scores import linear_scores
+from ppo_gym.agents.language.forwards import FusedForward, TransformersForward
+from ppo_gym.agents.language.fused_linear import FrozenCopies
 from ppo_gym.agents.language.packing import PackedAttention, Packing, packed, packed_pass
 from ppo_gym.agents.language.passes import Decoder, PlainDecoder, PlainPasses, plain_pass
 from ppo_gym.agents.language.sampling.engine import Engine, Forward
-from ppo_gym.agents.language.sampling.forwards import FusedForward, TransformersForward
-from ppo_gym.agents.language.sampling.fused_linear import sampling_copies
 from ppo_gym.agents.language.sampling.transformers_cache import TransformersCacheDecoder
-from ppo_gym.agents.language.scoring import Score
+from ppo_gym.agents.language.scoring import Sampling
 from ppo_gym.agents.language.tokens import TokenBatch, padded
 from ppo_gym.config.agents import LanguageSettings
 from ppo_gym.distributed.devices import cuda_kernels, keep_freed_memory
 from ppo_gym.errors import InputWarning
-from ppo_gym.models import fast_layers, lora
+from ppo_gym.models import onednn
 from ppo_gym.models.causal_lm import head_of
 from ppo_gym.models.pretrained import quiet_transformers, text_config_value
-from ppo_gym.tensors import to_device
+from ppo_gym.tensors import is_hooked, to_device
 
 _PROBE_SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
+_FEW_LOGITS = 2**19  # which fit the cache as they are
 _MAX_WEIGHTS_COPIED = 2**29  # in fp32, which is 2 GB
 
 
@@ -58,23 +59,15 @@ class FastPasses:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        trunks: list[PreTrainedModel],
-        settings: LanguageSettings,
-        is_narrow: bool = False,
+        self, model: nn.Module, trunks: list[PreTrainedModel], settings: LanguageSettings
     ) -> None:
         self._gradient_checkpointing = settings.gradient_checkpointing
-        self._model = model
+        self._frozen_copies: FrozenCopies = {}
         self._plain = PlainPasses(settings.gradient_checkpointing)
         self._has_shortlist: bool | None = None  # checked when it is first wanted
         self._activations: ActivationCache | None = None  # of the latest rollout
-        _patch_policy(model, settings, is_narrow)
-        for trunk in trunks[1:]:
-            if settings.critic_model is None:
-                _patch_policy(trunk, settings, is_narrow)  # it is a copy of the policy's trunk
-            else:
-                fast_layers.speed_up(trunk)
+        for module in (model, *trunks[1:]):
+            onednn.use_onednn(module)
         keep_freed_memory()
 
         self._supports: dict[tuple[int, torch.device], _Support] = {}
@@ -84,6 +77,7 @@ class FastPasses:
             message = f"{type(trunks[0]).__name__} is sampled without a cache, which is slower."
             warnings.warn(message, InputWarning, stacklevel=3)
 
+    @torch.no_grad()
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         self._activations = None
         support = self._support(trunk, is_sharded)
@@ -100,20 +94,10 @@ class FastPasses:
         forward: Forward
         dtype = self._dtype_of_copies(trunk)
         if dtype and support.fused and FusedForward.fits(trunk):
-            forward = FusedForward(trunk, dtype, last_frozen)
+            forward = FusedForward(trunk, dtype, last_frozen, self._kept_copies(trunk, dtype))
         else:
             forward = TransformersForward(trunk, dtype, last_frozen)
         return Engine(forward, trunk.device, self._activations)
-
-    def new_head(
-        self, model: PreTrainedModel, is_sharded: bool
-    ) -> Callable[[], AbstractContextManager[None]]:
-        head = model.get_output_embeddings()
-        if is_sharded or head is None or model.device.type != "cpu":
-            return nullcontext
-        if fast_layers.uses_onednn(head):  # a copy would pay off only after about 50 tokens
-            return nullcontext
-        return sampling_copies(head, self._dtype_of_copies(head))
 
     def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
         """The legal tokens, if every row has a mask. On a GPU, finding them would force a sync."""
@@ -129,7 +113,7 @@ class FastPasses:
 
     def hidden(self, trunk: PreTrainedModel, batch: TokenBatch, is_sharded: bool) -> Tensor:
         can_pack = batch.tokens and self._support(trunk, is_sharded).packing
-        with nullcontext() if is_sharded else fast_layers.sparse_embedding_gradient(trunk):
+        with nullcontext() if is_sharded else embeddings.sparse_embedding_gradient(trunk):
             if not can_pack:
                 return self._plain.hidden(trunk, batch, is_sharded)
             packing, activations = Packing(batch.tokens), self._activations
@@ -137,32 +121,53 @@ class FastPasses:
                 to_device(trunk.device, x).long()
                 for x in (packing.ids, packing.positions, padded(packing.index))
             )
-            replay: AbstractContextManager[None] = nullcontext()
+            attend = PackedAttention(packing, trunk.device)
+            replay: AbstractContextManager[None] | None = None
             if activations and activations.trunk is trunk and activations.covers(batch):
                 replay = activations.replaying(batch, packing)
-            with replay, self._plain.recomputing(trunk, is_sharded, partial(packed, trunk)):
-                outputs = packed_pass(trunk, ids, positions, PackedAttention(packing, trunk.device))
+            if not (replay or is_sharded) and (fused := self._fused(trunk)):
+                outputs, _ = fused(ids, positions, attend)
+            else:
+                recomputing = self._plain.recomputing(trunk, is_sharded, partial(packed, trunk))
+                with replay or nullcontext(), recomputing:
+                    outputs = packed_pass(trunk, ids, positions, attend)
             return outputs.index_select(0, index[batch.sequence, batch.position]).float()
 
     @contextmanager
     def around_policy(self, model: PreTrainedModel, is_sharded: bool) -> Iterator[None]:
         with ExitStack() as stack:
-            is_tied = stack.enter_context(fast_layers.tied_head_gradient_last(model))
+            is_tied = stack.enter_context(embeddings.tied_head_gradient_last(model))
             if is_sharded and is_tied:  # FSDP2 wants a dense gradient, which the head's makes it
-                stack.enter_context(fast_layers.sparse_embedding_gradient(model))
+                stack.enter_context(embeddings.sparse_embedding_gradient(model))
             yield
 
-    def around_head(
-        self, model: PreTrainedModel, hidden: Tensor, precision: str
-    ) -> AbstractContextManager[None]:
-        if precision == "bf16" and hidden.requires_grad and hidden.is_cpu:
-            return with_bf16_backward(model.get_output_embeddings())
-        return nullcontext()
-
     def scores(
-        self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
-    ) -> list[Tensor]:
-        return in_slices(score, logits, actions, allowed)
+        self, model: PreTrainedModel, hidden: Tensor, actions: Tensor, size: int, sampling: Sampling
+    ) -> list[Tensor] | None:
+        head = model.get_output_embeddings()
+        if not (hidden.is_cpu and isinstance(head, nn.Linear) and len(hidden) * size > _FEW_LOGITS):
+            return None
+        if not onednn.is_linear(head) or is_hooked(head) or not _logits_are_the_heads(model):
+            return None
+        bias = None if head.bias is None else head.bias / sampling.temperature
+        dtype = torch.bfloat16 if sampling.precision == "bf16" else torch.float32
+        size = min(size, len(head.weight))
+        return linear_scores(hidden / sampling.temperature, head.weight, bias, actions, size, dtype)
+
+    def _fused(self, trunk: PreTrainedModel) -> FusedForward | None:
+        """For the update and the reference."""
+        dtype = self._dtype_of_copies(trunk)
+        copies = self._kept_copies(trunk, dtype)
+        if copies is None or not (self._support(trunk).fused and FusedForward.fits(trunk)):
+            return None
+        return FusedForward(trunk, dtype, frozen=copies)
+
+    def _kept_copies(
+        self, trunk: PreTrainedModel, dtype: torch.dtype | None
+    ) -> FrozenCopies | None:
+        """In bf16 on the CPU, all passes share them, where autocast would make its own in each."""
+        is_kept = dtype == torch.bfloat16 and trunk.device.type == "cpu"
+        return self._frozen_copies if is_kept else None
 
     def _dtype_of_copies(self, module: nn.Module) -> torch.dtype | None:
         """The dtype of the weight copies for sampling, or None if copying does not pay."""
@@ -180,8 +185,6 @@ class FastPasses:
             return self._unsharded[type(trunk), trunk.config.name_or_path]
         key = id(trunk), trunk.device
         if key not in self._supports:
-            for module in (self._model, trunk):
-                fast_layers.restore_layout(module)
             in_fp32 = torch.autocast(trunk.device.type, enabled=False)
             with quiet_transformers(), in_fp32, cuda_kernels(tf32=False):
                 self._supports[key] = self._check(trunk)
@@ -201,14 +204,6 @@ class FastPasses:
             replay=engine and _replay_works(trunk),
             transformers_cache=_decoder_works(trunk, lambda: TransformersCacheDecoder(trunk)),
         )
-
-
-def _patch_policy(model: nn.Module, settings: LanguageSettings, is_narrow: bool) -> None:
-    fast_layers.speed_up(model)
-    if not is_narrow:  # it would copy them out of their files
-        fast_layers.transpose_frozen_weights(model)
-    if settings.lora_rank:
-        lora.fuse_layers(model)
 
 
 def _false_if_it_raises(check: Callable[..., bool]) -> Callable[..., bool]:
@@ -290,6 +285,15 @@ def _shortlist_works(model: PreTrainedModel) -> bool:
     hidden = torch.linspace(-1, 1, 2 * head.in_features).view(2, -1)
     tokens = torch.tensor([1, 4, head.out_features - 1])
     return agree(head_of(model, tokens)(hidden), head_of(model)(hidden)[:, tokens], model)
+
+
+@_false_if_it_raises
+def _logits_are_the_heads(model: PreTrainedModel) -> bool:
+    """Some models scale them, or cap them, which only large ones show."""
+    head = model.get_output_embeddings()
+    hidden, tokens = torch.linspace(-1e4, 1e4, 2 * head.in_features).view(2, -1), torch.arange(8)
+    own = hidden @ head.weight[tokens].T + (0 if head.bias is None else head.bias[tokens])
+    return agree(head_of(model, tokens)(hidden), own, model)
 
 
 def _inputs(packing: Packing, trunk: PreTrainedModel) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from ppo_gym.agents.language.cpu.attention import attention, suits_products
 from ppo_gym.agents.language.tokens import common_length, padded
 from ppo_gym.tensors import to_device
 
@@ -128,8 +129,8 @@ AttentionInterface.register(_ATTENTION_NAME, _attention_forward)
 class CausalMasks:
     """Additive causal masks for queries at `positions` `[rows, queries]`, cached across layers."""
 
-    def __init__(self, positions: np.ndarray, device: torch.device) -> None:
-        self.length = int(positions.max()) + 1  # of the keys
+    def __init__(self, positions: np.ndarray, device: torch.device, length: int = 0) -> None:
+        self.length = length or int(positions.max()) + 1  # of the keys
         self._positions = to_device(device, positions)[:, None, :, None]
         self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
 
@@ -159,6 +160,9 @@ class SpanBucket:
 
         Returns `[spans * queries, heads, head_dim]`, padding included.
         """
+        if suits_products(q, self.masks.length):
+            output = attention(_gather_rows(q, self._queries), k, v, self.masks(window, q), scale)
+            return output.transpose(1, 2).flatten(0, 1)
         is_causal = self._starts_at_zero and (window or self.masks.length) >= self.masks.length
         autocast: AbstractContextManager[object] = nullcontext()
         if q.is_cpu and q.requires_grad:  # on the CPU, the backward pass is far slower in bf16

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ppo_gym.agents.language.scoring import Score
+from ppo_gym.agents.language.scoring import Sampling
 from ppo_gym.agents.language.tokens import TokenBatch
 from ppo_gym.models import causal_lm, rope
 
@@ -34,11 +34,6 @@ class Passes(Protocol):
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         """A decoder for one rollout."""
 
-    def new_head(
-        self, model: PreTrainedModel, is_sharded: bool
-    ) -> Callable[[], AbstractContextManager[None]]:
-        """A reusable context in which the LM head runs during one rollout."""
-
     def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
         """The sorted token ids to compute logits for, or None for the whole vocabulary."""
 
@@ -50,15 +45,10 @@ class Passes(Protocol):
     ) -> AbstractContextManager[None]:
         """A context around both the trunk and the LM head, when actions are scored."""
 
-    def around_head(
-        self, model: PreTrainedModel, hidden: Tensor, precision: str
-    ) -> AbstractContextManager[None]:
-        """A context around each call of the LM head on `hidden`."""
-
     def scores(
-        self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
-    ) -> list[Tensor]:
-        """Applies `score`, which treats each row of `logits` by itself."""
+        self, model: PreTrainedModel, hidden: Tensor, actions: Tensor, size: int, sampling: Sampling
+    ) -> list[Tensor] | None:
+        """Log-probs and entropies among the first `size` tokens, if it has a way without logits."""
 
 
 class PlainPasses:
@@ -69,11 +59,6 @@ class PlainPasses:
 
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
         return PlainDecoder(trunk)
-
-    def new_head(
-        self, model: PreTrainedModel, is_sharded: bool
-    ) -> Callable[[], AbstractContextManager[None]]:
-        return nullcontext
 
     def shortlist(self, model: PreTrainedModel, allowed: Tensor | None) -> Tensor | None:
         return None
@@ -100,15 +85,10 @@ class PlainPasses:
     ) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def around_head(
-        self, model: PreTrainedModel, hidden: Tensor, precision: str
-    ) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def scores(
-        self, score: Score, logits: Tensor, actions: Tensor, allowed: Tensor | None
-    ) -> list[Tensor]:
-        return score(logits, actions, allowed)
+        self, model: PreTrainedModel, hidden: Tensor, actions: Tensor, size: int, sampling: Sampling
+    ) -> list[Tensor] | None:
+        return None
 
 
 class PlainDecoder:

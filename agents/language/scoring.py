@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ppo_gym.agents.categorical import categorical_entropy, log_prob_of, masked
+from ppo_gym.agents.categorical import masked
 
 MAX_LOGITS = 2**25  # held at once in the update: 128 MB
 
-# (logits or hidden states, actions, legal ids) -> [log-probs] or [log-probs, entropies]
+# (hidden states, actions, legal ids) -> [log-probs] or [log-probs, entropies]
 Score = Callable[[Tensor, Tensor, Tensor | None], list[Tensor]]
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    precision: str
 
 
 def token_log_probs(
@@ -45,21 +51,6 @@ def top_k_top_p(log_probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     if top_p < 1:
         is_kept &= probs.cumsum(1) - probs < top_p * probs.sum(1, keepdim=True)
     return ids.masked_fill(~is_kept, -1)[:, : max(1, int(is_kept.sum(1).max()))]
-
-
-def scores_of(
-    logits: Tensor,
-    actions: Tensor,
-    allowed: Tensor | None,
-    *,
-    vocabulary_size: int,
-    temperature: float,
-    with_entropy: bool,
-) -> list[Tensor]:
-    """Each action's log-prob and, if asked, the entropy at its step."""
-    log_probs = token_log_probs(logits, vocabulary_size, temperature, allowed)
-    entropy = [categorical_entropy(log_probs)] if with_entropy else []
-    return [log_prob_of(log_probs, actions), *entropy]
 
 
 def in_chunks(

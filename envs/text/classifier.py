@@ -18,8 +18,8 @@ from ppo_gym.data.chat.reward_input import RewardModelInput
 from ppo_gym.distributed.devices import choose_device
 from ppo_gym.errors import InputError, InputWarning
 from ppo_gym.models import rope
-from ppo_gym.models.fast_layers import speed_up
 from ppo_gym.models.hub import portable_name
+from ppo_gym.models.onednn import use_onednn
 from ppo_gym.models.pretrained import (
     fingerprint,
     load_config,
@@ -120,7 +120,7 @@ class ClassifierReward:
         if model is None:
             model = load_model(AutoModelForSequenceClassification, self._source, "reward model")
             if self._fast_paths:
-                speed_up(model.requires_grad_(False))
+                use_onednn(model.requires_grad_(False))
             _loaded[key] = model.to(self._device)
         return model
 

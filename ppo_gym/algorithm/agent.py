@@ -11,11 +11,13 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from ppo_gym.algorithm.losses import PolicyBatch
+from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.fields import Values
 from ppo_gym.config.ppo import PPOConfig
 from ppo_gym.distributed import sharding
 from ppo_gym.errors import InputError
 from ppo_gym.hooks import Hooks
+from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.rollout.chunks import ActInChunks
 from ppo_gym.rollout.recurrent import SequenceStore
 from ppo_gym.rollout.stores import Batch, StackedStore, Store
@@ -90,8 +92,8 @@ class AgentHooks(Hooks):
     """`act` and the store get observations on the CPU, wherever the agent is."""
     log_prob: Callable[[Batch, Tensor], Tensor] | None = None
     """The first result of `evaluate`, where that alone is cheaper."""
-    closed_form: Callable[[list[Tensor]], "ClosedForm | None"] | None = None
-    """Given where the gradient of each trained weight is to go, a way to it without autograd."""
+    closed_form: Callable[[Optimizer, RolloutBuffer], "ClosedForm | None"] | None = None
+    """For one update: a way to take its steps without autograd."""
     update_statistics: Callable[[Batch], None] | None = None
     """Called with a rollout's observations after its update."""
     describe: Callable[[], Values] = dict
@@ -129,9 +131,12 @@ class RemoteActor(Protocol):
         """Takes back what it has sent."""
 
 
-ClosedForm = Callable[[Batch, Tensor, PolicyBatch, PPOConfig], dict[str, Tensor]]
-"""From observations and actions: writes the gradient of the mean of the built-in loss, and gives
-each step's `log_ratio`, `entropy`, `policy_loss` and `value_loss`."""
+ClosedForm = Callable[
+    [np.ndarray, PolicyBatch, bool, PPOConfig, float], tuple[float, dict[str, np.ndarray]]
+]
+"""Takes the optimiser's step on the built-in loss, given a minibatch's steps, the rollout's batch,
+whether to normalise the advantages, and the learning rate. It gives the gradient's norm, and each
+step's `log_ratio`, `entropy`, `policy_loss` and `value_loss`."""
 
 
 def check_agent(agent: Agent, needs_critic: bool, warns: bool = True) -> None:

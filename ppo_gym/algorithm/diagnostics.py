@@ -3,11 +3,14 @@
 import warnings
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ppo_gym.distributed import ranks
 from ppo_gym.errors import InputError, InputWarning
+
+Numbers = Tensor | np.ndarray
 
 _WAY_OUT = "Lower the learning rate, and check the scale of the rewards and observations."
 
@@ -15,14 +18,16 @@ _WAY_OUT = "Lower the learning rate, and check the scale of the rewards and obse
 class Diagnostics:
     def __init__(self, clip_low: float, clip_high: float) -> None:
         self._clip_range = clip_low, clip_high
-        self._kept: dict[str, list[Tensor]] = defaultdict(list)
-        self._pending: list[tuple[str, Tensor]] = []  # of the minibatch under way
-        self._log_ratios: list[list[Tensor]] = []  # by minibatch
+        self._kept: dict[str, list[Numbers]] = defaultdict(list)
+        self._pending: list[tuple[str, Numbers]] = []  # of the minibatch under way
+        self._log_ratios: list[list[Numbers]] = []  # by minibatch
         self.norms: list[float] = []
         self.skipped = 0
 
-    def add(self, **values: Tensor) -> None:
-        self._pending += [(name, value.detach()) for name, value in values.items()]
+    def add(self, **values: Numbers) -> None:
+        self._pending += [
+            (name, x if isinstance(x, np.ndarray) else x.detach()) for name, x in values.items()
+        ]
 
     def keep_minibatch(self, gradient_norm: float) -> None:
         self.norms.append(gradient_norm)
@@ -52,14 +57,15 @@ class Diagnostics:
         log_ratio = _all_ranks([part for parts in self._log_ratios for part in parts])
         change, (low, high) = log_ratio.expm1(), self._clip_range
         # A user's loss may give a metric on some ranks only.
-        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))
-        own = [(name, torch.cat(parts).float().cpu()) for name, parts in self._kept.items()]
+        totals, counts = defaultdict[str, float](float), defaultdict[str, int](int)
+        own = [(name, _joined(parts).float()) for name, parts in self._kept.items()]
         for name, total, count in ranks.all_gather_list(
             [(k, float(x.sum()), len(x)) for k, x in own]
         ):
-            totals[name] += torch.tensor([total, count])
+            totals[name] += total
+            counts[name] += count
         means: dict[str, Tensor | float] = {
-            **{name: total / count for name, (total, count) in totals.items()},
+            **{name: total / max(1, counts[name]) for name, total in totals.items()},
             "old_approx_kl": -log_ratio.mean(),
             "approx_kl": _approx_kl(log_ratio),
             "clipfrac": ((change < -low) | (change > high)).float().mean(),
@@ -71,8 +77,14 @@ class Diagnostics:
         return {f"losses/{name}": float(mean) for name, mean in means.items()}
 
 
-def _all_ranks(parts: list[Tensor]) -> Tensor:
-    return ranks.all_gather_cat(torch.cat(parts))
+def _joined(parts: list[Numbers]) -> Tensor:
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return torch.from_numpy(np.concatenate(parts))
+    return torch.cat([torch.as_tensor(part) for part in parts])
+
+
+def _all_ranks(parts: list[Numbers]) -> Tensor:
+    return ranks.all_gather_cat(_joined(parts))
 
 
 def _approx_kl(log_ratio: Tensor) -> Tensor:

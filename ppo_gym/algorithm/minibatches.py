@@ -4,6 +4,7 @@ A sequence is never split. It is a whole episode, what a store keeps together, o
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import inf
 
 import numpy as np
@@ -31,7 +32,7 @@ def micro_batches(
     such as the episodes of a group, whose common start an agent may compute once."""
     positions = np.arange(len(sequence_ids))
     most_tokens = None if tokens is None else most_tokens
-    if size is None and most_tokens is None:
+    if most_tokens is None and len(positions) <= (size or inf):
         return [positions]
     sequence = np.unique(sequence_ids, return_inverse=True)[1]
     lengths = np.bincount(sequence, tokens)
@@ -55,4 +56,7 @@ def fill(lengths: Sequence[float], size: int | None, most_tokens: int | None) ->
 
 
 def _split(items: np.ndarray, part: np.ndarray) -> list[np.ndarray]:
-    return np.split(items[part.argsort(kind="stable")], np.bincount(part).cumsum()[:-1])
+    ends = np.bincount(part).cumsum().tolist()
+    # NumPy sorts integers of up to 16 bits by radix, which is far quicker.
+    ordered = items[part.astype(np.min_scalar_type(len(ends))).argsort(kind="stable")]
+    return [ordered[start:end] for start, end in pairwise([0, *ends])]

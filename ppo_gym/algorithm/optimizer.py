@@ -16,6 +16,7 @@ from ppo_gym.distributed import ranks
 from ppo_gym.distributed.sharding import is_dtensor, local_shard
 from ppo_gym.errors import InputError
 
+BETAS = 0.9, 0.999
 _ROWS_AT_ONCE = 4096  # of a sparse gradient
 
 
@@ -47,14 +48,12 @@ class Optimizer:
         self.own: OwnOptimizer | None = None
         self.steps = 0
         self.outlasts_signals = False  # it works in another thread, and will be waited for
-        self._flat = torch.empty(0)
-        self._flat_groups: dict[tuple[float, float], list[_State]] = {}
-        self._max_grad_norm, self.epsilon = max_grad_norm, epsilon
+        self.max_grad_norm, self.epsilon = max_grad_norm, epsilon
         # For each weight: what its learning rate is multiplied by, and its decay.
-        self._options = {
+        self.options = {
             name: (1.0, weight_decay * (w.ndim > 1)) for name, w in self.weights.items()
         }
-        self._moments = {
+        self.moments: dict[str, tuple[Tensor, ...]] = {
             name: (torch.zeros_like(w), torch.zeros_like(w), torch.zeros((), device=w.device))
             for name, w in self.weights.items()
         }
@@ -63,11 +62,11 @@ class Optimizer:
         chosen = set(map(id, weights))
         for name, weight in self.weights.items():
             if id(weight) in chosen:
-                self._options[name] = factor, self._options[name][1]
+                self.options[name] = factor, self.options[name][1]
 
     def replace_adam(self, factory: OptimizerFactory, learning_rate: float) -> None:
-        self.own = OwnOptimizer(factory, self.weights, self._options, learning_rate)
-        self._moments = {}
+        self.own = OwnOptimizer(factory, self.weights, self.options, learning_rate)
+        self.moments = {}
 
     @torch.no_grad()
     def step(self, learning_rate: float, only: Collection[Tensor] | None = None) -> float:
@@ -80,7 +79,7 @@ class Optimizer:
         if self.own is not None:
             return self._own_step(self.own, [self.weights[x] for x in names], learning_rate)
         states = [
-            _State(self.weights[name], _gradient(self.weights[name]), *self._moments[name])
+            _State(self.weights[name], _gradient(self.weights[name]), *self.moments[name])
             for name in names
         ]
         self.zero_grad()
@@ -92,34 +91,11 @@ class Optimizer:
             self.steps += 1
             alike = defaultdict(list)
             for name, state in zip(names, states, strict=True):
-                alike[self._options[name]].append(state)
-            excess = (norm + 1e-6) / self._max_grad_norm
+                alike[self.options[name]].append(state)
+            excess = (norm + 1e-6) / self.max_grad_norm
             for (factor, decay), some in alike.items():
                 for group in _dense_groups(some):
                     self._adam(group, factor * learning_rate, decay, excess)
-        return norm
-
-    def flat_gradients(self) -> list[Tensor]:
-        """One for each weight, all in one piece of memory. `step_flat` reads them."""
-        weights = list(self.weights.values())
-        self._flat = weights[0].new_zeros(sum(weight.numel() for weight in weights))
-        parts = self._flat.split([weight.numel() for weight in weights])
-        views = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
-        self._flat_groups = defaultdict(list)
-        for (name, weight), view in zip(self.weights.items(), views, strict=True):
-            state = _State(weight.detach(), view, *self._moments[name])
-            self._flat_groups[self._options[name]].append(state)
-        return views
-
-    def step_flat(self, learning_rate: float) -> float:
-        """`step`, for one process whose gradients are in `flat_gradients`."""
-        norm = float(torch.linalg.vector_norm(self._flat))
-        if math.isfinite(norm):
-            self.steps += 1
-            if (excess := (norm + 1e-6) / self._max_grad_norm) > 1:
-                self._flat /= excess
-            for (factor, decay), group in self._flat_groups.items():
-                self._adam(group, factor * learning_rate, decay, 1)
         return norm
 
     def zero_grad(self) -> None:
@@ -130,7 +106,7 @@ class Optimizer:
         """The state, by name. Filling these in place restores it."""
         return {
             f"{name}.{kind}": tensor
-            for name, moments in self._moments.items()
+            for name, moments in self.moments.items()
             for kind, tensor in zip(("mean", "square", "count"), moments, strict=True)
         }
 
@@ -141,7 +117,7 @@ class Optimizer:
         if math.isfinite(norm):
             self.steps += 1
             for weight, gradient in zip(weights, gradients, strict=True):
-                weight.grad = gradient.div_(max(1, (norm + 1e-6) / self._max_grad_norm))
+                weight.grad = gradient.div_(max(1, (norm + 1e-6) / self.max_grad_norm))
             own.step(rate)
             self.zero_grad()
         return norm
@@ -160,8 +136,8 @@ class Optimizer:
             fused=True,
             grad_scale=gradients[0].new_full((), excess) if excess > 1 else None,  # which clips
             lr=learning_rate,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
             eps=self.epsilon,
             weight_decay=decay,
             decoupled_weight_decay=decay > 0,

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from ppo_gym.config.fields import Values
-from ppo_gym.errors import InputError, InputWarning, brief, excerpt
+from ppo_gym.errors import InputError, brief, excerpt
 
 OptimizerFactory = Callable[[list[Values]], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]]
 """From parameter groups, makes an optimiser, or several that share the groups out."""
@@ -45,7 +44,7 @@ class OwnOptimizer:
                     "or freeze that weight."
                 )
         for optimizer in self._optimizers:
-            _warn_of_unused_rate(optimizer, learning_rate, "lr" in getattr(factory, "keywords", ()))
+            _check_rate_is_used(optimizer, learning_rate, "lr" in getattr(factory, "keywords", ()))
 
     def step(self, learning_rate: float) -> None:
         for group, factor in zip(self._groups(), self._factors, strict=True):
@@ -83,7 +82,7 @@ def _groups(
     ]
 
 
-def _warn_of_unused_rate(
+def _check_rate_is_used(
     optimizer: torch.optim.Optimizer, learning_rate: float, is_named: bool
 ) -> None:
     """In torch, a group's own rate counts before the optimiser's."""
@@ -95,9 +94,7 @@ def _warn_of_unused_rate(
         and (is_named or asked != usual)
         and not any(math.isclose(asked, x) for x in rates)
     ):
-        warnings.warn(
-            f"{type(optimizer).__name__} was given lr={asked:g}, and trains at PPO's learning_rate "
-            f'of {learning_rate:g}. Set that, or a group\'s own "lr".',
-            InputWarning,
-            stacklevel=1,
+        raise InputError(
+            f"{type(optimizer).__name__} was given lr={asked:g}, and would train at PPO's "
+            f'learning_rate of {learning_rate:g}. Set that in its place, or a group\'s own "lr".'
         )

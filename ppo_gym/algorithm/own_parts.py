@@ -1,7 +1,6 @@
 """A script's bonus and auxiliary loss, and the weights and state that its parts may have."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from ppo_gym.algorithm.advantages import Rollout
 from ppo_gym.algorithm.agent import Agent, device_of, module_of
 from ppo_gym.distributed import ranks
-from ppo_gym.errors import InputError, InputWarning, excerpt
+from ppo_gym.errors import InputError, excerpt
 from ppo_gym.rollout.stores import Batch
 
 Bonus = Callable[[Rollout], Tensor]
@@ -121,7 +120,7 @@ def bonus_of(bonus: Bonus, rollout: Rollout) -> Tensor:
     return added
 
 
-def warn_of_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
+def check_all_are_trained(loss: Tensor, trained: Collection[Tensor]) -> None:
     """A function's own layer, which PPO cannot know of, would stay random in silence."""
     known, seen, waiting = set(map(id, trained)), set(), [loss.grad_fn]
     while waiting:
@@ -131,13 +130,10 @@ def warn_of_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
         waiting += [earlier for earlier, _ in node.next_functions]
         weight = getattr(node, "variable", None)
         if isinstance(weight, nn.Parameter) and id(weight) not in known:
-            warnings.warn(
-                "auxiliary_loss reads weights that PPO does not train. Make it an "
-                "nn.Module that holds them, or put them in the agent.",
-                InputWarning,
-                stacklevel=1,
+            raise InputError(
+                "auxiliary_loss reads weights that PPO does not train. Make it an nn.Module that "
+                "holds them, put them in the agent, or freeze them with requires_grad_(False)."
             )
-            return
 
 
 def _optimizers_of(module: nn.Module) -> dict[str, torch.optim.Optimizer]:

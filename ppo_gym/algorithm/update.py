@@ -140,18 +140,19 @@ class Learner:
         steps_by_rank, sequences_by_rank = np.array(
             ranks.all_gather((len(sequence_ids), sequence_ids.max() + 1))
         ).T
-        count = min(config.num_minibatches, sequences_by_rank.min())
+        count = min(config.num_minibatches, int(sequences_by_rank.min()))
 
         # A minibatch of whole episodes may hold just one, and normalising within an episode
         # would erase how good it was. So those are normalised over the rollout.
         single_steps = (
             config.num_steps is not None and sequences_by_rank.sum() == steps_by_rank.sum()
         )
+        by_minibatch = config.norm_adv and bool(single_steps)
 
         log = Diagnostics(config.clip_coef, config.clip_coef_high or config.clip_coef)
         self.optimizer.zero_grad()  # a script may have left gradients
         most_kl = None if config.lr_schedule == "adaptive" else config.target_kl
-        closed_form = None if critic_only else self._closed_form(batch)
+        closed_form = None if critic_only else self._closed_form(buffer, batch)
         for epoch in range(config.update_epochs):
             is_new = epoch == 0 or config.recompute_advantages
             if is_new and epoch > 0:
@@ -161,16 +162,13 @@ class Learner:
             if epoch >= (config.critic_epochs or math.inf) and not critic_only:
                 batch, closed_form = replace(batch, returns=None), None
             for steps in minibatches(sequence_ids, count, rng):
-                minibatch = _select(batch, steps)
-                if config.norm_adv and single_steps:
-                    minibatch = _normalized(minibatch)
                 if closed_form:
-                    actions = take(buffer.actions, steps)
-                    if (weight := minibatch.importance) is not None:  # the loss is linear in A
-                        minibatch = replace(minibatch, advantage=weight * minibatch.advantage)
-                    log.add(**closed_form(buffer.batch(steps), actions, minibatch, config))
-                    norm = self.optimizer.step_flat(learning_rate)
+                    norm, terms = closed_form(steps, batch, by_minibatch, config, learning_rate)
+                    log.add(**terms)
                 else:
+                    minibatch = _select(batch, steps)
+                    if by_minibatch:
+                        minibatch = _normalized(minibatch)
                     self._backward(self._losses, buffer, steps, minibatch, log)
                     norm = self.optimizer.step(learning_rate, only=trained)
                 if math.isfinite(norm):
@@ -186,7 +184,7 @@ class Learner:
         log.report_skipped()
         return log.means()
 
-    def _closed_form(self, batch: PolicyBatch) -> ClosedForm | None:
+    def _closed_form(self, buffer: RolloutBuffer, batch: PolicyBatch) -> ClosedForm | None:
         """The agent's, if it has one and the loss is the plain one."""
         config, offer = self.config, AgentHooks.of(self._agent).closed_form
         extras = self._kl_coef, config.dual_clip, config.mask_truncated, config.micro_batch_size
@@ -200,7 +198,7 @@ class Learner:
             or ranks.world_size() > 1
         ):
             return None
-        return offer(self.optimizer.flat_gradients())
+        return offer(self.optimizer, buffer)
 
     def update_statistics(self, buffer: RolloutBuffer) -> None:
         """After the epochs, so that their ratios start at 1."""
@@ -288,7 +286,7 @@ class Learner:
             loss = loss.expand(shape)
         _check_shapes([loss], shape, "auxiliary_loss must give one number, or one per step")
         if not (self._has_seen_auxiliary_loss or self._is_sharded):
-            own_parts.warn_of_untrained(loss, self.optimizer.weights.values())
+            own_parts.check_all_are_trained(loss, self.optimizer.weights.values())
         self._has_seen_auxiliary_loss = True
         log.add(auxiliary_loss=loss)
         return loss

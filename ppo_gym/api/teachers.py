@@ -1,7 +1,6 @@
 """What `reference` names: a run, one of its checkpoints, or a language model."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from ppo_gym.api.load import load
 from ppo_gym.config.agents import LanguageSettings, SamplingSettings
 from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.config.spec import RunSpec
-from ppo_gym.errors import InputError, InputWarning, name_and_flag
+from ppo_gym.errors import InputError, name_and_flag
 from ppo_gym.runs.parent import check_same_spaces, open_parent
 from ppo_gym.writing import user_path
 
@@ -27,11 +26,9 @@ def teacher_for(spec: RunSpec, envs: VectorEnv) -> Callable[[], Any]:
     is_run = (path / "checkpoints").is_dir() or path.parent.name == "checkpoints"
     load_teacher = _of_run(spec, envs) if is_run else _of_model(spec, envs)
     if not (spec.ppo.kl_coef or spec.ppo.log_kl):
-        warnings.warn(
-            f"The KL from the reference is only measured. To learn from it, set "
-            f"{name_and_flag('kl_coef')}, or add --recipe distill.",
-            InputWarning,
-            stacklevel=1,
+        raise InputError(
+            f"The reference would teach nothing. Set {name_and_flag('kl_coef')} or add --recipe "
+            f"distill to learn from it, or {name_and_flag('log_kl')} to measure the KL alone."
         )
     return load_teacher
 

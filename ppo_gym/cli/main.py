@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ppo_gym.cli import commands, stages, train
+from ppo_gym.distributed.cores import share_busy_cores
 from ppo_gym.distributed.launch import check_single_process, has_other_hosts, leave_hung_threads
 from ppo_gym.errors import InputError, RankError, brief, in_users_code, show_warnings_plainly
 from ppo_gym.escapes import for_terminal
@@ -14,6 +15,7 @@ from ppo_gym.secrets import hidden_in_errors, redacted
 from ppo_gym.version import __version__
 
 _STAGES = ("sft", "reward-model", "dpo")
+_TRAINING = ("train", "resume", *_STAGES)
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train.run,
     "resume": commands.resume,
@@ -45,6 +47,8 @@ ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the 
 
 
 def main(argv: list[str] | None = None) -> None:
+    if argv is None and sys.argv[1:2] and sys.argv[1] in _TRAINING:
+        share_busy_cores()
     try:
         _run(*(sys.argv[1:] if argv is None else argv) or ["--help"])
     except SystemExit as ending:
@@ -63,7 +67,7 @@ def _run(command: str, *args: str) -> None:
     try:
         if command not in _COMMANDS:
             raise InputError(f'There is no command "{command}". Use {", ".join(_COMMANDS)}.')
-        if command not in ("train", "resume", *_STAGES):
+        if command not in _TRAINING:
             check_single_process(f"ppo-gym {command}")
         redacted(args)  # so that no message shows the secrets in them
         with warnings.catch_warnings(), hidden_in_errors():

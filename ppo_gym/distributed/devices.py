@@ -1,11 +1,13 @@
 """Torch's process-wide state: the device, its memory, the random numbers and the threads."""
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,7 +16,8 @@ from threadpoolctl import ThreadpoolController
 from ppo_gym.errors import InputError, brief
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_BYTES_BETWEEN_TRIMS = 2**29
+_GROWTH_BETWEEN_TRIMS = 2**29  # bytes
+_STATM = Path("/proc/self/statm")
 _pools = cache(ThreadpoolController)  # finding them takes milliseconds
 
 
@@ -74,7 +77,7 @@ def keep_freed_memory() -> None:
     """Has glibc reuse freed blocks, as torch does on a GPU. Left alone it hands them back to the
     kernel, which must then fault in and zero the pages of every pass's activations."""
     # Larger ones still go back: kept, chunks of logits leave gigabytes of unusable holes.
-    _tune_malloc(own_pages_from=32 * 2**20, kept=2**31 - 1)
+    _tune_malloc(own_pages_from=32 * 2**20, kept=-1)
 
 
 def return_freed_memory() -> None:
@@ -89,30 +92,32 @@ def _tune_malloc(own_pages_from: int, kept: int) -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, kept)
 
 
-def keep_fewer_kernels() -> None:
-    """oneDNN and torch's wrapper of it each keep 1,024 kernels, one for each shape that they meet.
-    Packed passes seldom repeat a shape, and would fill both. They read this at their first use."""
-    # The older of oneDNN's two names, so that a user's choice under either one wins.
-    for name in ("DNNL_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
-
-
 class FreedMemory:
-    """Counts short-lived tensors, and now and then has glibc give its holes to the kernel.
+    """Has glibc give its holes to the kernel, whenever they have made the process grow.
 
     A freed block between two small ones that live on is a little too short for the next aligned
     tensor of its size. So a rollout would otherwise keep the memory of every step's logits.
     """
 
     def __init__(self) -> None:
-        self._bytes = 0
+        self._resident = _resident_bytes()
 
-    def count(self, tensor: torch.Tensor) -> None:
-        self._bytes += tensor.nbytes if tensor.is_cpu else 0
-        if self._bytes > _BYTES_BETWEEN_TRIMS:
-            self._bytes = 0
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
+    def trim_if_grown(self) -> None:
+        if _resident_bytes() - self._resident > _GROWTH_BETWEEN_TRIMS:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._resident = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    """Or 0, where there is nothing to trim with."""
+    if not _can_trim():
+        return 0
+    return int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+@cache
+def _can_trim() -> bool:
+    return platform.libc_ver()[0] == "glibc" and _STATM.exists()
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -140,7 +145,8 @@ def seeded(seed: int, device: torch.device, num_threads: int | None = None) -> I
         (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         torch.set_num_threads(num_threads or threads)
         try:
-            with _pools().limit(limits=num_threads, user_api="blas"):  # NumPy's
+            # NumPy's get half, since an actor and a critic may use them side by side.
+            with _pools().limit(limits=num_threads and max(1, num_threads // 2), user_api="blas"):
                 yield
         finally:
             torch.set_num_threads(threads)

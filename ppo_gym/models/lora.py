@@ -6,20 +6,19 @@ import os
 import re
 import warnings
 from pathlib import Path
-from types import MethodType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ppo_gym.distributed.devices import seeded
 from ppo_gym.errors import InputError, brief
-from ppo_gym.models.fast_layers import is_linear
 from ppo_gym.models.frozen import is_quantized
 from ppo_gym.models.hub import commit_of, pinned, repository, revision_of
+from ppo_gym.models.onednn import is_linear
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -240,25 +239,14 @@ def _untie(model: PreTrainedModel) -> bool:
     return was_tied
 
 
-def fuse_layers(model: nn.Module) -> None:
-    """Replaces the forward pass of each plain LoRA layer with one that adds its update in place.
-
-    peft's allocates three tensors of the output's size. On a small model that is most of its cost.
-    """
-    for layer in model.modules():
-        if type(layer) is peft().tuners.lora.Linear and _is_plain(cast("LoraLinear", layer)):
-            layer.forward = MethodType(_fused_forward, layer)
-
-
 def adapter_weights(module: nn.Module) -> tuple[Tensor, Tensor] | None:
-    """LoRA's A and scaled B, if `fuse_layers` has fused this layer and its adapter is active."""
+    """LoRA's A and scaled B, if the module is a linear layer with one plain, active adapter."""
     layer = cast("LoraLinear", module)
-    forward = module.forward
-    is_fused = isinstance(forward, MethodType) and forward.__func__ is _fused_forward
-    if not (is_fused and _is_in_use(layer)):
+    is_stock = hasattr(module, "lora_A") and type(module) is peft().tuners.lora.Linear
+    if not (is_stock and "forward" not in vars(module) and _is_plain(layer) and _is_in_use(layer)):
         return None
     [name] = layer.lora_A
-    down, up = (cast(Tensor, x[name].weight).detach() for x in (layer.lora_A, layer.lora_B))
+    down, up = (cast(Tensor, x[name].weight) for x in (layer.lora_A, layer.lora_B))
     return down, up * layer.scaling[name]
 
 
@@ -275,15 +263,3 @@ def _is_plain(layer: "LoraLinear") -> bool:
         and not layer.lora_variant
         and not any(layer.lora_bias.values())
     )
-
-
-def _fused_forward(self: "LoraLinear", x: Tensor, *args: object, **kwargs: object) -> Tensor:
-    if args or kwargs or not _is_in_use(self):
-        return type(self).forward(self, x, *args, **kwargs)
-    [name] = self.lora_A
-    down = cast(Tensor, self.lora_A[name].weight)  # [rank, inputs]
-    up = cast(Tensor, self.lora_B[name].weight)  # [outputs, rank]
-    rows = x.reshape(-1, x.shape[-1])
-    output = self.base_layer(rows)
-    output.addmm_(linear(rows, down), up.T.to(output.dtype), alpha=self.scaling[name])
-    return output.view(*x.shape[:-1], output.shape[1])

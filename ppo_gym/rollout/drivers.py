@@ -38,8 +38,8 @@ class Driver(Protocol):
     def dummy_pass(self) -> None:
         """One of the agent's, to no effect."""
 
-    def observe(self, env: int) -> Tree:
-        """Of an env whose episode is under way, as a batch of one."""
+    def observe(self, env_ids: np.ndarray) -> Tree:
+        """Of envs whose episodes are under way."""
 
 
 class StepDriver:
@@ -52,7 +52,7 @@ class StepDriver:
         self._most_steps, self._whole_episodes = most_steps, whole_episodes
         self._device, self._actions = observation_device(agent), _NO_ACTIONS
         self._time, self._taken = 0, np.zeros(len(stepper.live), int)
-        self._first_obs = self._observe(_FIRST_ENV)
+        self._first_obs = self.observe(_FIRST_ENV)
 
     @property
     def is_done(self) -> bool:
@@ -67,12 +67,12 @@ class StepDriver:
 
     def act(self, recorder: Recorder, cache: dict[str, Any], deterministic: bool) -> None:
         env_ids = self._stepper.live.nonzero()[0]
-        obs = self._observe(env_ids)
+        obs = self.observe(env_ids)
         choice = self._agent.act(obs, env_ids, cache, deterministic)
         self._states.advance(obs, env_ids)
         recorder.store.add(obs, env_ids)
         recorder.add_actions(env_ids, choice, self._time)
-        self._actions = choice[0].cpu().numpy()  # the step's one wait for the device
+        self._actions = choice[0].numpy(force=True)  # the step's one wait for the device
 
     def exchange(self) -> Transition | None:
         self._count_step()
@@ -96,10 +96,7 @@ class StepDriver:
     def dummy_pass(self) -> None:
         self._agent.act(self._first_obs, _FIRST_ENV, {}, True)
 
-    def observe(self, env: int) -> Tree:
-        return self._observe(np.array([env]))
-
-    def _observe(self, env_ids: np.ndarray) -> Tree:
+    def observe(self, env_ids: np.ndarray) -> Tree:
         return self._states.attached(to_tensors(self._stepper.obs, env_ids, self._device), env_ids)
 
 
@@ -162,5 +159,5 @@ class ChunkDriver:
     def dummy_pass(self) -> None:
         self._act([self._first_request], {}, True)
 
-    def observe(self, env: int) -> Tree:
+    def observe(self, env_ids: np.ndarray) -> Tree:
         raise AssertionError("An episode in chunks terminates, so nothing is bootstrapped.")

@@ -1,7 +1,7 @@
 """Takes actions and outcomes in whatever order they come, and sorts them into trajectories."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -25,14 +25,14 @@ class Recorder:
         self._env_ids: list[np.ndarray] = []
         self._times: list[int] = []
         self._choices: list[tuple[Tensor, ...]] = []
-        self._outcomes: list[tuple[np.ndarray, Transition]] = []  # with each env's newest row
+        self._outcomes: list[tuple[np.ndarray, ...]] = []  # each env's newest row, and what it said
         self._finals: dict[int, Final] = {}  # by row
 
     def add_actions(self, env_ids: np.ndarray, choice: tuple[Tensor, ...], time: int) -> None:
         """For the rows that the store has just had. `choice` is in the form that `act` gives."""
         first, self._count = self._count, self._count + len(env_ids)
         rows = np.arange(first, self._count)
-        if len(rows) == len(self._newest) and env_ids[-1] - env_ids[0] == len(rows) - 1:
+        if len(rows) == len(self._newest) and env_ids.item(-1) - env_ids.item(0) == len(rows) - 1:
             self._newest = rows  # every env has acted once
         else:
             self._newest = self._newest.copy()  # each outcome keeps the one that it came under
@@ -42,20 +42,28 @@ class Recorder:
         self._choices.append(choice)
 
     def add_outcomes(self, transition: Transition) -> None:
-        self._outcomes.append((self._newest, transition))
-        for env, final in transition.finals.items():
+        told, rewards, discounts, mid_turn, finals = transition
+        self._outcomes.append((self._newest, told, rewards, discounts, mid_turn))
+        for env, final in finals.items():
             if self._newest[env] >= 0:  # a seat may never get a turn
                 self._finals[int(self._newest[env])] = final
 
     def finish(
-        self, observe: Callable[[int], Tree], bootstrap_store: Store, num_steps: int | None
+        self, observe: Callable[[np.ndarray], Tree], bootstrap_store: Store, num_steps: int | None
     ) -> RolloutBuffer:
-        """`observe` gives an env's current observation, as a batch of one."""
+        """`observe` gives the current observations of some envs."""
         trajectories = self._trajectories(whole_episodes=num_steps is None)
         unfinished = [x for x in trajectories if x.needs_bootstrap]
-        for row, x in enumerate(sorted(unfinished, key=lambda x: (x.last, x.env))):
-            final = self._finals.get(int(x.rows[-1]))
-            bootstrap_store.add(final.obs if final else observe(x.env), np.array([row]))
+        unfinished.sort(key=lambda x: (x.last, x.env))
+        finals = [self._finals.get(int(x.rows[-1])) for x in unfinished]
+        for goes_on, neighbours in groupby(range(len(finals)), lambda row: finals[row] is None):
+            rows = list(neighbours)
+            if goes_on:
+                env_ids = np.array([unfinished[row].env for row in rows])
+                bootstrap_store.add(observe(env_ids), np.array(rows))
+            for row in rows:
+                if final := finals[row]:
+                    bootstrap_store.add(final.obs, np.array([row]))
         stores = self.store, bootstrap_store
         return RolloutBuffer(trajectories, self._steps(), *stores, len(self._newest), num_steps)
 
@@ -96,12 +104,10 @@ class Recorder:
         # The steps before a chunk's last have no outcome of their own, and keep these.
         rewards, discounts = np.zeros(self._count), np.ones(self._count, np.float32)
         mid_turn = np.ones(self._count, bool)
-        newest, transitions = zip(*self._outcomes, strict=True)
-        told = np.array([x.told for x in transitions]) & (np.array(newest) >= 0)
-        rows = np.array(newest)[told]
-        rewards[rows] = np.array([x.rewards for x in transitions])[told]
-        discounts[rows] = np.array([x.discounts for x in transitions])[told]
-        mid_turn[rows] = np.array([x.mid_turn for x in transitions])[told]
+        rows, told, *said = map(np.concatenate, zip(*self._outcomes, strict=True))
+        told &= rows >= 0
+        for by_row, by_outcome in zip((rewards, discounts, mid_turn), said, strict=True):
+            by_row[rows[told]] = by_outcome[told]
         mid_turn[list(self._finals)] = False
         return Steps(
             actions, log_probs, values[0] if values else None, rewards, discounts, mid_turn

@@ -1,4 +1,4 @@
-"""The run folder: JSON and safetensors, so that opening one runs no code. See docs/runs.md."""
+"""The run folder: JSON and safetensors, so that opening one runs no code. See docs/api.md."""
 
 import itertools
 import os

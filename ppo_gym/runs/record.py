@@ -1,4 +1,4 @@
-"""A run's `config.json`: its spec, and what building that showed. docs/runs.md has the format."""
+"""A run's `config.json`: its spec, and what building that showed. docs/api.md has the format."""
 
 import json
 import os

@@ -25,7 +25,7 @@ from ppo_gym.data.chat.tokens import Tokens
 from ppo_gym.distributed import sharding
 from ppo_gym.distributed.devices import seeded
 from ppo_gym.models import causal_lm, lora, rope
-from ppo_gym.models.fast_layers import speed_up
+from ppo_gym.models.onednn import use_onednn
 from ppo_gym.models.pretrained import in_dtype, load_model, save_model, usual_end_tokens
 from ppo_gym.supervised.encoding import Example
 
@@ -142,7 +142,7 @@ class RewardModel:
         if settings.train_blocks != "all":
             causal_lm.freeze_below_top(causal_lm.trunk_of(self.model), settings.train_blocks)
         if settings.fast_paths:
-            speed_up(self.model)
+            use_onednn(self.model)
 
     def place(self, device: torch.device, shard: bool) -> None:
         def blocks() -> list[nn.Module]:

@@ -5,9 +5,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from helpers import A, B, C, collect, make_ppo, observe, text_envs, tiny_agent
-from ppo_gym.agents.language import scoring
-from ppo_gym.agents.language.cpu import bf16
-from ppo_gym.agents.language.sampling.fused_linear import sampling_copies
+from ppo_gym.agents.language.fused_linear import sampling_copies
 
 
 @torch.no_grad()
@@ -59,38 +57,22 @@ def test_a_layer_that_leaves_autocast_keeps_its_fp32_weights():
         assert torch.equal(layer(x), expected)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_the_head_gives_exact_logits_and_gradients_within_rounding(bias, is_trained):
-    torch.manual_seed(0)
-    head = nn.Linear(8, 5000, bias).requires_grad_(is_trained)  # more than one chunk of tokens
-    x = torch.randn(1, 5, 8, requires_grad=True)
-    inputs = [x, *(head.parameters() if is_trained else [])]
-    plain = head(x).mul_(2)  # some models scale their logits in place
-    with bf16.with_bf16_backward(head):
-        logits = head(x).mul_(2)
-    assert torch.equal(logits, plain)
-    gradients = [torch.autograd.grad(y.logsumexp(-1).sum(), inputs) for y in (logits, plain)]
-    errors = [(ours - exact).norm() / exact.norm() for ours, exact in zip(*gradients, strict=True)]
-    assert 0 < max(errors) < 0.01
-
-
-@pytest.mark.parametrize(("precision", "is_rounded"), [("bf16", True), ("fp32", False)])
-@pytest.mark.parametrize("max_logits", [100, scoring.MAX_LOGITS])
-def test_only_bf16_rounds_the_head_s_gradient(precision, is_rounded, max_logits, monkeypatch):
-    monkeypatch.setattr(scoring, "MAX_LOGITS", max_logits)
-    fast, plain = (tiny_agent("llama", precision=precision, fast_paths=on) for on in (True, False))
-    experience = collect(text_envs(), fast)
-
-    def gradient(agent):
-        batch = experience.batch(np.arange(len(experience.rows)))
-        log_prob = agent.log_prob(batch, experience.actions).sum()
-        return torch.autograd.grad(log_prob, agent.model.lm_head.weight)[0]
-
-    exact = gradient(plain)
-    error = (gradient(fast) - exact).norm() / exact.norm()
-    assert error < 0.01
-    assert (error > 1e-5) == is_rounded
+@pytest.mark.parametrize(
+    ("kind", "config"), [("llama", {"num_key_value_heads": 1}), ("mistral", {"sliding_window": 3})]
+)
+def test_attention_by_products_scores_and_trains_within_rounding_of_fp32(kind, config):
+    fast = tiny_agent(kind, config, precision="bf16")
+    exact = tiny_agent(kind, config, fast_paths=False)
+    experience = collect(text_envs(prompts=["abcdefg", "abcdeff", "c"], max_prompt_tokens=8), fast)
+    batch = experience.batch(np.arange(len(experience.rows)))
+    ours, expected = (x.log_prob(batch, experience.actions) for x in (fast, exact))
+    for log_prob in (ours, experience.log_probs[experience.valid]):
+        torch.testing.assert_close(log_prob, expected, rtol=0, atol=0.05)
+    ours, expected = (
+        torch.autograd.grad(log_prob.sum(), x.model.model.layers[0].self_attn.k_proj.weight)[0]
+        for log_prob, x in ((ours, fast), (expected, exact))
+    )
+    assert (ours - expected).norm() < 0.05 * expected.norm()
 
 
 def test_layers_that_do_more_than_multiply_are_left_alone():

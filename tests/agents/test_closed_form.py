@@ -1,11 +1,15 @@
 """The gradient in closed form is autograd's, and gives way to it wherever it does not fit."""
 
+from threading import get_ident
+
 import gymnasium as gym
 import pytest
 import torch
 
 from helpers import make_ppo, mlp_for, weights_of
 from ppo_gym.agents import MLPAgent
+from ppo_gym.agents.control import closed_form
+from ppo_gym.agents.control.numpy_mlp import NumpyMLP
 from ppo_gym.algorithm.losses import clipped_loss
 
 
@@ -70,3 +74,25 @@ def partly_frozen(agent):
 )
 def test_anything_else_goes_through_autograd(settings):
     assert trained("CartPole-v1", **settings)[2]
+
+
+def test_it_takes_turns_with_torch_on_the_same_moments():
+    """The critic's own passes go through autograd, so its weights also count more steps."""
+    settings = {"num_steps": 24, "num_iterations": 3, "critic_warmup": 1, "critic_epochs": 5}
+    results = []
+    for fast_paths in (True, False):
+        envs = gym.make_vec("CartPole-v1", 4)
+        ppo = make_ppo(envs, mlp_for(envs, fast_paths=fast_paths), **settings)
+        list(ppo.iterate())
+        results.append([weights_of(ppo.agent), ppo.learner.optimizer.tensors()])
+    torch.testing.assert_close(*results, atol=2e-4, rtol=0)
+
+
+def test_the_critic_s_thread_changes_no_bit(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    alone = trained("Pendulum-v1")
+    threads, forward = set(), NumpyMLP.forward
+    monkeypatch.setattr(closed_form, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(NumpyMLP, "forward", lambda *x: threads.add(get_ident()) or forward(*x))
+    assert torch.equal(trained("Pendulum-v1")[0], alone[0])
+    assert len(threads) == 2

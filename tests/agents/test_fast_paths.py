@@ -1,7 +1,6 @@
 """Each shortcut of `LanguageAgent` is shown to run, and to give what `fast_paths=False` gives."""
 
 import copy
-import os
 import platform
 import warnings
 from pathlib import Path
@@ -12,8 +11,6 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from helpers import (
     A,
@@ -33,7 +30,8 @@ from ppo_gym.agents.language import fast_passes, precision, scoring
 from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.stages import DPOSettings, RewardModelSettings, SFTSettings
 from ppo_gym.distributed import devices
-from ppo_gym.models import causal_lm, fast_layers
+from ppo_gym.models import causal_lm
+from ppo_gym.models import onednn as onednn_layers
 from ppo_gym.supervised.objectives import DPO, SFT, RewardModel
 
 CPU = torch.device("cpu")
@@ -49,8 +47,17 @@ def onednn(request, monkeypatch):
     """Whether the processor counts as one on which oneDNN pays."""
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(fast_layers, "onednn_pays", lambda: request.param)
+    monkeypatch.setattr(onednn_layers, "onednn_pays", lambda: request.param)
     return request.param
+
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    """And layers of any width go to oneDNN."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(onednn_layers, "onednn_pays", lambda: True)
+    monkeypatch.setattr(onednn_layers, "_NARROWEST", 1)
 
 
 def fast_and_plain(*args, **settings):
@@ -116,7 +123,7 @@ def structure_of(module):
 # The switch
 
 
-@pytest.mark.usefixtures("onednn")
+@pytest.mark.usefixtures("on_amd")
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -181,19 +188,6 @@ def test_only_with_fast_paths_is_malloc_tuned(fast_paths, monkeypatch):
     assert bool(calls) == fast_paths
 
 
-@pytest.mark.parametrize("fast_paths", [False, True])
-def test_fewer_kernels_are_kept_from_the_first_pass_unless_the_user_chose(fast_paths, monkeypatch):
-    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
-    monkeypatch.setenv("DNNL_PRIMITIVE_CACHE_CAPACITY", "7")
-    model, is_limited = tiny_model(), set()
-    model.get_input_embeddings().register_forward_hook(
-        lambda *_: is_limited.add("LRU_CACHE_CAPACITY" in os.environ)
-    )
-    LanguageAgent(model, letter_tokenizer(), fast_paths=fast_paths)
-    assert is_limited == {fast_paths}
-    assert os.environ["DNNL_PRIMITIVE_CACHE_CAPACITY"] == "7"
-
-
 def resident_mb():
     return int(Path("/proc/self/status").read_text("utf-8").split("VmRSS:")[1].split()[0]) / 1000
 
@@ -204,29 +198,29 @@ def test_a_long_rollout_gives_the_heaps_holes_back(monkeypatch):
     blocks = [torch.ones(25_000) for _ in range(4000)]
     del blocks[::2]  # 200 MB of holes
     before = resident_mb()
-    monkeypatch.setattr(devices, "_BYTES_BETWEEN_TRIMS", 0)
+    monkeypatch.setattr(devices, "_GROWTH_BETWEEN_TRIMS", -(2**40))
     agent.act(observe([A, B]), np.arange(1), {}, True)
     assert resident_mb() < before - 100
 
 
-def has_stock_gelu(module):
-    return any(isinstance(x, NewGELUActivation) for x in module.modules())
+def is_patched(module):
+    return any(type(x).__module__ == onednn_layers.__name__ for x in module.modules())
 
 
 @pytest.mark.parametrize("fast_paths", [False, True])
-def test_the_switch_reaches_a_critic_model(fast_paths, save_classifier):
+def test_the_switch_reaches_a_critic_model(fast_paths, save_classifier, on_amd):
     agent = tiny_agent(critic_model=save_classifier("gpt2", num_labels=1), fast_paths=fast_paths)
-    assert has_stock_gelu(agent.critic.trunk) != fast_paths
+    assert is_patched(agent.critic.trunk) == fast_paths
 
 
 @pytest.mark.parametrize("fast_paths", [False, True])
-def test_the_switch_reaches_the_supervised_stages(fast_paths, model_dir):
+def test_the_switch_reaches_the_supervised_stages(fast_paths, model_dir, on_amd):
     objectives = [
         SFT(model_dir, SFTSettings(fast_paths=fast_paths)),
         DPO(model_dir, DPOSettings(fast_paths=fast_paths)),
         RewardModel(model_dir, letter_tokenizer(), RewardModelSettings(fast_paths=fast_paths)),
     ]
-    assert [has_stock_gelu(objective.model) for objective in objectives] == [not fast_paths] * 3
+    assert [is_patched(objective.model) for objective in objectives] == [fast_paths] * 3
 
 
 def test_a_hook_on_a_layer_acts_in_sampling_too():
@@ -256,16 +250,11 @@ def test_fast_layers_change_no_score_or_gradient(kind, onednn):
             LanguageAgent(model, letter_tokenizer(), precision="fp32", fast_paths=fast_paths)
         )
     fast, plain = agents
-    linear = {type(x) for x in fast.model.modules() if isinstance(x, nn.Linear | Conv1D)}
-    assert bool(linear - {nn.Linear, Conv1D}) == onednn
-    if kind == "gpt2":
-        assert (has_stock_gelu(fast), has_stock_gelu(plain)) == (False, True)
-    else:
-        assert not all(weight.is_contiguous() for weight in fast.parameters())
+    assert (is_patched(fast), is_patched(plain)) == (onednn, False)
     assert_same_update(fast, plain, collect(text_envs(), plain))
 
 
-@pytest.mark.usefixtures("onednn")
+@pytest.mark.usefixtures("on_amd")
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_model_with_fast_layers_is_and_exports_the_plain_one(kind):
     fast, plain = fast_and_plain(kind, WIDE_BY_KIND[kind], train_blocks=1)
@@ -276,20 +265,27 @@ def test_a_model_with_fast_layers_is_and_exports_the_plain_one(kind):
         torch.testing.assert_close(model(IDS).logits, plain.model(IDS).logits)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_fused_lora_layers_are_peft_s(kind):
-    fast, plain = fast_and_plain(kind, lora_rank=2, lora_alpha=3)
-    for weight in fast.parameters():
-        if weight.requires_grad:
-            nn.init.normal_(weight, std=0.2)
-    plain.load_state_dict(fast.state_dict())
-    callers = set()  # peft calls an adapter's matrices as modules, and the fused pass does not
-    for agent in (fast, plain):
-        for name, module in agent.named_modules():
-            if name.endswith("lora_B.default"):
-                module.register_forward_hook(lambda *_, agent=agent: callers.add(agent))
-    assert_same_update(fast, plain, collect(text_envs(), plain))
-    assert callers == {plain}
+def gradient_error(fast, plain, experience):
+    ours, exact = (
+        torch.cat([x.flatten() for x in scores_and_gradients(agent, experience)[3:]])
+        for agent in (fast, plain)
+    )
+    return (ours - exact).norm() / exact.norm()
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2, "lora_alpha": 3}])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_in_bf16_the_update_is_fused_too_and_follows_a_frozen_weight(kind, settings):
+    fast = tiny_agent(kind, precision="bf16", **settings)
+    plain = tiny_agent(kind, fast_paths=False, **settings)
+    experience, own_code = collect(text_envs(), plain), calls_of_block(fast)
+    for _ in range(2):  # the second time, copies of the first weights are stale
+        for name, weight in plain.named_parameters():
+            if "proj" in name:
+                nn.init.normal_(weight, std=0.1)
+        fast.load_state_dict(plain.state_dict())
+        assert 0 < gradient_error(fast, plain, experience) < 0.05
+    assert not own_code
 
 
 def test_an_inactive_adapter_stays_inactive():
@@ -406,12 +402,6 @@ def test_copies_of_wide_layers_sample_as_the_layers_do(kind, settings):
     fast, plain = fast_and_plain(kind, WIDE_BY_KIND[kind], **settings)
     steps = [{0: [A] + [B] * n, 1: [A] + [C] * n} for n in range(3)]
     torch.testing.assert_close(play(fast, steps)[0], play(plain, steps)[0])
-
-
-def test_a_head_that_is_on_onednn_is_not_copied_for_sampling(onednn):
-    agent = tiny_agent("llama", WIDE_BY_KIND["llama"] | {"vocab_size": 256})
-    with agent._passes.new_head(agent.model, is_sharded=False)():
-        assert ("forward" in vars(agent.model.lm_head)) != onednn
 
 
 def test_long_prompts_are_read_in_chunks_and_still_replayed():

@@ -132,7 +132,7 @@ def test_one_number_is_the_mean_over_micro_batches_too():
 
 def test_weights_that_nothing_would_train_are_pointed_out():
     head = nn.Linear(4, 1)
-    with pytest.warns(InputWarning, match="does not train"):
+    with pytest.raises(InputError, match="does not train"):
         trained(cartpole(extend={"auxiliary_loss": lambda agent, batch, _: head(batch).mean()}))
 
 
@@ -146,7 +146,7 @@ def test_torch_s_adamw_as_the_optimiser_gives_the_weights_of_ours(build, epsilon
 
 
 def test_a_rate_that_the_optimiser_would_not_use_is_pointed_out():
-    with pytest.warns(InputWarning, match=r"lr=0.001, and trains at PPO's learning_rate"):
+    with pytest.raises(InputError, match=r"lr=0.001, and would train at PPO's learning_rate"):
         cartpole(extend={"optimizer": partial(torch.optim.SGD, lr=1e-3)})
 
 

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ppo_gym.agents.language.activation_cache import ActivationCache
+from ppo_gym.agents.language.cpu.attention import attention, suits_products
 from ppo_gym.agents.language.packing import AttentionFn, CausalMasks, Packing, SpanAttention
 from ppo_gym.agents.language.tokens import common_length
 from ppo_gym.tensors import take, to_device
 
 _PREFILL_TOKENS = 4096  # per forward pass, over all rows
-_SPARE_TOKENS = 32  # added whenever the cache grows
+_SPARE_TOKENS = 16  # added whenever the cache grows
 
 Forward = Callable[[Tensor, Tensor, AttentionFn], tuple[Tensor, Tensor | None]]
 """Maps packed ids and positions to the trunk's output and, optionally, the frozen blocks'."""
@@ -111,17 +112,17 @@ class KVCache:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._size = 0, 0  # slots and tokens
+        self.size = 0, 0  # slots and tokens
         self._layers: dict[nn.Module, list[Tensor]] = {}  # each [slots, heads, tokens, head_dim]
 
     def reserve(self, slots: int, tokens: int) -> None:
         """Grows the cache to at least this size."""
-        more_slots = max(0, slots - self._size[0])
-        more_tokens = max(0, tokens - self._size[1])
+        more_slots = max(0, slots - self.size[0])
+        more_tokens = max(0, tokens - self.size[1])
         if more_tokens:
-            more_tokens += _SPARE_TOKENS + tokens // 4
+            more_tokens += _SPARE_TOKENS + tokens // 8
         if more_slots or more_tokens:
-            self._size = self._size[0] + more_slots, self._size[1] + more_tokens
+            self.size = self.size[0] + more_slots, self.size[1] + more_tokens
             for pair in self._layers.values():
                 pair[:] = [pad(x, (0, 0, 0, more_tokens, 0, 0, 0, more_slots)) for x in pair]
 
@@ -130,7 +131,7 @@ class KVCache:
     ) -> list[Tensor]:
         """Stores `k` and `v`, and returns all of the layer's keys and values."""
         if layer not in self._layers:
-            count, tokens = self._size
+            count, tokens = self.size
             self._layers[layer] = [
                 x.new_zeros(count, x.shape[1], tokens, x.shape[2]) for x in (k, v)
             ]
@@ -153,11 +154,16 @@ class DecodeAttention:
         self._cache, self._positions = cache, to_device(cache.device, positions)
         self._slots = torch.arange(len(positions), device=cache.device)
         self._masks = CausalMasks(positions[:, None], cache.device)
+        self._whole_masks = CausalMasks(positions[:, None], cache.device, cache.size[1])
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
         pair = self._cache.write(layer, self._slots, self._positions, k, v)
+        if suits_products(q):  # on whole slots, since the products would copy a part of each
+            keys, values = (x[: len(q)] for x in pair)
+            mask = self._whole_masks(window, q)
+            return attention(q[:, :, None], keys, values, mask, scale)[:, :, 0]
         keys, values = (x[: len(q), :, : self._masks.length] for x in pair)
         grouped = q.unflatten(1, (k.shape[1], -1))  # GQA: a group's heads act as queries
         mask = self._masks(window, q)

@@ -73,8 +73,8 @@ torch.nn.init.zeros_(critic.score.weight)
 if case == "sentiment":
     replies, iterations = 32, work.MOST_ITERATIONS
     settings = {"response_length": 16, "stop_token": "eos", "num_ppo_epochs": 1}
-    settings |= options["settings"]
-    policy, optimizer = training_only(policy, critic, **options["agent"])
+    settings |= work.RATE_AND_BETA | {"lam": 1.0}
+    policy, optimizer = training_only(policy, critic, **work.SMALL_ADAPTER)
 else:
     replies, iterations, optimizer = 64, 2, None
     settings = {"response_length": 24, "num_ppo_epochs": 2, "learning_rate": 3e-5, "kl_coef": 0.02}

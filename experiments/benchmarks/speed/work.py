@@ -33,16 +33,10 @@ QUESTIONS = [
         "Who wrote Hamlet?",
     )
 ]
-# A dialogue: a reply ends with its clause, and is answered by a question of any length.
-TURNS, TURN_TOKENS = 8, 12
-CLAUSE_ENDS = ["<|im_end|>", ".", ",", "!", "?"]
-ANSWERS = ["Why?", "Go on.", "Say that in other words.", "And what would you tell a child of five?"]
-# SmolLM2's format without its system prompt. TRL asks that a template can show a call.
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ m.tool_calls }}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-LARGE_MODEL = Path(__file__).parents[3] / ".peers/large-model"  # large_model.py writes it
+SHORT, LONG = 64, 256  # tokens in each reply of the long cases: to warm up, and to be timed
+# The same for both sides. Higher rates are sooner on some seeds, and pass the KL limit on most.
+SMALL_ADAPTER = {"lora_rank": 2, "train_blocks": 4}
+RATE_AND_BETA = {"learning_rate": 3e-3, "kl_coef": 0.02}
 MOST_ITERATIONS = 48  # on the way to a sentiment score
 
 

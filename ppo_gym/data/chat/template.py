@@ -30,7 +30,7 @@ TOOL = {
 }
 # Mistral's templates want nine letters or digits. Kimi's have the tool's name nowhere else.
 _ID_FORMATS = (None, "call{number:05d}", "functions.{name}:{index}")
-# The fallback for a template without tool support: the format of Hermes and Qwen (docs/chats.md).
+# The fallback for a template without tool support: the format of Hermes and Qwen (docs/data.md).
 _CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
 _HOW_TO_CALL = f'To call one, write {_CALL_START}{{"name": ..., "arguments": {{...}}}}{_CALL_END}'
 

@@ -1,21 +1,21 @@
-"""Inference-only copies of linear layers, cast and prepacked once per rollout."""
+"""Linear layers that share an input, as one product on a copy of their weights."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from ppo_gym.models import lora
 from ppo_gym.models.causal_lm import replacing_forward
-from ppo_gym.models.fast_layers import MIN_ONEDNN_WIDTH, is_linear
+from ppo_gym.models.onednn import is_linear, linear
 from ppo_gym.tensors import is_hooked
 
-_TYPICAL_BATCH_SIZE = 32  # a hint for oneDNN's layout
+FrozenCopies = dict[int, tuple[object, Tensor]]
+"""By the id of a layer: the state that its weights were in, and their copy."""
 
 
 def can_copy(layer: nn.Module) -> bool:
@@ -24,25 +24,28 @@ def can_copy(layer: nn.Module) -> bool:
 
 
 class FusedLinear:
-    """Linear layers that share an input, as one matmul in `dtype`, without gradients.
+    """It computes in `dtype`, with the weights as they are now. Gradients reach them.
 
     LoRA adapters are not merged, because bf16 would round most of the update away. A single
     weight that needs no conversion is shared with its layer.
     """
 
-    @torch.no_grad()
-    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(
+        self, layers: Sequence[nn.Module], dtype: torch.dtype, frozen: FrozenCopies | None = None
+    ) -> None:
         adapters = [lora.adapter_weights(layer) for layer in layers]
         bases: list[Any] = [
             layer.base_layer if adapter else layer
             for layer, adapter in zip(layers, adapters, strict=True)
         ]
         weights = [x.weight.T if isinstance(x, Conv1D) else x.weight for x in bases]
-        cast_weights = [weight.detach().to(dtype) for weight in weights]
-        self._weight = (
-            torch.cat(cast_weights) if len(cast_weights) > 1 else cast_weights[0]
-        ).contiguous()
-        self._dtype = dtype
+        if frozen is None or any(x.weight.requires_grad for x in bases):
+            frozen = {}
+        key, state = id(layers[0]), [(x.data_ptr(), x._version, dtype) for x in weights]
+        if key not in frozen or frozen[key][0] != state:
+            copies = [weight.to(dtype) for weight in weights]
+            frozen[key] = state, (torch.cat(copies) if copies[1:] else copies[0]).contiguous()
+        self._weight = frozen[key][1]
         self._bias = self._adapter = None
         if any(x.bias is not None for x in bases):
             pairs = zip(bases, weights, strict=True)
@@ -53,19 +56,13 @@ class FusedLinear:
             matrices = [x or (w[:0], w[:, :0]) for x, w in zip(adapters, weights, strict=True)]
             downs, ups = zip(*matrices, strict=True)
             self._adapter = torch.cat(downs).T.to(dtype), torch.block_diag(*ups).T.to(dtype)
-        if self._weight.is_cpu and min(self._weight.shape) >= MIN_ONEDNN_WIDTH:
-            with suppress(AttributeError, RuntimeError):  # this torch or CPU cannot prepack
-                packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_BATCH_SIZE)
-                _packed_linear(self._weight[:1], packed, self._bias)  # raises if unsupported
-                self._weight = packed
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).to(self._dtype)
-        matmul = _packed_linear if self._weight.is_mkldnn else linear
-        output = matmul(rows, self._weight, self._bias)
+        rows = (x if x.ndim == 2 else x.reshape(-1, x.shape[-1])).to(self._weight.dtype)
+        output = linear(rows, self._weight, self._bias)
         if self._adapter is not None:
             output.addmm_(rows @ self._adapter[0], self._adapter[1])
-        return output.view(*x.shape[:-1], -1)
+        return output if x.ndim == 2 else output.view(*x.shape[:-1], -1)
 
 
 def sampling_copies(
@@ -96,7 +93,3 @@ def _copy_or_original(
     """Uses the original where the model has turned autocast off, or an expert has no tokens."""
     use_copy = x.numel() and torch.is_autocast_enabled(x.device.type) == (dtype == torch.bfloat16)
     return fused(x) if use_copy else original(x)
-
-
-def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

@@ -1,4 +1,4 @@
-"""The engine's forward passes: transformers' own, and a fused one for Llama-like models."""
+"""Forward passes over packed tokens: transformers' own, and a fused one for Llama-like models."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -9,8 +9,13 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
+from ppo_gym.agents.language.fused_linear import (
+    FrozenCopies,
+    FusedLinear,
+    can_copy,
+    sampling_copies,
+)
 from ppo_gym.agents.language.packing import AttentionFn, packed_pass
-from ppo_gym.agents.language.sampling.fused_linear import FusedLinear, can_copy, sampling_copies
 from ppo_gym.tensors import is_hooked
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
@@ -47,14 +52,18 @@ class TransformersForward:
 class FusedForward:
     """Replaces Llama's forward pass with one that fuses the QKV and the gate-up projections.
 
-    At small batch sizes the overhead of each call dominates, and this makes half as many calls.
+    It makes half as many calls, and rounds each input and each frozen weight once.
     """
 
     def __init__(
-        self, trunk: Any, dtype: torch.dtype | None, last_frozen: nn.Module | None
+        self,
+        trunk: Any,
+        dtype: torch.dtype | None,
+        last_frozen: nn.Module | None = None,
+        frozen: FrozenCopies | None = None,
     ) -> None:
         self._trunk, self._last_frozen = trunk, last_frozen
-        self._blocks = {block: _FusedBlock(block, dtype) for block in trunk.layers}
+        self._blocks = {block: _FusedBlock(block, dtype, frozen) for block in trunk.layers}
 
     @staticmethod
     def fits(trunk: Any) -> bool:
@@ -81,9 +90,9 @@ class FusedForward:
 
 
 class _FusedBlock:
-    def __init__(self, block: Any, dtype: torch.dtype | None) -> None:
+    def __init__(self, block: Any, dtype: torch.dtype | None, frozen: FrozenCopies | None) -> None:
         self._qkv, self._out, self._gate_up, self._down = (
-            FusedLinear(layers, dtype) if dtype else partial(_concatenated, layers)
+            FusedLinear(layers, dtype, frozen) if dtype else partial(_concatenated, layers)
             for layers in _linear_groups(block)
         )
         self._attention = attention = block.self_attn
