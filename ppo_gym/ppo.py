@@ -137,8 +137,16 @@ class PPO:
                 advantage=advantage,
             )
             longest, actions = self.collector.longest_episode, envs.single_action_space
+            self_trained = own_parts.self_trained(self._with_state.values())
             self.learner = Learner(
-                agent, config, policy_loss, longest, actions, auxiliary_loss, optimizer
+                agent,
+                config,
+                policy_loss,
+                longest,
+                actions,
+                auxiliary_loss,
+                optimizer,
+                self_trained,
             )
             self._pacer = Pacer(self.collector, self.actor, self.learner.optimizer)
 

@@ -27,7 +27,12 @@ def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
     return weights | {name: buffer for name, buffer in module.named_buffers() if name in saved}
 
 
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether it has a forward hook anywhere, which a shortcut around it would skip."""
-    kinds = "_forward_hooks", "_forward_pre_hooks"  # if torch renames them, assume the worst
-    return any(vars(x).get(kind, True) for x in module.modules() for kind in kinds)
+def has_hook(module: nn.Module) -> bool:
+    """Whether it has one of its own, which a shortcut around it would skip."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(vars(module).get(kind, True) for kind in kinds)  # if renamed, assume the worst
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether it or any of its parts has one."""
+    return any(map(has_hook, module.modules()))

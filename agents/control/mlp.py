@@ -82,7 +82,7 @@ class MLPAgent(nn.Module):
         # A run records what these came to for its spaces.
         self.settings = replace(asked, action_mask=is_masked, scale_actions=is_scaled)
         self.defaults = self.settings.ppo_defaults(observation_space)
-        if asked.fast_paths:
+        if self.features.image_shapes and asked.fast_paths:
             keep_freed_memory()
         widths = (self.features.size, *self.settings.hidden_sizes, self.distribution.size)
         weights = sum(fan_in * fan_out for fan_in, fan_out in pairwise(widths))
@@ -133,7 +133,8 @@ class MLPAgent(nn.Module):
     def value(self, batch: Tree) -> Tensor:
         if isinstance(self.critic, Network) and not torch.is_grad_enabled() and self._suits_numpy():
             inputs = self.features(batch).vector.numpy().T
-            return torch.from_numpy(NumpyMLP(self.critic.mlp).forward(inputs)[0])
+            with np.errstate(all="ignore"):  # as torch does
+                return torch.from_numpy(NumpyMLP(self.critic.mlp).forward(inputs)[0])
         obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
         trunk = self.critic if isinstance(self.critic, Network) else self.actor
         return self._value(trunk.replay(self._for_critic(obs), self._split(state)[1], batch))
@@ -177,6 +178,7 @@ class MLPAgent(nn.Module):
 
         if self.features.is_one_box:  # one-hot codes of a whole rollout could be far larger
             inputs = partial(inputs(np.arange(len(buffer.rows))).take, axis=0)
+        keep_freed_memory()
         networks = self.actor.mlp, self.critic.mlp
         return MLPStep(networks, distribution, optimizer, inputs, buffer.actions, self._has_cores)
 

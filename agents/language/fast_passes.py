@@ -33,7 +33,7 @@ from ppo_gym.errors import InputWarning
 from ppo_gym.models import onednn
 from ppo_gym.models.causal_lm import head_of
 from ppo_gym.models.pretrained import quiet_transformers, text_config_value
-from ppo_gym.tensors import is_hooked, to_device
+from ppo_gym.tensors import has_hook, to_device
 
 _PROBE_SEQUENCES = [PROBE_TOKENS, PROBE_TOKENS[[0, 1, 4, 5]], PROBE_TOKENS[:1:-1].copy()]
 _FEW_LOGITS = 2**19  # which fit the cache as they are
@@ -64,6 +64,7 @@ class FastPasses:
         self._gradient_checkpointing = settings.gradient_checkpointing
         self._frozen_copies: FrozenCopies = {}
         self._plain = PlainPasses(settings.gradient_checkpointing)
+        self._has_plain_head: dict[int, bool] = {}
         self._has_shortlist: bool | None = None  # checked when it is first wanted
         self._activations: ActivationCache | None = None  # of the latest rollout
         for module in (model, *trunks[1:]):
@@ -79,7 +80,10 @@ class FastPasses:
 
     @torch.no_grad()
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
-        self._activations = None
+        self._activations, self._frozen_copies = (
+            None,
+            {},
+        )  # a change through `.data` leaves no trace
         support = self._support(trunk, is_sharded)
         if is_sharded or not support.engine:
             if not support.transformers_cache:
@@ -147,7 +151,11 @@ class FastPasses:
         head = model.get_output_embeddings()
         if not (hidden.is_cpu and isinstance(head, nn.Linear) and len(hidden) * size > _FEW_LOGITS):
             return None
-        if not onednn.is_linear(head) or is_hooked(head) or not _logits_are_the_heads(model):
+        if not onednn.is_linear(head) or has_hook(head) or has_hook(model):
+            return None
+        if id(model) not in self._has_plain_head:
+            self._has_plain_head[id(model)] = _logits_are_the_heads(model)
+        if not self._has_plain_head[id(model)]:
             return None
         bias = None if head.bias is None else head.bias / sampling.temperature
         dtype = torch.bfloat16 if sampling.precision == "bf16" else torch.float32
@@ -291,9 +299,8 @@ def _shortlist_works(model: PreTrainedModel) -> bool:
 def _logits_are_the_heads(model: PreTrainedModel) -> bool:
     """Some models scale them, or cap them, which only large ones show."""
     head = model.get_output_embeddings()
-    hidden, tokens = torch.linspace(-1e4, 1e4, 2 * head.in_features).view(2, -1), torch.arange(8)
-    own = hidden @ head.weight[tokens].T + (0 if head.bias is None else head.bias[tokens])
-    return agree(head_of(model, tokens)(hidden), own, model)
+    hidden = torch.linspace(-1, 1, head.in_features) * torch.tensor([[1], [1e4]])
+    return all(map(partial(agree, model=model), head_of(model)(hidden), head(hidden)))
 
 
 def _inputs(packing: Packing, trunk: PreTrainedModel) -> tuple[Tensor, Tensor]:

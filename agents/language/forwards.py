@@ -16,7 +16,7 @@ from ppo_gym.agents.language.fused_linear import (
     sampling_copies,
 )
 from ppo_gym.agents.language.packing import AttentionFn, packed_pass
-from ppo_gym.tensors import is_hooked
+from ppo_gym.tensors import has_hook
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -67,8 +67,10 @@ class FusedForward:
 
     @staticmethod
     def fits(trunk: Any) -> bool:
-        is_llama_like = trunk.config.model_type in _LLAMA_LIKE and not is_hooked(trunk.layers)
-        return is_llama_like and all(
+        if trunk.config.model_type not in _LLAMA_LIKE or has_hook(trunk):
+            return False
+        is_changed = any(has_hook(x) or "forward" in vars(x) for x in trunk.layers.modules())
+        return not is_changed and all(
             can_copy(layer)
             for block in trunk.layers
             for group in _linear_groups(block)

@@ -15,7 +15,7 @@ from ppo_gym.models.onednn import is_linear, linear
 from ppo_gym.tensors import is_hooked
 
 FrozenCopies = dict[int, tuple[object, Tensor]]
-"""By the id of a layer: the state that its weights were in, and their copy."""
+"""By the id of the first of some weights: the state that they were in, and their copy."""
 
 
 def can_copy(layer: nn.Module) -> bool:
@@ -39,9 +39,10 @@ class FusedLinear:
             for layer, adapter in zip(layers, adapters, strict=True)
         ]
         weights = [x.weight.T if isinstance(x, Conv1D) else x.weight for x in bases]
-        if frozen is None or any(x.weight.requires_grad for x in bases):
+        is_trained = any(x.weight.requires_grad for x in bases)
+        if frozen is None or is_trained or torch.is_inference_mode_enabled():
             frozen = {}
-        key, state = id(layers[0]), [(x.data_ptr(), x._version, dtype) for x in weights]
+        key, state = id(bases[0].weight), [(x.data_ptr(), x._version, dtype) for x in weights]
         if key not in frozen or frozen[key][0] != state:
             copies = [weight.to(dtype) for weight in weights]
             frozen[key] = state, (torch.cat(copies) if copies[1:] else copies[0]).contiguous()

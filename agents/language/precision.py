@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ppo_gym.agents.language.cpu.attention import without_products
 from ppo_gym.agents.language.tokens import TokenBatch, TokenStore
 from ppo_gym.distributed.devices import cuda_kernels, has_fast_bf16, seeded
 from ppo_gym.errors import InputWarning
@@ -89,8 +90,16 @@ def sampler_gap(policy: TokenPolicy, device: torch.device, steps: int = 16) -> f
             lengths = lengths + 1
     # Without keys the batch misses the activation cache, which would hide part of the gap.
     batch = replace(store.batch(np.arange(steps * len(rows))), keys=())
-    scored = policy.log_prob(batch, torch.cat(actions))
-    return float((scored - torch.cat(sampled)).abs().mean())
+
+    def gap() -> float:
+        return float((policy.log_prob(batch, torch.cat(actions)) - torch.cat(sampled)).abs().mean())
+
+    usual = gap()
+    if device.type != "cpu":
+        return usual
+    # Long episodes are scored by another attention than sampled them, and may differ twice as much.
+    with without_products():
+        return max(usual, gap() / 2)
 
 
 def _trial_prompts(tokens: Sequence[int], steps: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """A script's bonus and auxiliary loss, and the weights and state that its parts may have."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -97,13 +97,18 @@ def weights_to_train(loss: AuxiliaryLoss | None, agent: Agent) -> dict[str, nn.P
     """Those of the loss's module, unless the agent or an optimiser of its own has them."""
     if not isinstance(module := owner_of(loss), nn.Module):
         return {}
-    groups = [group for x in _optimizers_of(module).values() for group in x.param_groups]
-    taken = {*agent.parameters(), *(weight for group in groups for weight in group["params"])}
+    taken = {*agent.parameters(), *self_trained(_optimizers_of(module).values())}
     return {
         f"auxiliary_loss.{name}": weight
         for name, weight in module.named_parameters()
         if weight.requires_grad and weight not in taken
     }
+
+
+def self_trained(parts: Iterable[object]) -> list[Tensor]:
+    """The weights of the optimisers among these."""
+    optimizers = [x for x in parts if isinstance(x, torch.optim.Optimizer)]
+    return [weight for x in optimizers for group in x.param_groups for weight in group["params"]]
 
 
 def bonus_of(bonus: Bonus, rollout: Rollout) -> Tensor:

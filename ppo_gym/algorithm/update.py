@@ -53,6 +53,7 @@ class Learner:
         action_space: Space,
         auxiliary_loss: own_parts.AuxiliaryLoss | None = None,
         optimizer: OptimizerFactory | None = None,
+        self_trained: Iterable[Tensor] = (),
     ) -> None:
         self.config = config = config.at(0)  # PPO keeps it up with the progress
         self._is_sharded = AgentHooks.of(agent).is_sharded
@@ -67,6 +68,7 @@ class Learner:
         if optimizer is not None:  # a schedule may start from 0
             self.optimizer.replace_adam(optimizer, config.learning_rate or 1e-3)
         self._auxiliary_loss, self._has_seen_auxiliary_loss = auxiliary_loss, False
+        self._trained = [*self.optimizer.weights.values(), *self_trained]
         self._longest_episode = longest_episode
         self._are_densities = has_densities(action_space)
         self._agent = agent
@@ -286,7 +288,7 @@ class Learner:
             loss = loss.expand(shape)
         _check_shapes([loss], shape, "auxiliary_loss must give one number, or one per step")
         if not (self._has_seen_auxiliary_loss or self._is_sharded):
-            own_parts.check_all_are_trained(loss, self.optimizer.weights.values())
+            own_parts.check_all_are_trained(loss, self._trained)
         self._has_seen_auxiliary_loss = True
         log.add(auxiliary_loss=loss)
         return loss

@@ -173,7 +173,8 @@ class PPOConfig(RunnerSettings):
     num_threads: int | None = overridable(
         None, at_least=1, at_most=limits.THREADS.most, resume="incidental"
     )
-    """CPU threads for torch. None leaves torch's choice."""
+    """CPU threads for torch. None leaves torch's choice. A small critic may take one more, unless
+    OMP_NUM_THREADS is 1."""
 
     seed: int = setting(1, at_least=0, below=2**63)
     """Fixes the episodes, the sampled actions and the minibatches."""

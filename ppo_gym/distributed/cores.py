@@ -14,7 +14,7 @@ _LOOK = 0.08  # seconds: Linux counts in hundredths
 
 def share_busy_cores() -> None:
     """Call it before torch is imported, which is when OpenMP reads its settings."""
-    if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() or not _STAT.exists():
+    if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() or not os.access(_STAT, os.R_OK):
         return
     before = _busy_seconds()
     time.sleep(_LOOK)

@@ -145,8 +145,12 @@ def seeded(seed: int, device: torch.device, num_threads: int | None = None) -> I
         (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         torch.set_num_threads(num_threads or threads)
         try:
-            # NumPy's get half, since an actor and a critic may use them side by side.
-            with _pools().limit(limits=num_threads and max(1, num_threads // 2), user_api="blas"):
+            # NumPy's own library gets half, since an actor and a critic may use it side by side.
+            half = num_threads and max(1, num_threads // 2)
+            with (
+                _pools().limit(limits=num_threads, user_api="blas"),
+                _pools().select(prefix="libscipy_openblas").limit(limits=half),
+            ):
                 yield
         finally:
             torch.set_num_threads(threads)

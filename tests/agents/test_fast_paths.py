@@ -81,10 +81,11 @@ def tokens_fed(agent):
 
 
 def calls_of_block(agent, index=0):
-    """Not by a hook, which would turn the fused forward off."""
+    """Not by a hook or a patch of the module, which would turn the fused forward off."""
     calls, mlp = [], causal_lm.blocks_of(trunk_of(agent))[index].mlp
-    forward = mlp.forward
-    mlp.forward = lambda x: calls.append(1) or forward(x)
+    forward = type(mlp).forward
+    members = {"forward": lambda self, x: calls.append(1) or forward(self, x)}
+    mlp.__class__ = type("Counting", (type(mlp),), members)
     return calls
 
 
@@ -286,6 +287,17 @@ def test_in_bf16_the_update_is_fused_too_and_follows_a_frozen_weight(kind, setti
         fast.load_state_dict(plain.state_dict())
         assert 0 < gradient_error(fast, plain, experience) < 0.05
     assert not own_code
+
+
+def test_a_hook_on_the_trunk_is_not_skipped_and_inference_mode_leaves_nothing_behind():
+    agent, outputs = tiny_agent("llama", precision="bf16", lora_rank=2), []
+    experience = collect(text_envs(), agent)
+    with torch.inference_mode():
+        agent.act(observe([A, B]), np.arange(1), {}, True)
+    fused = scores_and_gradients(agent, experience)
+    trunk_of(agent).register_forward_hook(lambda *args: outputs.append(args[2]))
+    torch.testing.assert_close(scores_and_gradients(agent, experience), fused, atol=0.05, rtol=0.05)
+    assert len(outputs) == 1
 
 
 def test_an_inactive_adapter_stays_inactive():

@@ -78,3 +78,14 @@ def test_an_agent_slices_only_logits_that_are_its_head_s(kind, config, is_sliced
         gradients = torch.autograd.grad((log_prob + entropy).mean(), [*agent.model.parameters()])
         results.append([log_prob, entropy, *(x.to_dense() for x in gradients)])
     torch.testing.assert_close(*results)
+
+
+def test_in_bf16_a_confident_token_keeps_its_small_gradient():
+    torch.manual_seed(0)
+    weight, actions = torch.randn(SIZE, 32), torch.tensor([300])
+    hidden = (0.5 * weight[actions]).requires_grad_()
+    ours = linear_scores(hidden, weight, None, actions, SIZE, torch.bfloat16)[0]
+    exact = (hidden.double() @ weight.double().T).log_softmax(1)[0, 300]
+    assert exact.exp() > 0.99
+    ours, exact = (torch.autograd.grad(x.sum(), hidden)[0] for x in (ours, exact))
+    assert (ours - exact).norm() < 0.02 * exact.norm()

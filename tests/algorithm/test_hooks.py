@@ -130,7 +130,21 @@ def test_one_number_is_the_mean_over_micro_batches_too():
     assert torch.allclose(trained(cartpole(extend=mean, micro_batch_size=5))[0], whole, atol=1e-6)
 
 
-def test_weights_that_nothing_would_train_are_pointed_out():
+def test_a_loss_may_read_weights_that_its_own_optimiser_trains():
+    class Adversarial(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.judge = nn.Linear(4, 1)
+            self.optimizer = torch.optim.SGD(self.judge.parameters())
+
+        def forward(self, agent, batch, actions):
+            return self.judge(batch)[:, 0] * agent.value(batch)
+
+    _, report = trained(cartpole(extend={"auxiliary_loss": Adversarial()}))
+    assert "losses/auxiliary_loss" in report.metrics
+
+
+def test_weights_that_nothing_would_train_are_refused():
     head = nn.Linear(4, 1)
     with pytest.raises(InputError, match="does not train"):
         trained(cartpole(extend={"auxiliary_loss": lambda agent, batch, _: head(batch).mean()}))

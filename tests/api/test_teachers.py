@@ -95,6 +95,7 @@ def test_a_control_run_is_distilled_resumed_and_evaluated(cli, refusal):
     assert "whose observation space" in refusal("train Acrobot-v1 --reference teacher")
     assert "needs a teacher" in refusal("train CartPole-v1 --recipe distill")
     assert "is no run" in refusal("train CartPole-v1 --reference nowhere")
+    assert "would teach nothing" in refusal("train CartPole-v1 --reference teacher")
 
 
 def test_a_model_is_distilled_without_a_reward(model_dir, cli):

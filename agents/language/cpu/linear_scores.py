@@ -47,8 +47,8 @@ class _LinearScores(torch.autograd.Function):
         needs_hidden, is_frozen = ctx.needs_input_grad[0], not any(ctx.needs_input_grad[1:])
         keeps = not is_frozen and len(hidden) * size <= scoring.MAX_LOGITS
         ctx.kept, ctx.size, ctx.gradient_dtype = [], size, gradient_dtype
-        # A frozen head's gradient needs only the rows' mean under the softmax, and no logits.
-        mean_row = torch.zeros_like(hidden) if needs_hidden and is_frozen else None
+        # A frozen head's gradient needs only the other tokens' rows, weighed by probability.
+        others = torch.zeros_like(hidden) if needs_hidden and is_frozen else None
         # An online softmax: the sums are of exp(logit - top), and follow `top` as it grows.
         taken, total, moment = hidden.new_zeros(3, len(hidden), 1)
         top = None
@@ -64,30 +64,31 @@ class _LinearScores(torch.autograd.Function):
             own_moment = shifted.mul_(odds).sum(1, keepdim=True)
             moment = decay * (moment + (earlier - top) * total) + own_moment
             total = decay * total + odds.sum(1, keepdim=True)
-            if mean_row is not None:
-                mean_row.mul_(decay).add_(
-                    odds.to(gradient_dtype) @ weight[tokens].to(gradient_dtype)
-                )
+            if others is not None:  # without the taken one, whose rounding would not cancel
+                odds.scatter_(1, column, odds.gather(1, column) * ~is_here)
+                others.mul_(decay).add_(odds.to(gradient_dtype) @ weight[tokens].to(gradient_dtype))
 
         log_total, entropy = top + total.log(), total.log() - moment / total
-        mean_row = None if mean_row is None else mean_row / total
-        ctx.save_for_backward(hidden, weight, bias, actions, log_total, entropy, mean_row)
+        log_prob = taken - log_total
+        d_hidden = None if others is None else -log_prob.expm1() * weight[actions] - others / total
+        ctx.save_for_backward(hidden, weight, bias, actions, log_total, entropy, d_hidden)
         ctx.set_materialize_grads(False)  # the entropy is usually only logged
-        return (taken - log_total).flatten(), entropy.flatten().clone()
+        return log_prob.flatten(), entropy.flatten().clone()
 
     @staticmethod
     @once_differentiable
     def backward(
         ctx: Any, d_log_prob: Tensor | None, d_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, actions, log_total, entropy, mean_row = ctx.saved_tensors
+        hidden, weight, bias, actions, log_total, entropy, of_frozen = ctx.saved_tensors
         d_taken = torch.zeros_like(entropy) if d_log_prob is None else d_log_prob[:, None]
-        if mean_row is not None and d_entropy is None:
-            return d_taken * (weight[actions] - mean_row), None, None, None, None, None
+        if of_frozen is not None and d_entropy is None:
+            return d_taken * of_frozen, None, None, None, None, None
         d_hidden, narrow_hidden = torch.zeros_like(hidden), hidden.to(ctx.gradient_dtype)
         d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for tokens, logits in ctx.kept or _slices(hidden, weight, bias, ctx.size):
+        kept, ctx.kept = ctx.kept, []
+        for tokens, logits in kept or _slices(hidden, weight, bias, ctx.size):
             log_probs = (logits - log_total).clamp_(min=_LOWEST)
             slope = -d_taken
             if d_entropy is not None:

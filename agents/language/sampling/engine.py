@@ -5,6 +5,7 @@ a row that finishes, restarts or gets a tool's answer causes no work for the oth
 """
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -153,8 +154,7 @@ class DecodeAttention:
     def __init__(self, cache: KVCache, positions: np.ndarray) -> None:
         self._cache, self._positions = cache, to_device(cache.device, positions)
         self._slots = torch.arange(len(positions), device=cache.device)
-        self._masks = CausalMasks(positions[:, None], cache.device)
-        self._whole_masks = CausalMasks(positions[:, None], cache.device, cache.size[1])
+        self._masks = lru_cache(partial(CausalMasks, positions[:, None], cache.device))
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
@@ -162,11 +162,11 @@ class DecodeAttention:
         pair = self._cache.write(layer, self._slots, self._positions, k, v)
         if suits_products(q):  # on whole slots, since the products would copy a part of each
             keys, values = (x[: len(q)] for x in pair)
-            mask = self._whole_masks(window, q)
+            mask = self._masks(keys.shape[2])(window, q)
             return attention(q[:, :, None], keys, values, mask, scale)[:, :, 0]
-        keys, values = (x[: len(q), :, : self._masks.length] for x in pair)
+        keys, values = (x[: len(q), :, : self._masks().length] for x in pair)
         grouped = q.unflatten(1, (k.shape[1], -1))  # GQA: a group's heads act as queries
-        mask = self._masks(window, q)
+        mask = self._masks()(window, q)
         return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
 
 

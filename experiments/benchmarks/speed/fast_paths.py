@@ -19,10 +19,10 @@ from switches import SWITCHES
 TURN, AT_ONCE = 0.2, 4
 
 
-def start(case, without=None, **popen):
+def start(case, without):
     command = [sys.executable, Path(__file__).with_name("ours.py"), case]
     options = json.dumps({"seed": 201, "without": without})
-    process = subprocess.Popen([*command, options], stdout=subprocess.PIPE, **popen)
+    process = subprocess.Popen([*command, options], stdout=subprocess.PIPE)
     process.send_signal(signal.SIGSTOP)
     return process
 
