@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 # Without cached bytecode, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow lint bench gpu-check sampler-check
+.PHONY: install demo test test-slow lint docs bench gpu-check sampler-check
 
 install: $(INSTALLED)
 
@@ -41,13 +41,16 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p ppo_gym
 
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
+	@echo "The site is in site/. To read and search it: python -m http.server --bind 127.0.0.1 -d site"
+
 PEERS_baselines := stable-baselines3 sbx-rl==0.28.0 "gymnasium[mujoco]"
 PEERS_trl-ppo := trl==1.12.0 peft
 PEERS_trl-grpo := trl==1.20.0 peft
-PEERS_release := "git+file://$(CURDIR)@1ee0c86" peft
+PEERS_rejax := rejax==0.1.3 gymnax==0.0.9
 
-bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo release,.peers/$(peer)/installed)
-	test -e .peers/large-model/tokenizer.json || $(BIN)/python experiments/benchmarks/speed/large_model.py
+bench: $(INSTALLED) $(foreach peer,baselines trl-ppo trl-grpo rejax,.peers/$(peer)/installed)
 	$(BIN)/python experiments/benchmarks/speed/run.py $(CASES)
 
 sampler-check: $(INSTALLED) .peers/vllm/installed

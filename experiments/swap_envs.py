@@ -51,15 +51,19 @@ def smollm2_on_needle_haystack():
 
 
 if __name__ == "__main__":
-    tasks = [mlp_on_blackjack, distilgpt2_on_blackjack, smollm2_on_needle_haystack]
+    tasks = {
+        "An MLP plays Blackjack": mlp_on_blackjack,
+        "distilgpt2 plays it in words": distilgpt2_on_blackjack,
+        "SmolLM2 answers a puzzle": smollm2_on_needle_haystack,
+    }
     figure, panels = plt.subplots(1, len(tasks), figsize=(10, 3.2), layout="constrained")
-    for task, panel in zip(tasks, panels, strict=True):
+    for (title, task), panel in zip(tasks.items(), panels, strict=True):
         envs, held_out, agent, config = task()
         result = PPO(envs, agent, config, eval_envs=held_out).train()  # the same for all three
 
         comparison = compare([result.run_dir])
         curve = comparison.smoothed(comparison.runs[0])
-        panel.plot(curve.steps, curve.values)
-        panel.set(title=task.__name__.replace("_", " "), xlabel="steps", ylabel="return")
+        panel.plot(curve.steps / 1000, curve.values)
+        panel.set(title=title, xlabel="thousand steps", ylabel="return")
     figure.savefig("swap_envs.png")
     print("The plot is in swap_envs.png")

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from helpers import PROMPTS, letter_tokenizer, tiny_config, tiny_model
 from ppo_gym.cli.main import main
+from ppo_gym.models import onednn
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -82,3 +83,12 @@ def train_text(model_dir):
         "--max-new-tokens 4 --num-iterations 2 --eval-episodes 4 --learning-rate 1e-2 "
         "--precision fp32 --run-dir run"
     )
+
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    """There, layers go to oneDNN. Here those of any width do."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(onednn, "onednn_pays", lambda: True)
+    monkeypatch.setattr(onednn, "_NARROWEST", 1)

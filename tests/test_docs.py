@@ -1,14 +1,17 @@
 """Runs the snippets of the docs as they stand, with a tiny model in place of the real one."""
 
+import importlib
 import json
 import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModel
@@ -32,7 +35,7 @@ def run_snippets(page):
             Path(name).write_text(code, "utf-8")
         elif language == "python":
             exec(code, names)
-        elif language != "console":  # which needs a server, or only shows output
+        elif language not in ("console", "text", "json"):  # which need a server, or only show
             assert language == "sh"
             for line in code.replace("\\\n", " ").splitlines():
                 program, *args = shlex.split(line)
@@ -85,48 +88,36 @@ def test_data(capsys):
 
 
 def test_train_on_your_own_task(capsys):
-    chat_stand_in()
+    chat_stand_in(), stand_in("distilbert/distilgpt2")
+    stand_in(
+        "distilbert/distilbert-base-uncased",
+        lambda **config: AutoModel.from_config(tiny_config("bert", **config)),
+    )
     run_snippets("docs/your-own-task.md")
-    assert capsys.readouterr().out.count("Trained for") == 2
+    printed = capsys.readouterr().out
+    assert (printed.count("Trained "), "95% interval" in printed) == (6, True)
     assert Path("capitals-model/model.safetensors").exists()
     assert Path("capitals-adapter/adapter_model.safetensors").exists()
+    assert Path("my-model/README.md").exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*over max_prompt_tokens")
-def test_text_environments(capsys):
+def test_agents_and_suites(capsys):
     chat_stand_in(), stand_in("distilbert/distilgpt2")
-    run_snippets("docs/text-environments.md")
+    run_snippets("docs/agents.md"), run_snippets("docs/environments.md")
     printed = capsys.readouterr().out
-    assert (printed.count("Trained for"), printed.count("[[stick | hit]]")) == (4, 3)
-
-
-def test_agents_mixes_and_games(capsys):
-    chat_stand_in()
-    run_snippets("docs/agents.md"), run_snippets("docs/mixes-and-games.md")
-    printed = capsys.readouterr().out
-    assert (printed.count("Trained for"), printed.count("Take square")) == (5, 3)
-
-
-def test_coming_from(capsys):
-    run_snippets("docs/coming-from.md")
-    assert "2,048 steps" in capsys.readouterr().out
+    assert [printed.count(x) for x in ("Trained for", "[[stick | hit]]", "Take square")] == [
+        9,
+        3,
+        3,
+    ]
 
 
 def test_control():
     run_snippets("docs/control.md")
     assert Path("mars.gif").read_bytes().startswith(b"GIF")
-
-
-def test_algorithms(capsys):
-    run_snippets("docs/algorithms.md")
-    assert capsys.readouterr().out.count("Trained for") == 4
-
-
-def test_judging(capsys):
-    chat_stand_in()
-    run_snippets("docs/judging.md")
-    assert "95% interval" in capsys.readouterr().out
-    assert Path("my-model/README.md").exists()
+    policy = ppo_gym.load("runs/reach")
+    assert policy.predict(np.float32([0.5])) < 0 < policy.predict(np.float32([-0.5]))
 
 
 def test_each_extension_learns():
@@ -136,6 +127,7 @@ def test_each_extension_learns():
     ):
         assert result.after.mean_return > 2 * result.before.mean_return
     assert Path("pole.pt2").exists()
+    assert "losses/penalty" in ppo_gym.compare(["runs/penalty"]).runs[0].curves
 
     privileged = {"env_id": "pole.py:make_env", "agent": "pole.py:Privileged", "recurrent": "gru"}
     for number, own in enumerate([names["auxiliary"], names["with_muon"], privileged]):
@@ -148,21 +140,29 @@ def test_each_extension_learns():
         assert torch.equal(weights_of(resumed.agent), weights_of(unbroken.agent))
 
 
-def test_runs(capsys):
-    run_snippets("docs/runs.md")
+def test_runs_scripts_and_callbacks(capsys):
+    names = run_snippets("docs/runs.md")
     assert len(Path("rates.csv").read_text("utf-8").splitlines()) == 3
     assert "learning_rate changes from" in capsys.readouterr().out
     assert Path("runs/further/ppo-gym-curves.csv").exists()
+    assert [row["runs"] for row in names["comparison"].rows] == [1, 2]
+    assert names["result"].stopped_early
+    with pytest.raises(ppo_gym.InputError, match=r"such as \S*seed1"):
+        ppo_gym.evaluate("runs/quick")
+    assert {env.unwrapped.g for env in names["ppo"].envs.envs} == {10}
+    assert {trial.state.name for trial in names["study"].trials} == {"COMPLETE", "PRUNED"}
 
 
-def test_the_pipeline(capsys):
-    stand_in("distilbert/distilgpt2")
-    stand_in(
-        "distilbert/distilbert-base-uncased",
-        lambda **config: AutoModel.from_config(tiny_config("bert", **config)),
-    )
-    run_snippets("docs/pipeline.md")
-    assert capsys.readouterr().out.count("Trained ") == 4
+def test_the_site_has_a_search_and_the_docstring_of_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path / "site"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    reference = Path("site/api.html").read_text("utf-8")
+    plain = (ROOT / "docs/api.md").read_text("utf-8")
+    for name in ("", ".agents", ".envs", ".algorithm", ".supervised"):
+        for member in importlib.import_module(f"ppo_gym{name}").__all__:
+            assert re.search(rf'id="ppo_gym[\w.]*\.{member}"', reference)
+            assert f"`{member}`" in plain
+    assert "bootstrapping" in Path("site/search/search_index.json").read_text("utf-8")
 
 
 def test_clipping_by_hand_prints_the_worked_example(capsys):
@@ -207,9 +207,10 @@ def test_the_readme_s_script(model_dir, capsys):
     assert capsys.readouterr().out.count("Trained for") == 2
 
 
-def test_settings_and_api(capsys):
-    run_snippets("docs/settings-and-api.md")
-    assert int(capsys.readouterr().out.split()[-2]) >= 10_000
+def test_settings(capsys):
+    names = run_snippets("docs/settings.md")
+    assert names["report"].steps >= 10_000
+    assert "2,048 steps" in capsys.readouterr().out
     assert ppo_gym.load("runs/mars").agent.settings.hidden_sizes == (32, 32)
 
 
@@ -230,11 +231,3 @@ def test_an_experiment_script_sets_up_the_same_run_as_its_command(script, env_id
     here = json.dumps(os.path.join(Path.cwd(), ""))[1:-1]  # a command records a folder's whole path
     script, command = (json.loads(json.dumps(run).replace(here, "")) for run in runs)
     assert script == command
-
-
-def test_scripts_and_callbacks():
-    names = run_snippets("docs/scripts.md")
-    assert [row["runs"] for row in names["comparison"].rows] == [1, 2]
-    assert names["result"].stopped_early
-    assert {env.unwrapped.g for env in names["ppo"].envs.envs} == {10}
-    assert {trial.state.name for trial in names["study"].trials} == {"COMPLETE", "PRUNED"}

@@ -50,7 +50,7 @@ def test_a_huge_file(refusal, train_text, name):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text("utf-8")
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text("utf-8")
     stated = [x for x in vars(limits).values() if isinstance(x, limits.Limit)]
     assert len(stated) > 10
     assert [x for x in stated if f"| {x.most:,} {x.unit} |" not in page] == []

@@ -80,10 +80,8 @@ class FastPasses:
 
     @torch.no_grad()
     def new_decoder(self, trunk: PreTrainedModel, is_sharded: bool) -> Decoder:
-        self._activations, self._frozen_copies = (
-            None,
-            {},
-        )  # a change through `.data` leaves no trace
+        self._activations = None
+        self._frozen_copies = {}  # since a change through `.data` leaves no trace
         support = self._support(trunk, is_sharded)
         if is_sharded or not support.engine:
             if not support.transformers_cache:

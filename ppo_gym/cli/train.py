@@ -2,13 +2,12 @@
 
 from ppo_gym.api.resolve import resolve
 from ppo_gym.cli.flags import ConfigFile, Group, parse
-from ppo_gym.config.agents import LanguageSettings, MLPSettings
-from ppo_gym.config.envs import ControlEnvSettings, EnvSettings, TextEnvSettings, TextSettings
+from ppo_gym.cli.topics import by_topic
+from ppo_gym.config.envs import TextEnvSettings
 from ppo_gym.config.fields import Values
 from ppo_gym.config.layers import given_settings
-from ppo_gym.config.own import OwnSettings
 from ppo_gym.config.ppo import PPOConfig
-from ppo_gym.config.spec import FLAGS, LaunchSettings
+from ppo_gym.config.spec import FLAGS, FOR_CONTROL, FOR_TEXT, SHARED, LaunchSettings
 from ppo_gym.envs.factory import find_spec
 from ppo_gym.envs.registration import is_text_env
 from ppo_gym.errors import InputError
@@ -31,20 +30,12 @@ _TEXT_EXAMPLES = """\
   ppo-gym train {env} --config settings.toml --log-to csv"""
 _OWN_SOURCES = " --model MODEL --prompts qa.csv --reward check.py:score"
 
-
-_SHARED = [
-    Group("file", ConfigFile),
-    Group("run", LaunchSettings),
-    Group("run", EnvSettings),
-    Group("PPO", PPOConfig),
-    Group("your own parts, and a teacher", OwnSettings),
-]
-_CONTROL = [Group("control env", ControlEnvSettings), Group("network", MLPSettings)]
-_TEXT = [Group("text task", TextSettings), Group("language model", LanguageSettings)]
+_SHARED = (ConfigFile, *SHARED)
 
 
 def run(args: list[str]) -> None:
-    typed = parse("train", args, "", [*_SHARED, *_CONTROL, *_TEXT], ["env_id"], help_is_a_flag=True)
+    groups = [Group("train", kind) for kind in (*_SHARED, *FOR_CONTROL, *FOR_TEXT)]
+    typed = parse("train", args, "", groups, ["env_id"], help_is_a_flag=True)
     if "seed" in typed:
         typed["seed"], typed["env_id"] = _seeds_and_env(typed["seed"], typed["env_id"])
     if typed["env_id"] is None:
@@ -79,17 +70,25 @@ def _show_help(typed: Values) -> None:
     except InputError as error:
         note = f"These are the plain defaults, because the command would be refused: {error}"
     if spec is None:
-        env, groups, defaults = "any Gymnasium env", [*_CONTROL, *_TEXT], None
+        env, kinds, defaults = "any Gymnasium env", [*FOR_TEXT, *FOR_CONTROL], None
         examples = _CONTROL_EXAMPLES.format(env="CartPole-v1")
         examples += "\n" + _TEXT_EXAMPLES.format(env="ppo_gym/Text-v0", sources=_OWN_SOURCES)
     else:
         env, note = given.get("env_id", "ENV_ID"), "Each default is what this command would get."
         defaults = LaunchSettings.defaults() | spec.flags() | {"env_id": None}
-        groups, examples = _CONTROL, _CONTROL_EXAMPLES.format(env=env)
+        kinds, examples = [*FOR_CONTROL], _CONTROL_EXAMPLES.format(env=env)
         if isinstance(spec.env, TextEnvSettings):
-            groups, examples = _TEXT, _TEXT_EXAMPLES.format(env=env, sources=_sources_needed(env))
+            kinds = [*FOR_TEXT]
+            examples = _TEXT_EXAMPLES.format(env=env, sources=_sources_needed(env))
     description = _DESCRIPTION.format(env=env, defaults=note, examples=examples)
-    parse("train", ["--help"], description, [*_SHARED, *groups], ["env_id"], defaults=defaults)
+    parse(
+        "train",
+        ["--help"],
+        description,
+        by_topic([*_SHARED, *kinds]),
+        ["env_id"],
+        defaults=defaults,
+    )
 
 
 def _sources_needed(env_id: str) -> str:

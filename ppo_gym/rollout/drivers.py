@@ -72,7 +72,7 @@ class StepDriver:
         self._states.advance(obs, env_ids)
         recorder.store.add(obs, env_ids)
         recorder.add_actions(env_ids, choice, self._time)
-        self._actions = choice[0].numpy(force=True)  # the step's one wait for the device
+        self._actions = choice[0].cpu().numpy()  # the step's one wait for the device
 
     def exchange(self) -> Transition | None:
         self._count_step()

@@ -96,6 +96,11 @@ def read_record(run_dir: Path, follow_move: bool = True) -> Record:
         limits.DATA_FILE.check(path.stat().st_size, f"{path} has", "Restore it.")
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
+        if seeds := sorted(run_dir.glob("seed*/config.json")):
+            raise InputError(
+                f"{run_dir} is not a run, and holds one for each seed. Name one, such as "
+                f"{seeds[0].parent}, or use ppo-gym compare."
+            ) from error
         raise InputError(
             f"{run_dir} is not a run: its config.json cannot be read ({brief(error)}). Name the "
             "folder that training printed."

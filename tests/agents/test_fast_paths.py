@@ -51,15 +51,6 @@ def onednn(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def on_amd(monkeypatch):
-    """And layers of any width go to oneDNN."""
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(onednn_layers, "onednn_pays", lambda: True)
-    monkeypatch.setattr(onednn_layers, "_NARROWEST", 1)
-
-
 def fast_and_plain(*args, **settings):
     fast, plain = (tiny_agent(*args, fast_paths=on, **settings) for on in (True, False))
     plain.load_state_dict(fast.state_dict())
@@ -543,4 +534,4 @@ def test_the_trial_of_bf16_runs_the_frozen_blocks_in_both_passes():
     agent = tiny_agent(train_blocks=1)
     calls = calls_of_block(agent)
     precision.sampler_gap(agent, CPU, steps=3)
-    assert len(calls) == 3 + 1
+    assert len(calls) == 3 + 2

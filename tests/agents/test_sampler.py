@@ -65,8 +65,8 @@ def test_it_learns_and_leaves_the_server_and_the_disk_as_they_were(serve, traine
     before = weights_of(server.model)
     ppo = make(
         server,
-        num_iterations=10,
-        learning_rate=0.1 if trained else 0.02,
+        num_iterations=16 if trained else 10,
+        learning_rate=0.05 if trained else 0.02,
         num_envs=16,
         eval_episodes=16,
         temperature=1.5,

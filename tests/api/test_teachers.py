@@ -101,14 +101,14 @@ def test_a_control_run_is_distilled_resumed_and_evaluated(cli, refusal):
 def test_a_model_is_distilled_without_a_reward(model_dir, cli):
     tiny_model("llama").save_pretrained("teacher"), letter_tokenizer().save_pretrained("teacher")
     settings = {"model": model_dir, "prompts": PROMPTS, "eval_prompts": 2, "max_new_tokens": 4}
-    settings |= {"num_iterations": 8, "learning_rate": 1e-2, "eval_episodes": 32, "run_dir": "run"}
+    settings |= {"num_iterations": 16, "learning_rate": 1e-2, "eval_episodes": 32, "run_dir": "run"}
     result = ppo_gym.make(
         "ppo_gym/Text-v0", recipe="distill", reference="teacher", **settings
     ).train()
     assert result.after.kl < result.before.kl / 2
     assert not result.warnings
     assert not Path("run/reference.safetensors").exists()
-    assert "9 iterations" in cli("resume run --num-iterations 9")
+    assert "17 iterations" in cli("resume run --num-iterations 17")
 
 
 def test_a_teacher_with_other_words_for_the_same_ids_is_refused(model_dir):

@@ -21,7 +21,8 @@ def test_only_our_busy_cores_count_and_the_user_s_choice_stays(
     def account(ticks):
         user = [100 + ticks * (core == busy_core) for core in range(3)]
         rows = [f"cpu{core} {x} 0 5 {900 + ticks} 0" for core, x in enumerate(user)]
-        (tmp_path / "stat").write_text("\n".join([f"cpu {sum(user)} 0 15 0 0", *rows, "ctxt 1"]))
+        lines = [f"cpu {sum(user)} 0 15 0 0", *rows, "ctxt 1"]
+        (tmp_path / "stat").write_text("\n".join(lines), "ascii")
 
     account(0)
     monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": own} if own else {})

@@ -106,3 +106,14 @@ def test_the_help_of_a_command_that_would_be_refused_says_why(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["train", "CartPole-v1", "--group-size", "2", "--help"])
     assert "Groups are of whole episodes" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "ppo_gym/Sentiment-v0"])
+def test_the_help_opens_with_about_a_dozen_flags_and_gives_each_other_a_topic(env_id, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", env_id, "--help"])
+    page = capsys.readouterr().out
+    common = page[page.index("common options") : page.index("run and evaluation options")]
+    assert 10 <= len(re.findall(r"^[│ ] --", common, re.MULTILINE)) <= 14
+    assert "--learning-rate" in common
+    assert "other options" not in page

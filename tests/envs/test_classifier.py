@@ -84,7 +84,7 @@ def with_layers_run(call):
 
 
 @pytest.mark.parametrize("order", [(True, False), (False, True)])
-def test_fast_paths_change_the_layers_and_not_the_scores(save_classifier, order):
+def test_fast_paths_change_the_layers_and_not_the_scores(save_classifier, order, on_amd):
     folder = save_classifier("gpt2", hidden_size=256, initializer_range=0.05, num_labels=1)
     # Both live at once, so that neither may be handed the other's model.
     rewards = {fast: ClassifierReward(folder, device="cpu", fast_paths=fast) for fast in order}
@@ -98,7 +98,7 @@ def test_fast_paths_change_the_layers_and_not_the_scores(save_classifier, order)
 
 
 @pytest.mark.parametrize("fast_paths", [True, False])
-def test_the_env_hands_fast_paths_to_its_reward_model(save_classifier, fast_paths):
+def test_the_env_hands_fast_paths_to_its_reward_model(save_classifier, fast_paths, on_amd):
     folder = save_classifier("gpt2")
     env = TextEnv(**text_settings(reward=folder, fast_paths=fast_paths))
     env.reset(seed=0)
