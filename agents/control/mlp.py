@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 
 from ppo_gym import limits
 from ppo_gym.agents.categorical import masked
-from ppo_gym.agents.control.closed_form import MLPStep
+from ppo_gym.agents.control.compiled.actor import CompiledActor, values_of
+from ppo_gym.agents.control.compiled.network import check_width
+from ppo_gym.agents.control.compiled.step import CompiledStep
 from ppo_gym.agents.control.distributions import (
     Categorical,
     Gaussian,
@@ -26,8 +27,6 @@ from ppo_gym.agents.control.features import Features, Inputs, layout
 from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.normalization import NormalizerUpdater
-from ppo_gym.agents.control.numpy_actor import NumpyActor
-from ppo_gym.agents.control.numpy_mlp import NumpyMLP
 from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.agents import MLPSettings, usual_seed
 from ppo_gym.config.fields import keywords_of
@@ -38,7 +37,10 @@ from ppo_gym.rollout.buffer import RolloutBuffer
 from ppo_gym.spaces import Tree, has_grid, key_paths, leaves, parts_of
 from ppo_gym.tensors import is_hooked
 
-_SMALL = 10**6  # weights in the actor
+# Weights in the actor.
+_SMALL = 10**6
+_MOST_TO_COMPILE = 2**18
+_FEWEST_VALUES_TO_COMPILE = 256  # fewer do not repay the checks
 
 
 class MLPAgent(nn.Module):
@@ -107,7 +109,12 @@ class MLPAgent(nn.Module):
         own = getattr(self.critic, "features", None)
         self._critic_statistics = None if own is None else NormalizerUpdater(own)
         self._has_cores = torch.get_num_threads() > 1  # before PPO holds torch to one
-        self._as_built = list(map(type, self.modules()))
+        self._as_built = self._structure()
+        first = next(self.parameters())
+        is_usual = (
+            first.is_cpu and first.dtype == torch.float32
+        )  # a script may set torch's defaults
+        self._suits_the_compiler = is_usual and weights <= _MOST_TO_COMPILE
 
     def act(
         self, obs: Tree, env_ids: np.ndarray, cache: dict[str, Any], deterministic: bool
@@ -131,10 +138,9 @@ class MLPAgent(nn.Module):
         return log_prob, entropy, self._value(encoded)
 
     def value(self, batch: Tree) -> Tensor:
-        if isinstance(self.critic, Network) and not torch.is_grad_enabled() and self._suits_numpy():
-            inputs = self.features(batch).vector.numpy().T
-            with np.errstate(all="ignore"):  # as torch does
-                return torch.from_numpy(NumpyMLP(self.critic.mlp).forward(inputs)[0])
+        is_large = isinstance(batch, Tensor) and len(batch) >= _FEWEST_VALUES_TO_COMPILE
+        if is_large and not torch.is_grad_enabled() and self.critic and self._to_compile():
+            return values_of(self.critic.mlp, self.features(batch).vector)
         obs, state = (batch.observation, batch.state) if self._state_size else (batch, None)
         trunk = self.critic if isinstance(self.critic, Network) else self.actor
         return self._value(trunk.replay(self._for_critic(obs), self._split(state)[1], batch))
@@ -163,24 +169,24 @@ class MLPAgent(nn.Module):
         for statistics, networks in self._readers():
             statistics.update(obs, *networks)
 
-    def closed_form(self, optimizer: Optimizer, buffer: RolloutBuffer) -> MLPStep | None:
-        distribution = self.distribution
+    def closed_form(self, optimizer: Optimizer, buffer: RolloutBuffer) -> CompiledStep | None:
+        distribution = self._to_compile()
         if not (
-            self._suits_numpy()
-            and isinstance(distribution, Categorical | Gaussian)
+            distribution is not None
             and isinstance(self.critic, Network)
-            and len(optimizer.weights) == len(list(self.parameters()))  # none is frozen
+            and set(optimizer.weights.values()) == set(self.parameters())  # none is frozen
         ):
             return None
 
-        def inputs(steps: np.ndarray) -> np.ndarray:
-            return self.features(buffer.batch(steps)).vector.numpy()
+        def inputs_at(steps: np.ndarray) -> Tensor:
+            inputs = self.features(buffer.batch(steps)).vector.contiguous()
+            check_width(inputs, self.features.size)
+            return inputs
 
-        if self.features.is_one_box:  # one-hot codes of a whole rollout could be far larger
-            inputs = partial(inputs(np.arange(len(buffer.rows))).take, axis=0)
-        keep_freed_memory()
-        networks = self.actor.mlp, self.critic.mlp
-        return MLPStep(networks, distribution, optimizer, inputs, buffer.actions, self._has_cores)
+        # One-hot codes of a whole rollout could be far larger.
+        inputs = inputs_at(np.arange(len(buffer.rows))) if self.features.is_one_box else inputs_at
+        networks, actions = (self.actor.mlp, self.critic.mlp), buffer.actions
+        return CompiledStep(networks, distribution, optimizer, inputs, actions, self._has_cores)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         same_layout = layout(observation_space) == layout(self._observation_space)
@@ -204,28 +210,35 @@ class MLPAgent(nn.Module):
         )
 
     def _new_sampler(self) -> Callable[[Tree, bool], tuple[Tensor, ...]]:
-        """For one rollout: NumPy where it is allowed and can do the job, and otherwise torch."""
-        distribution = self.distribution
-        is_simple = self.features.is_one_box and isinstance(distribution, Categorical | Gaussian)
-        if is_simple and self._suits_numpy():
-            assert isinstance(distribution, Categorical | Gaussian)
-            return NumpyActor(self.features, self.actor, distribution)
-        return self._sample_in_torch
+        """For one rollout."""
+        if (distribution := self._to_compile()) is None:
+            return self._sample_in_torch
+        return CompiledActor(self.features, self.actor.mlp, distribution)
 
-    def _suits_numpy(self) -> bool:
-        """Whether it is two plain MLPs on the CPU, that no subclass or script has changed."""
-        settings = self.settings
-        return (
+    def _to_compile(self) -> Categorical | Gaussian | None:
+        """The distribution, if this is two small, plain MLPs on the CPU that no subclass or script
+        has changed."""
+        settings, distribution = self.settings, self.distribution
+        is_plain = (
             settings.fast_paths
+            and self._suits_the_compiler
             and not (settings.recurrent or settings.action_mask or self.features.image_shapes)
-            and not settings.critic_keys
+            and not (settings.critic_keys or settings.shared_trunk)
             and not self.is_sharded  # FSDP2 frees the weights between passes
             and type(self) is MLPAgent
             and "evaluate" not in vars(self)
-            and list(map(type, self.modules())) == self._as_built
-            and all(x.is_cpu and x.dtype == torch.float32 for x in self.parameters())
+            and self._structure() == self._as_built
             and not is_hooked(self)
         )
+        return (
+            distribution if is_plain and isinstance(distribution, Categorical | Gaussian) else None
+        )
+
+    def _structure(self) -> list[object]:
+        """All that compiled code relies on, since it checks no bounds."""
+        tensors = chain(self.parameters(), self.buffers())
+        layouts = ((x.shape, x.is_contiguous(), x.dtype, x.is_cpu) for x in tensors)
+        return [*map(type, self.modules()), *layouts]
 
     def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, ...]:
         own, state = (obs["observation"], obs["state"]) if self._state_size else (obs, None)

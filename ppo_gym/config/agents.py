@@ -55,7 +55,7 @@ class MLPSettings(Settings):
     grids: bool = overridable(True, shapes_policy=True)
     """Read a small grid of integers as codes, with a CNN. Left out, it is on if there is one."""
     fast_paths: bool = setting(True, resume="incidental", inherited=False)
-    """Sample and take gradients in NumPy where that is quicker. Off, every pass is in torch."""
+    """Act and take steps in compiled code where that is quicker. Off, every pass is in torch."""
 
     def ppo_defaults(self, observation_space: Space) -> Values:
         """Threads cost an MLP more than they save, but not a CNN."""

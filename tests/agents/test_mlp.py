@@ -69,7 +69,7 @@ def test_an_agent_built_for_another_env_is_refused():
 @pytest.mark.parametrize("space", [spaces.Discrete(5, start=-2), spaces.Box(-1, 1, (2, 3))])
 @pytest.mark.parametrize("settings", [{}, {"norm_obs": True, "activation": "relu"}])
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_acting_in_numpy_equals_acting_in_torch(space, settings, deterministic):
+def test_compiled_acting_equals_acting_in_torch(space, settings, deterministic):
     box, obs, env_ids = spaces.Box(-9, 9, (2, 2)), 9 * torch.randn(64, 2, 2), np.arange(64)
     fast, plain = (MLPAgent(box, space, fast_paths=on, **settings) for on in (True, False))
     early_cache = {}

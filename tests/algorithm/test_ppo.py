@@ -16,7 +16,7 @@ from helpers import (
     weights_of,
 )
 from ppo_gym import InputError
-from ppo_gym.agents.control.flat_adam import FlatAdam
+from ppo_gym.agents.control.compiled.adam import CompiledAdam
 from ppo_gym.algorithm import reference
 from ppo_gym.algorithm.advantages import gae
 from ppo_gym.algorithm.losses import clipped_loss
@@ -177,8 +177,10 @@ def test_the_entropy_bonus_raises_entropy():
 @pytest.mark.parametrize(("anneal", "rates"), [(True, [1, 0.75, 0.5, 0.25]), (False, [1] * 4)])
 def test_the_learning_rate_anneals_over_the_budget(anneal, rates, monkeypatch):
     ppo = make_ppo(vector(Countdown(9)), num_iterations=4, anneal_lr=anneal, learning_rate=1e-3)
-    used, step = [], FlatAdam.step
-    monkeypatch.setattr(FlatAdam, "step", lambda x, rate: used.append(1000 * rate) or step(x, rate))
+    used, step = [], CompiledAdam.step
+    monkeypatch.setattr(
+        CompiledAdam, "step", lambda x, rate: used.append(1000 * rate) or step(x, rate)
+    )
     list(ppo.iterate())
     assert used[::16] == pytest.approx(rates)
 

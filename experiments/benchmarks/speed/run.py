@@ -125,8 +125,7 @@ def shown(results):
     figure = middle(results)
     if math.isinf(figure):
         return "not reached"
-    tokens = f" for {middle(results, 'tokens'):,} tokens" if "tokens" in results[0] else ""
-    return f"{1 / figure:,.0f} steps/s" if figure < 0.1 else f"{figure:.1f} s{tokens}"
+    return f"{1 / figure:,.0f} steps/s" if figure < 0.1 else f"{figure:.1f} s"
 
 
 def share_of_limit(ours):

@@ -34,9 +34,10 @@ _DENSE = {
 }
 # By name: the case that it is measured on, and the patches.
 SWITCHES = {
-    "numpy-act": ("cartpole-small", {_CONTROL + "mlp.MLPAgent._new_sampler": _in_torch}),
-    "numpy-step": ("cartpole-small", {_CONTROL + "mlp.MLPAgent.closed_form": _gives(None)}),
-    "critic-thread": ("cartpole-wide", {_CONTROL + "closed_form._WORTH_A_THREAD": 2**62}),
+    "compiled-act": ("cartpole-small", {_CONTROL + "mlp.MLPAgent._new_sampler": _in_torch}),
+    "compiled-step": ("cartpole-small", {_CONTROL + "mlp.MLPAgent.closed_form": _gives(None)}),
+    "compiled-values": ("cartpole-wide", {_CONTROL + "mlp._FEWEST_VALUES_TO_COMPILE": 2**62}),
+    "critic-thread": ("cartpole-wide", {_CONTROL + "compiled.step._WORTH_A_THREAD": 2**62}),
     "packing": ("demo", {_FAST + "FastPasses.hidden": _padded}),
     "engine": ("demo", {_FAST + "FastPasses.new_decoder": _transformers_cache}),
     "copies": ("demo", {_FAST + "FastPasses._dtype_of_copies": _gives(None)}),

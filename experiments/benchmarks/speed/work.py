@@ -40,11 +40,7 @@ RATE_AND_BETA = {"learning_rate": 3e-3, "kl_coef": 0.02}
 MOST_ITERATIONS = 48  # on the way to a sentiment score
 
 
-reply_lengths = []
-
-
 def brevity(completion_ids, **_):
-    reply_lengths.extend(map(len, completion_ids))
     return [-len(ids) / 64 for ids in completion_ids]
 
 
@@ -81,8 +77,6 @@ def trainer_options(folder):
 
 
 def report(**results):
-    if reply_lengths:
-        results.setdefault("tokens", sum(reply_lengths[-32:]))
     print("RESULT", json.dumps(results), flush=True)
 
 

@@ -1,22 +1,22 @@
-"""The gradient in closed form is autograd's, and gives way to it wherever it does not fit."""
+"""The compiled gradient is autograd's, and gives way to it wherever it does not fit."""
 
-from threading import get_ident
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 from helpers import make_ppo, mlp_for, weights_of
+from ppo_gym import InputError
 from ppo_gym.agents import MLPAgent
-from ppo_gym.agents.control import closed_form
-from ppo_gym.agents.control.numpy_mlp import NumpyMLP
 from ppo_gym.algorithm.losses import clipped_loss
 
 
 def trained(env_id, agent=None, change=lambda agent: agent, **settings):
     """The weights, the losses, and whether autograd ran."""
     envs = gym.make_vec(env_id, 4)
-    ppo = make_ppo(envs, change(mlp_for(envs, **agent or {})), num_steps=24, **settings)
+    ppo = make_ppo(envs, change(mlp_for(envs, **agent or {})), **{"num_steps": 24} | settings)
     passes = []
     ppo.agent.actor.mlp[0].weight.register_hook(passes.append)
     [report] = ppo.iterate()
@@ -89,10 +89,64 @@ def test_it_takes_turns_with_torch_on_the_same_moments():
 
 
 def test_the_critic_s_thread_changes_no_bit(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    alone = trained("Pendulum-v1")
-    threads, forward = set(), NumpyMLP.forward
-    monkeypatch.setattr(closed_form, "_WORTH_A_THREAD", 0)
-    monkeypatch.setattr(NumpyMLP, "forward", lambda *x: threads.add(get_ident()) or forward(*x))
-    assert torch.equal(trained("Pendulum-v1")[0], alone[0])
-    assert len(threads) == 2
+    handed_over, submit = [], ThreadPoolExecutor.submit
+    monkeypatch.setattr(
+        ThreadPoolExecutor, "submit", lambda *x: handed_over.append(x) or submit(*x)
+    )
+    results = []
+    for cores in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda cores=cores: cores)
+        results.append(trained("Pendulum-v1", num_steps=300, num_minibatches=1)[0])
+        assert bool(handed_over) == (cores == 2)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("hidden_sizes", [(1,), (5, 17, 3), (70,)])
+@pytest.mark.parametrize("num_steps", [1, 5, 33, 300])
+def test_any_widths_and_any_number_of_rows_give_autograd_s_gradient(hidden_sizes, num_steps):
+    """After one step, Adam's mean is a tenth of the gradient."""
+    results = []
+    for fast_paths in (True, False):
+        envs = gym.make_vec("Acrobot-v1", 4)
+        agent = mlp_for(envs, hidden_sizes=hidden_sizes, fast_paths=fast_paths)
+        ppo = make_ppo(envs, agent, num_steps=num_steps, num_minibatches=1, update_epochs=1)
+        list(ppo.iterate())
+        results.append(ppo.learner.optimizer.tensors())
+    torch.testing.assert_close(*results, atol=2e-7, rtol=1e-3)
+
+
+def transposed(agent):
+    layer = agent.actor.mlp[2]
+    layer.weight = torch.nn.Parameter(layer.weight.detach().T)
+    return agent
+
+
+def narrowed(agent):
+    agent.critic.mlp[0], agent.critic.mlp[2] = torch.nn.Linear(4, 8), torch.nn.Linear(8, 64)
+    return agent
+
+
+def without_a_bias(agent):
+    agent.actor.mlp[0].bias = None
+    return agent
+
+
+@pytest.mark.parametrize("change", [transposed, narrowed, without_a_bias])
+def test_weights_that_lie_otherwise_in_memory_go_through_torch(change):
+    assert trained("CartPole-v1", change=change)[2]
+
+
+def test_an_observation_of_the_wrong_size_is_refused():
+    agent = mlp_for(gym.make_vec("CartPole-v1", 2))
+    with pytest.raises(InputError, match="has 3 numbers, and its space has 4"):
+        agent.act(torch.zeros(2, 3), np.arange(2), {}, False)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_values_without_gradients_equal_those_with(activation):
+    agent = mlp_for(gym.make_vec("Pendulum-v1", 2), activation=activation)
+    obs = 3 * torch.randn(2001, 3, generator=torch.Generator().manual_seed(0))
+    obs[7, 0] = torch.nan
+    with torch.no_grad():
+        compiled = agent.value(obs)
+    torch.testing.assert_close(compiled, agent.value(obs), equal_nan=True)
