@@ -86,6 +86,7 @@ def notebook():
 
     for count, first in enumerate(range(0, len(parts), 3), 1):
         text, *cell = parts[first : first + 3]
+        text = text.replace("It is also a\n[notebook](tutorial.ipynb). ", "")
         if text := re.sub(rf"!\[.*\]\({FIGURE}\)", "", text).strip():  # it is a cell's output
             add("markdown", text)
         if cell:

@@ -5,7 +5,6 @@ import importlib.util
 import io
 import logging
 import warnings
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -17,7 +16,7 @@ from torch.distributions import Distribution
 
 from ppo_gym.agents.control.mlp import MLPAgent
 from ppo_gym.agents.control.networks import Trunk
-from ppo_gym.algorithm.agent import Agent, AgentHooks
+from ppo_gym.algorithm.agent import Agent, AgentHooks, LastingCache
 from ppo_gym.errors import InputError, brief
 from ppo_gym.rollout.actions import MASK, split_rows
 from ppo_gym.spaces import Tree, leaves, map_leaves, parts_of
@@ -45,12 +44,11 @@ class _DeterministicPolicy(nn.Module):
         }
         self.unread: set[str] = set()  # no action depends on these, so they are no inputs
         if isinstance(agent, MLPAgent):
-            self.agent.settings = replace(agent.settings, fast_paths=False)  # NumPy leaves no trace
             for key in agent.settings.critic_keys:
                 self.unread |= set(_named_leaves(self._parts[key], f"observation.{key}"))
         if (state := AgentHooks.of(agent).initial_state) is not None:
             self.examples["state"] = state.detach().float().expand(2, *state.shape).clone()
-        self._cache: dict[str, Any] = {}
+        self._cache = LastingCache()
 
     def inputs(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.examples.items() if name not in self.unread}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ppo_gym import limits
 from ppo_gym.agents.categorical import masked
 from ppo_gym.agents.control.compiled.actor import CompiledActor, values_of
+from ppo_gym.agents.control.compiled.jit import can_compile
 from ppo_gym.agents.control.compiled.network import check_width
 from ppo_gym.agents.control.compiled.step import CompiledStep
 from ppo_gym.agents.control.distributions import (
@@ -27,6 +28,7 @@ from ppo_gym.agents.control.features import Features, Inputs, layout
 from ppo_gym.agents.control.key_order import reordered
 from ppo_gym.agents.control.networks import Head, Network
 from ppo_gym.agents.control.normalization import NormalizerUpdater
+from ppo_gym.algorithm.agent import LastingCache
 from ppo_gym.algorithm.optimizer import Optimizer
 from ppo_gym.config.agents import MLPSettings, usual_seed
 from ppo_gym.config.fields import keywords_of
@@ -110,10 +112,8 @@ class MLPAgent(nn.Module):
         self._critic_statistics = None if own is None else NormalizerUpdater(own)
         self._has_cores = torch.get_num_threads() > 1  # before PPO holds torch to one
         self._as_built = self._structure()
-        first = next(self.parameters())
-        is_usual = (
-            first.is_cpu and first.dtype == torch.float32
-        )  # a script may set torch's defaults
+        first = next(self.parameters())  # a script may have set torch's defaults
+        is_usual = first.is_cpu and first.dtype == torch.float32
         self._suits_the_compiler = is_usual and weights <= _MOST_TO_COMPILE
 
     def act(
@@ -121,7 +121,9 @@ class MLPAgent(nn.Module):
     ) -> tuple[Tensor, ...]:
         if "sampler" not in cache:
             self.begin_rollout()
-            cache["sampler"] = self._new_sampler()
+            # Compiled code holds the weights' addresses.
+            is_lasting = isinstance(cache, LastingCache)
+            cache["sampler"] = self._sample_in_torch if is_lasting else self._new_sampler()
         return cache["sampler"](obs, deterministic)
 
     def begin_rollout(self) -> None:
@@ -229,6 +231,7 @@ class MLPAgent(nn.Module):
             and "evaluate" not in vars(self)
             and self._structure() == self._as_built
             and not is_hooked(self)
+            and can_compile()
         )
         return (
             distribution if is_plain and isinstance(distribution, Categorical | Gaussian) else None
@@ -238,7 +241,7 @@ class MLPAgent(nn.Module):
         """All that compiled code relies on, since it checks no bounds."""
         tensors = chain(self.parameters(), self.buffers())
         layouts = ((x.shape, x.is_contiguous(), x.dtype, x.is_cpu) for x in tensors)
-        return [*map(type, self.modules()), *layouts]
+        return [*((type(x), "forward" in vars(x)) for x in self.modules()), *layouts]
 
     def _sample_in_torch(self, obs: Tree, deterministic: bool) -> tuple[Tensor, ...]:
         own, state = (obs["observation"], obs["state"]) if self._state_size else (obs, None)

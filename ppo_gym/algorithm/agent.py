@@ -118,6 +118,11 @@ class AgentHooks(Hooks):
         return (self.new_store or usual)()
 
 
+class LastingCache(dict[str, Any]):
+    """A `cache` for `act` that is not one rollout's. While it lives, threads may share it, and a
+    script may copy it or move the weights."""
+
+
 class RemoteActor(Protocol):
     """It has an agent's `act` and `parameters`, and those of its hooks that concern acting."""
 

@@ -162,7 +162,7 @@ def _cells(group: Group, row: Values) -> list[str]:
 
     margin = "" if row["ci95"] is None else f" +/- {row['ci95']:.3g}"
     return [
-        *(for_one_line(str(value)) for value in group.settings.values()),
+        *(for_one_line(group.shown(name)) for name in group.settings),
         str(row["runs"]),
         shown("final_return", ".4g") + margin,
         "-" if row["final_return"] is None else row["final_return_of"],

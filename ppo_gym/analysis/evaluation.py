@@ -51,7 +51,7 @@ class Evaluation:
     """The names of those in a mix."""
 
     def __repr__(self) -> str:
-        kl = "" if self.kl is None else f", KL {self.kl:.2f}"
+        kl = "" if self.kl is None else f", KL {self.kl:z.2f}"
         margin = f"{self.mean_return:.4g} +/- {self.standard_error:.3g}"
         return f"Evaluation({len(self.episodes)} episodes, mean return {margin}{kl})"
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -33,8 +34,12 @@ class Group:
     def label(self, beside: list["Group"]) -> str:
         """The settings in which it differs from those."""
         names = _differing([group.settings for group in beside])
-        named = ", ".join(f"{name}={self.settings[name]}" for name in names)
+        named = ", ".join(f"{name}={self.shown(name)}" for name in names)
         return named or str(self.runs[0].settings.get("env_id") or self.runs[0].path)
+
+    def shown(self, name: str) -> str:
+        """A run records a file by its whole path, and here it is named from the working folder."""
+        return str(self.settings[name]).removeprefix(os.path.join(Path.cwd(), ""))
 
     def runs_with(self, tag: str) -> list[History]:
         return [run for run in self.runs if tag in run.curves]

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
 from ppo_gym import agents
-from ppo_gym.algorithm.agent import Agent, AgentHooks, observation_device
+from ppo_gym.algorithm.agent import Agent, AgentHooks, LastingCache, observation_device
 from ppo_gym.api.generate import ReplyGenerator
 from ppo_gym.data.chat.messages import Prompt
 from ppo_gym.envs.control.wrappers import with_mask
@@ -37,7 +37,7 @@ class Policy:
         self.action_space, self.observation_space = action_space, observation_space or Space()
         self._hooks = AgentHooks.of(agent)
         self._is_masked = isinstance(agent, agents.MLPAgent) and agent.settings.action_mask
-        self._cache: dict[str, object] = {}
+        self._cache = LastingCache()
         self._states: States | None = None
 
     @torch.no_grad()

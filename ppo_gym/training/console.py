@@ -38,7 +38,7 @@ def status(report: Report, recent_return: float | None) -> str:
     if recent_return is not None:
         parts.append(f"return {_number(recent_return)}")
     if "objective/kl" in report.metrics:
-        parts.append(f"KL {report.metrics['objective/kl']:.2f}")
+        parts.append(f"KL {report.metrics['objective/kl']:z.2f}")
     return ", ".join(parts)
 
 
@@ -53,7 +53,7 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
         f"Mean return of {len(episodes)} held-out episodes{repeats}, with its standard error:",
     ]
     for name, evaluation in evaluations.items():
-        kl = "" if evaluation.kl is None else f"   KL {round(evaluation.kl, 2) + 0:.2f}"
+        kl = "" if evaluation.kl is None else f"   KL {evaluation.kl:z.2f}"
         left_out = f"   {evaluation.left_out} left out" if evaluation.left_out else ""
         cut = f"   {evaluation.cut} cut at a limit" if evaluation.cut else ""
         lines.append(f"  {name:<8}{_score(evaluation)}{kl}{cut}{left_out}{_games(evaluation)}")
@@ -67,8 +67,9 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
 
 
 def _score(evaluation: Evaluation) -> str:
-    margin = f" +/- {_number(evaluation.standard_error)}" if len(evaluation.episodes) > 1 else ""
-    return f"{_number(evaluation.mean_return):>7}{margin}"
+    mean, error = evaluation.mean_return, evaluation.standard_error
+    margin = f" +/- {_number(error, like=mean)}" if len(evaluation.episodes) > 1 else ""
+    return f"{_number(mean):>7}{margin}"
 
 
 def _games(evaluation: Evaluation) -> str:
@@ -102,5 +103,6 @@ def _wrap(text: str, width: int) -> list[str]:
     return textwrap.wrap(text, width, max_lines=4, placeholder=" ...")
 
 
-def _number(value: float) -> str:
-    return f"{value:.3f}" if abs(value) < 2 else f"{value:.1f}"
+def _number(value: float, like: float | None = None) -> str:
+    """`like` is another number, whose decimals it takes."""
+    return f"{value:z.{3 if abs(value if like is None else like) < 2 else 1}f}"

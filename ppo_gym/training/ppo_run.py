@@ -100,9 +100,9 @@ def train(
         message = "Training ended during critic_warmup, so the policy has not changed."
         warnings.warn(message, InputWarning, stacklevel=1)
     took = f"in {time.perf_counter() - started:.0f} s" if folder.is_new else "in all"
+    iterations = f"{ppo.iteration:,} iteration{'s' * (ppo.iteration != 1)}"
     runner.say(
-        f"Trained for {ppo.steps:,} steps ({ppo.iteration} iterations) {took}. "
-        f"The run is in {folder.path}"
+        f"Trained for {ppo.steps:,} steps ({iterations}) {took}. The run is in {folder.path}"
     )
     if (cuts := ppo.collector.cuts).cut:
         runner.say(f"A limit cut a reply short in {cuts.cut:,} of {cuts.episodes:,} episodes.")

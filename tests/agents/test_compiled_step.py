@@ -1,5 +1,6 @@
 """The compiled gradient is autograd's, and gives way to it wherever it does not fit."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from helpers import make_ppo, mlp_for, weights_of
 from ppo_gym import InputError
 from ppo_gym.agents import MLPAgent
 from ppo_gym.algorithm.losses import clipped_loss
+from ppo_gym.api.policy import Policy
 
 
 def trained(env_id, agent=None, change=lambda agent: agent, **settings):
@@ -126,13 +128,18 @@ def narrowed(agent):
     return agent
 
 
+def patched(agent):
+    agent.actor.mlp[1].forward = torch.relu
+    return agent
+
+
 def without_a_bias(agent):
     agent.actor.mlp[0].bias = None
     return agent
 
 
-@pytest.mark.parametrize("change", [transposed, narrowed, without_a_bias])
-def test_weights_that_lie_otherwise_in_memory_go_through_torch(change):
+@pytest.mark.parametrize("change", [transposed, narrowed, without_a_bias, patched])
+def test_changed_layers_go_through_torch(change):
     assert trained("CartPole-v1", change=change)[2]
 
 
@@ -150,3 +157,27 @@ def test_values_without_gradients_equal_those_with(activation):
     with torch.no_grad():
         compiled = agent.value(obs)
     torch.testing.assert_close(compiled, agent.value(obs), equal_nan=True)
+
+
+def loaded_policy():
+    envs = gym.make_vec("Pendulum-v1", 1)
+    policy = Policy(mlp_for(envs), envs.single_action_space, envs.single_observation_space)
+    obs = np.random.default_rng(0).normal(size=(500, 3))
+    return policy, obs, policy.predict(obs)
+
+
+def test_threads_can_share_a_policy():
+    policy, obs, expected = loaded_policy()
+    sizes = [1, 500, 3, 200] * 25
+    with ThreadPoolExecutor(4) as threads:
+        for actions in threads.map(lambda size: policy.predict(obs[:size]), sizes):
+            np.testing.assert_allclose(actions, expected[: len(actions)], atol=1e-6)
+
+
+def test_a_policy_that_has_acted_can_be_copied_and_follows_its_weights():
+    policy, obs, expected = loaded_policy()
+    copied = pickle.loads(pickle.dumps(policy))
+    weights = list(policy.agent.share_memory().parameters())
+    torch.nn.utils.vector_to_parameters(torch.zeros(sum(x.numel() for x in weights)), weights)
+    assert not policy.predict(obs).any()
+    np.testing.assert_array_equal(copied.predict(obs), expected)

@@ -185,3 +185,10 @@ def test_a_secret_in_cleanrl_s_settings_is_not_shown(cli):
     shown = cli("compare cleanrl --csv t.csv") + Path("t.csv").read_text("utf-8")
     assert "@two" in shown
     assert not re.search("sk-|hunter22", shown)
+
+
+def test_a_file_is_shown_from_the_working_folder(cli):
+    Path("mine.py").write_text("def loss(batch):\n    return -batch.log_prob * batch.advantage\n")
+    cli(f"train {QUICK}")
+    cli(f"train {QUICK} --policy-loss mine.py:loss")
+    assert "mine.py:loss" in cli("compare runs").split()

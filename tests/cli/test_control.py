@@ -70,7 +70,7 @@ def test_the_cleanrl_preset_has_its_settings_and_its_whole_batches(cli, env_id, 
     names = "num_envs num_steps num_minibatches update_epochs learning_rate ent_coef norm_reward"
     assert tuple(config[name] for name in names.split()) == expected[:-1]
     assert recorded()["agent"]["norm_obs"] == config["norm_reward"]
-    assert f"{expected[-1]:,} steps (1 iterations)" in printed
+    assert f"{expected[-1]:,} steps (1 iteration)" in printed
 
 
 @pytest.mark.parametrize(

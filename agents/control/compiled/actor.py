@@ -30,8 +30,8 @@ class _Moments(Record):
 
 
 class CompiledActor:
-    """It reads torch's weights, so it sees every update. It draws from torch's generator, so a seed
-    gives the same actions as in torch."""
+    """For one rollout, in one thread. It draws from torch's generator, so a seed gives the same
+    actions as in torch."""
 
     def __init__(
         self, features: Features, actor: nn.Sequential, distribution: Categorical | Gaussian

@@ -31,7 +31,7 @@ _compiling = threading.RLock()
 
 @dataclass(eq=False)
 class Record:
-    """A dataclass that kernels can read. It keeps the memory of its tensors alive."""
+    """A dataclass that kernels can read. It holds its tensors, and their present addresses."""
 
     def __post_init__(self) -> None:
         self._held: list[object] = []
@@ -42,7 +42,7 @@ class Record:
             if isinstance(value, list):
                 value = _Memory(b"".join(record._memory.bytes for record in value))
             elif isinstance(value, torch.Tensor):
-                value = value.detach()  # which keeps this memory, if the tensor is given another
+                value = value.detach()  # which keeps this memory if `data` is replaced
             self._held.append(value)
             values.append(convert(value))
         self._memory = _Memory(layout.pack(*values))
@@ -102,6 +102,18 @@ class kernel:
 def vectors(count: int) -> torch.Tensor:
     """Zeros, as `Vectors`."""
     return torch.zeros(count, tracing.LANES, dtype=torch.float32, device="cpu")
+
+
+@cache
+def can_compile() -> bool:
+    """LLVM has no wheel for some systems, and others forbid a program to run code that it wrote."""
+    try:
+        from llvmlite import binding as llvm
+
+        llvm.check_jit_execution()
+    except (ImportError, OSError):
+        return False
+    return True
 
 
 def has_wide_registers() -> bool:

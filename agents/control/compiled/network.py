@@ -127,6 +127,7 @@ def add_gradients(mlp: MLP, tiles: Int) -> None:
                 for tile in loop(tiles):
                     for j, i, summed in pairs:
                         summed += (d_y + tile * mlp.width)[j] * (x + tile * mlp.width)[i]
+                # All are read before any is written, so a repeated index is added to once.
                 places = [(j * layer.fan_in + i, total(summed)) for j, i, summed in pairs]
                 for place, new in [(k, layer.d_weight[k] + more) for k, more in places]:
                     layer.d_weight[place] = new

@@ -122,7 +122,7 @@ def _policy_gradient_with(kind: Any) -> kernel:
         actions: kind.Actions,
         normalizes: Int,
     ) -> None:
-        log_ratios, losses, entropies = (terms + k * count for k in range(3))
+        logged = _by_name(terms, count)
         mean, scale = _standardizing(rollout.advantage, steps, count, normalizes > 0)
         for rows, share, outputs, d_outputs in _tiles(actor, inputs, input_rows, count):
             own = steps[rows]
@@ -135,8 +135,8 @@ def _policy_gradient_with(kind: Any) -> kernel:
             clipped = clip(ratio, rollout.lowest_ratio, rollout.highest_ratio) * advantage
             d_log_prob = -unclipped * where(unclipped <= clipped, share, 0)
             differentiate(d_log_prob, -rollout.ent_coef * share, d_outputs)
-            log_ratios[rows], entropies[rows] = log_ratio, entropy
-            losses[rows] = -at_most(unclipped, clipped)
+            logged["log_ratio"][rows], logged["entropy"][rows] = log_ratio, entropy
+            logged["policy_loss"][rows] = -at_most(unclipped, clipped)
 
     return policy_gradient
 
@@ -157,7 +157,12 @@ def _value_gradient(
         clipped = error - (change - clip(change, -rollout.value_clip, rollout.value_clip))
         is_clipped = clipped * clipped > error * error
         d_outputs[0] = rollout.vf_coef * share * where(is_clipped, 0, error)
-        terms[3 * count + rows] = 0.5 * where(is_clipped, clipped * clipped, error * error)
+        worse = where(is_clipped, clipped, error)
+        _by_name(terms, count)["value_loss"][rows] = 0.5 * worse * worse
+
+
+def _by_name(terms: Any, count: Any) -> dict[str, Any]:
+    return {name: terms + k * count for k, name in enumerate(_TERMS)}
 
 
 def _tiles(

@@ -79,7 +79,7 @@ class Number:
     __mul__ = __rmul__ = partialmethod(_apply, "mul", "fmul contract")
     __sub__ = partialmethod(_apply, "sub", "fsub contract")
     __rsub__ = partialmethod(_apply, "sub", "fsub contract", swaps=True)
-    __truediv__ = partialmethod(_apply, "sdiv", "fdiv")  # integers round down
+    __truediv__ = partialmethod(_apply, "sdiv", "fdiv")  # integers round towards 0
     __rtruediv__ = partialmethod(_apply, "sdiv", "fdiv", swaps=True)
     __lt__ = partialmethod(_apply, "icmp slt", "fcmp olt")
     __gt__ = partialmethod(_apply, "icmp sgt", "fcmp ogt")
@@ -209,9 +209,8 @@ def tanh(x: Any) -> Any:
 
 def _exp_parts(x: Any) -> tuple[Any, Any]:
     """2^n and e^r - 1, where x = n log 2 + r. LLVM's own `exp` would take one lane at a time."""
-    rounder = (
-        1.5 * 2**23 + 127
-    )  # adding it rounds to an integer, and leaves n + 127 in the low bits
+    # Adding this rounds to an integer, and leaves n + 127 in the low bits.
+    rounder = 1.5 * 2**23 + 127
     shifted = x * (1 / math.log(2)) + rounder
     n, coarse = shifted - rounder, 0.693359375  # log 2 in so few bits that its products are exact
     r = x - n * coarse - n * (math.log(2) - coarse)
