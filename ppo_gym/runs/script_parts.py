@@ -262,7 +262,8 @@ def _arguments_and_state(kind: type) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(arguments), frozenset(state - {"env", "envs"})
 
 
-def _changed_by(code: CodeType, *stores: str) -> set[str]:
+@cache  # every layer has the methods of nn.Module
+def _changed_by(code: CodeType, *stores: str) -> frozenset[str]:
     """The names that it assigns to with those instructions, or fills as one does a log."""
     names = set()
     for before, step in itertools.pairwise(_instructions(code)):
@@ -270,7 +271,7 @@ def _changed_by(code: CodeType, *stores: str) -> set[str]:
             names.add(step.argval)
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _FILLERS:
             names.add(before.argval)
-    return {name for name in names if isinstance(name, str)}
+    return frozenset(name for name in names if isinstance(name, str))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
