@@ -106,7 +106,8 @@ class Recorder:
         mid_turn = np.ones(self._count, bool)
         rows, told, *said = map(np.concatenate, zip(*self._outcomes, strict=True))
         told &= rows >= 0
-        for by_row, by_outcome in zip((rewards, discounts, mid_turn), said, strict=True):
+        tables: list[np.ndarray] = [rewards, discounts, mid_turn]
+        for by_row, by_outcome in zip(tables, said, strict=True):
             by_row[rows[told]] = by_outcome[told]
         mid_turn[list(self._finals)] = False
         return Steps(
