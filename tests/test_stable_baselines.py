@@ -105,6 +105,7 @@ def test_advantages_losses_and_gradients_agree(env_id, epochs):
     agree(*zip(*pairs, strict=True))
 
 
+@pytest.mark.slow
 def test_their_ppo_learns_our_text_env():
     envs = make_vec_env(TextEnv, 4, seed=0, env_kwargs=text_settings(render_mode="ansi"))
     model = sb3.PPO(

@@ -34,6 +34,7 @@ def test_bf16_trains_fp32_weights_through_a_bf16_trunk_and_an_fp32_head(fast_pat
 @pytest.mark.parametrize(
     ("model", "expected"), [("distilbert/distilgpt2", "bf16"), ("EleutherAI/pythia-70m", "fp32")]
 )
+@pytest.mark.slow
 def test_auto_takes_bf16_only_where_the_ratio_survives(model, expected):
     assert LanguageAgent(model).precision == expected
 

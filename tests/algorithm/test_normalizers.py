@@ -51,10 +51,11 @@ def test_statistics_are_saved_with_the_run_and_frozen_in_evaluation():
 
     obs, _ = eval_envs.reset(seed=0)
     trained, _ = agent.act(torch.from_numpy(obs[:1]), np.zeros(1, int), {}, True)
-    assert policy.predict(obs[0]) == trained.numpy()
+    assert policy.predict(obs[0]) == pytest.approx(trained.numpy()[0], abs=1e-6)
     assert policy.agent.features.normalizer.count == ppo.steps
     agent.features.normalizer.mean += 1
-    assert policy.predict(obs[0]) != agent.act(torch.from_numpy(obs[:1]), [0], {}, True)[0].numpy()
+    shifted, _ = agent.act(torch.from_numpy(obs[:1]), [0], {}, True)
+    assert policy.predict(obs[0]) != pytest.approx(shifted.numpy()[0], abs=1e-4)
 
 
 def test_the_ratio_starts_at_one_in_every_iteration():

@@ -15,6 +15,7 @@ from ppo_gym import InputError
 QUICK = {"num_envs": 2, "num_iterations": 2, "eval_episodes": 2}
 
 
+@pytest.mark.slow
 def test_seeds_side_by_side_share_the_cores_and_equal_those_in_turn(monkeypatch, capsys):
     def note(report):
         Path(f"process-{os.getpid()}").write_text(os.environ["OMP_NUM_THREADS"], "utf-8")

@@ -188,7 +188,9 @@ def test_a_secret_in_cleanrl_s_settings_is_not_shown(cli):
 
 
 def test_a_file_is_shown_from_the_working_folder(cli):
-    Path("mine.py").write_text("def loss(batch):\n    return -batch.log_prob * batch.advantage\n")
+    Path("mine.py").write_text(
+        "def loss(batch):\n    return -batch.log_prob * batch.advantage\n", "utf-8"
+    )
     cli(f"train {QUICK}")
     cli(f"train {QUICK} --policy-loss mine.py:loss")
     assert "mine.py:loss" in cli("compare runs").split()

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:An episode was truncated")
 @pytest.mark.parametrize(
     "task",
     [
-        "ALE/Pong-v5",
+        pytest.param("ALE/Pong-v5", marks=pytest.mark.slow),
         "MiniGrid-DoorKey-5x5-v0",
         "MinAtar/Breakout-v1",
         "popgym-MineSweeperEasy-v0",

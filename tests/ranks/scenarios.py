@@ -99,7 +99,6 @@ def gradients():
     results |= {("three", shard): same_data("lora", shard, 3) for shard in (False, True)}
     if ranks.rank() == 0:
         torch.save(results, f"gradients{SIZE}.pt")
-    stages()
 
 
 def training():
@@ -290,4 +289,6 @@ def stop(how):
 
 if __name__ == "__main__":
     stops = {"kill": partial(stop, signal.SIGKILL), "terminate": partial(stop, signal.SIGTERM)}
-    ({"gradients": gradients, "training": training, "gathers": gathers} | stops)[sys.argv[1]]()
+    ({"gradients": gradients, "stages": stages, "training": training, "gathers": gathers} | stops)[
+        sys.argv[1]
+    ]()

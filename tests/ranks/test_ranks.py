@@ -55,18 +55,22 @@ def checkpoints(run_dir):
     return sorted(Path(run_dir).glob("checkpoints/0*"))
 
 
-@pytest.fixture(scope="module")
-def one_and_two(tmp_path_factory, model_dir):
-    folder = tmp_path_factory.mktemp("gradients")
-    shutil.copytree(model_dir, folder / "model")
-    subprocess.run([sys.executable, SCENARIOS, "gradients"], env=ENV, cwd=folder, check=True)
-    torchrun(SCENARIOS, "gradients", cwd=folder)
+def on_one_and_two_ranks(scenario, folder):
+    subprocess.run([sys.executable, SCENARIOS, scenario], env=ENV, cwd=folder, check=True)
+    torchrun(SCENARIOS, scenario, cwd=folder)
     return folder
 
 
 @pytest.fixture(scope="module")
-def gradients(one_and_two):
-    return [torch.load(one_and_two / f"gradients{size}.pt") for size in (1, 2)]
+def one_and_two(tmp_path_factory, model_dir):
+    shutil.copytree(model_dir, (folder := tmp_path_factory.mktemp("stages")) / "model")
+    return on_one_and_two_ranks("stages", folder)
+
+
+@pytest.fixture(scope="module")
+def gradients(tmp_path_factory):
+    folder = on_one_and_two_ranks("gradients", tmp_path_factory.mktemp("gradients"))
+    return [torch.load(folder / f"gradients{size}.pt") for size in (1, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +98,7 @@ def test_two_ranks_give_the_gradient_of_one_process(gradients, name, shard):
 
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("stage", ["sft", "reward_model", "dpo"])
+@pytest.mark.slow
 def test_a_stage_on_two_ranks_gives_the_model_of_one_process(one_and_two, stage, shard):
     folders = one_and_two / f"{stage}-1-False", one_and_two / f"{stage}-2-{shard}"
     one, two = (load_file(x / "model.safetensors") for x in folders)

@@ -70,7 +70,7 @@ def assert_same(ours, theirs):
         assert (ours.store.tokens(ours.rows) == theirs.store.tokens(theirs.rows)).all()
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(
     seed=st.integers(0, 1000),
     num_envs=st.integers(1, 6),

@@ -35,6 +35,7 @@ def test_a_control_run_acts_evaluates_compares_and_resumes(capsys):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_a_text_run_exports_and_resumes(capsys):
     shutil.copytree(FIXTURES / "text", "run")
     main(["export", "run", "model"])

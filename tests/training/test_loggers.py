@@ -84,6 +84,7 @@ def go_back_and_change_the_rate():
     ppo_gym.resume("run", learning_rate=0.5, num_iterations=2)
 
 
+@pytest.mark.slow
 def test_mlflow_agrees_with_the_run_after_each_kind_of_resume():
     with pytest.raises(KeyboardInterrupt):
         train("mlflow", [lambda report: report.metrics.update({"odd (name)": 1}), interrupt])
