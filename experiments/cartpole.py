@@ -21,7 +21,7 @@ config = PPOConfig(
 )
 
 envs = gym.make_vec("CartPole-v1", 64)
-eval_envs = gym.make_vec("CartPole-v1", 50)
+eval_envs = gym.make_vec("CartPole-v1", 20)
 agent = MLPAgent(envs.single_observation_space, envs.single_action_space, seed=config.seed)
 
 PPO(envs, agent, config, eval_envs=eval_envs).train()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
+from ppo_gym.analysis import grouping
 from ppo_gym.analysis.aggregates import Interval, interquartile_mean, probability_of_improvement
 from ppo_gym.analysis.grouping import Group
 from ppo_gym.config.fields import Values
@@ -143,4 +144,4 @@ def _name(own: dict[str, str], differing: list[str], values: list[list[dict[str,
         return all(any(x.get(name) == own.get(name) for x in env) for env in values)
 
     words = [f"{name}={own[name]}" for name in differing if name in own and is_on_all(name)]
-    return ", ".join(words) or "each env's own settings"
+    return grouping.shown(", ".join(words)) or "each env's own settings"

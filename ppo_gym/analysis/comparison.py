@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from tabulate import tabulate
 
+from ppo_gym.analysis import grouping
 from ppo_gym.analysis.arms import Ranges, Result, arms_table, find_arms
 from ppo_gym.analysis.grouping import Group, group_runs
 from ppo_gym.analysis.statistics import mean_and_margin
@@ -162,7 +163,7 @@ def _cells(group: Group, row: Values) -> list[str]:
 
     margin = "" if row["ci95"] is None else f" +/- {row['ci95']:.3g}"
     return [
-        *(for_one_line(group.shown(name)) for name in group.settings),
+        *(for_one_line(grouping.shown(value)) for value in group.settings.values()),
         str(row["runs"]),
         shown("final_return", ".4g") + margin,
         "-" if row["final_return"] is None else row["final_return_of"],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,15 +35,17 @@ class Group:
     def label(self, beside: list["Group"]) -> str:
         """The settings in which it differs from those."""
         names = _differing([group.settings for group in beside])
-        named = ", ".join(f"{name}={self.shown(name)}" for name in names)
+        named = ", ".join(f"{name}={shown(self.settings[name])}" for name in names)
         return named or str(self.runs[0].settings.get("env_id") or self.runs[0].path)
-
-    def shown(self, name: str) -> str:
-        """A run records a file by its whole path, and here it is named from the working folder."""
-        return str(self.settings[name]).removeprefix(os.path.join(Path.cwd(), ""))
 
     def runs_with(self, tag: str) -> list[History]:
         return [run for run in self.runs if tag in run.curves]
+
+
+def shown(value: object) -> str:
+    """A run records a file by its whole path, and people name it from the working folder."""
+    here = re.escape(os.path.join(Path.cwd(), ""))
+    return re.sub(rf"""(?<![^\s'"=]){here}""", "", str(value))
 
 
 def group_runs(runs: list[History]) -> tuple[list[Group], list[str]]:

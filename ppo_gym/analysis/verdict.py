@@ -28,17 +28,21 @@ def lines(evaluation: Evaluation, success_at: float) -> list[str]:
         said += ["", f"{'k':>5}  {'pass@k':<18}best of k, with standard errors over prompts"]
         for k in _tries(evaluation):
             passed, best = evaluation.pass_at(k, success_at), evaluation.best_of(k)
-            cells = [f"{x.mean:.3f} +/- {x.standard_error:.3f}" for x in (passed, best)]
+            cells = [_with_error(x.mean, x.standard_error) for x in (passed, best)]
             said.append(f"{k:>5}  {cells[0]:<18}{cells[1]}")
     if gap := evaluation.difference:
-        interval = f"95% interval {gap.low:+.3f} to {gap.high:+.3f}"
+        interval = f"95% interval {gap.low:+z.3f} to {gap.high:+z.3f}"
         if math.isnan(gap.low):
             interval = "and a single start gives no interval"
-        said += [
-            "",
-            f"The first less the second, from the same starts: {gap.mean:+.3f}, {interval}",
-        ]
+        actions = " and with sampled actions" if evaluation.deterministic else ""
+        said += ["", f'The lead over "against", from the same starts{actions}:']
+        said += [f"  {gap.mean:+z.3f}, {interval}"]
     return said
+
+
+def _with_error(mean: float, error: float) -> str:
+    """A single prompt gives none."""
+    return f"{mean:z.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")
 
 
 def as_json(evaluation: Evaluation, success_at: float) -> dict[str, object]:

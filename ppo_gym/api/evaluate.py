@@ -205,8 +205,7 @@ def _held_out_envs(
             with reading(run.path), closing(envs := build_envs(replace(spec, env=env), run)):
                 return held_out_envs(spec, envs)
         if samples == 1:
-            episodes = episodes or spec.ppo.eval_episodes or 100
-            env = replace(env, num_envs=num_eval_envs(episodes, most=env.num_eval_envs))
+            env = replace(env, num_envs=num_eval_envs(episodes or spec.ppo.eval_episodes or 100))
         elif str(env.env_id).startswith("EnvPool/"):
             raise InputError("EnvPool cannot start several envs alike. Leave out --samples.")
         else:

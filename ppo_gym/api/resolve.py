@@ -4,7 +4,6 @@ Each layer overrides those before it: the plain defaults, the agent's, the prese
 one starts from, the recipe, and the user's. It imports no torch, because `--help` shows its result.
 """
 
-import math
 import os
 import shlex
 from collections.abc import Mapping
@@ -45,7 +44,7 @@ from ppo_gym.rollout.env import offers_mask
 from ppo_gym.rollout.tasks import TaskWeights
 from ppo_gym.runs.record import check_same_policy, read_parent
 
-_FEWEST_EVAL_ENVS = 20
+_MOST_EVAL_ENVS = 20
 _OF_SINGLE_ENVS = ("wrap", "vectorization_mode", "autoreset_mode")
 _OF_A_TASK = {
     name: declared
@@ -137,10 +136,9 @@ def opponent_setting(opponent: object) -> object:
     return opponent if opponent in ("self", "random") else _absolute(opponent)
 
 
-def num_eval_envs(episodes: int, most: int) -> int:
-    """Of a control task: at least 20, and else as few as need no more rounds than `most` would."""
-    rounds = max(1, math.ceil(episodes / max(1, most)))
-    return min(episodes, max(_FEWEST_EVAL_ENVS, math.ceil(episodes / rounds)))
+def num_eval_envs(episodes: int) -> int:
+    """Of a control task."""
+    return min(episodes, _MOST_EVAL_ENVS)
 
 
 def with_whole_paths(settings: Values) -> Values:
@@ -225,8 +223,7 @@ def _control(given: Values, registered: EnvSpec) -> RunSpec:
     if is_cleanrl and ppo.total_timesteps and ppo.num_steps:  # it plays whole batches alone
         batch = num_envs * ppo.num_steps
         ppo = replace(ppo, total_timesteps=max(1, ppo.total_timesteps // batch) * batch)
-    for_eval = num_eval_envs(ppo.eval_episodes, most=num_envs)
-    env = replace(env, num_envs=num_envs, num_eval_envs=for_eval)
+    env = replace(env, num_envs=num_envs, num_eval_envs=num_eval_envs(ppo.eval_episodes))
     return RunSpec(env, agent, ppo, _own(given, agent))
 
 

@@ -47,7 +47,12 @@ ppo-gym COMMAND --help lists a command's flags, and ppo-gym --version gives the 
 
 
 def main(argv: list[str] | None = None) -> None:
-    if argv is None and sys.argv[1:2] and sys.argv[1] in _TRAINING and "--help" not in sys.argv:
+    if (
+        argv is None
+        and sys.argv[1:2]
+        and sys.argv[1] in _TRAINING
+        and not {"-h", "--help"} & {*sys.argv}
+    ):
         share_busy_cores()
     try:
         _run(*(sys.argv[1:] if argv is None else argv) or ["--help"])

@@ -68,8 +68,10 @@ def summary(evaluations: dict[str, Evaluation]) -> str:
 
 def _score(evaluation: Evaluation) -> str:
     mean, error = evaluation.mean_return, evaluation.standard_error
-    margin = f" +/- {_number(error, like=mean)}" if len(evaluation.episodes) > 1 else ""
-    return f"{_number(mean):>7}{margin}"
+    if len(evaluation.episodes) < 2:
+        return f"{_number(mean):>7}"
+    decimals = 3 if 0 < error < 0.5 or abs(mean) + error < 2 else 1
+    return f"{mean:z7.{decimals}f} +/- {error:.{decimals}f}"
 
 
 def _games(evaluation: Evaluation) -> str:
@@ -103,6 +105,5 @@ def _wrap(text: str, width: int) -> list[str]:
     return textwrap.wrap(text, width, max_lines=4, placeholder=" ...")
 
 
-def _number(value: float, like: float | None = None) -> str:
-    """`like` is another number, whose decimals it takes."""
-    return f"{value:z.{3 if abs(value if like is None else like) < 2 else 1}f}"
+def _number(value: float) -> str:
+    return f"{value:z.3f}" if abs(value) < 2 else f"{value:.1f}"

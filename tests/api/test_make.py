@@ -179,11 +179,3 @@ def test_a_control_run_reports_its_sampled_and_its_deterministic_return(cli):
         assert f"{both.mean_return:.1f} +/-" in summary
         assert f"{exported.mean_return:.1f} +/-" in summary.partition("deterministic")[0]
     assert f'"mean_return": {exported.mean_return}' in cli("eval run --json")
-
-
-@pytest.mark.parametrize(("num_envs", "for_eval"), [(4, 20), (32, 25), (64, 50), (256, 100)])
-def test_many_envs_are_evaluated_in_few_rounds_and_eval_repeats_them(num_envs, for_eval):
-    ppo = ppo_gym.make("CartPole-v1", num_envs=num_envs, num_iterations=1, quiet=True)
-    result = ppo.train()
-    assert ppo.eval_envs.num_envs == for_eval
-    assert ppo_gym.evaluate(result.run_dir).mean_return == result.after.mean_return

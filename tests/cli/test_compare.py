@@ -9,6 +9,7 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 import ppo_gym
+from ppo_gym.analysis import grouping
 from ppo_gym.analysis.statistics import mean_and_margin
 
 QUICK = "CartPole-v1 --num-iterations 3 --num-envs 4 --eval-episodes 4"
@@ -194,3 +195,9 @@ def test_a_file_is_shown_from_the_working_folder(cli):
     cli(f"train {QUICK}")
     cli(f"train {QUICK} --policy-loss mine.py:loss")
     assert "mine.py:loss" in cli("compare runs").split()
+
+
+def test_every_path_in_a_setting_is_shown_from_the_working_folder():
+    files = [f"{Path.cwd() / name}:f" for name in ("a.py", "b.py")]
+    assert grouping.shown(files) == "['a.py:f', 'b.py:f']"
+    assert grouping.shown(elsewhere := f"/other{files[0]}") == elsewhere

@@ -13,9 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppo_gym
 from helpers import chat_tokenizer, tiny_model
+from ppo_gym.analysis import verdict
 from ppo_gym.analysis.evaluation import Evaluation
 from ppo_gym.analysis.statistics import estimate, expected_best
 from ppo_gym.rollout.buffer import Episode
+from ppo_gym.training.console import summary
 
 REWARD = "def score(completions): return [float('a' in x) for x in completions]"
 
@@ -165,3 +167,16 @@ def test_a_run_that_plays_as_a_model_keeps_its_checkpoints_and_its_sampling(run,
     task = "eval ppo_gym/Text-v0 --prompts prompts.txt --reward check.py:score --model run"
     assert "99" in refusal(f"{task} --checkpoint 99")
     assert "samples as it was trained" in refusal(f"{task} --temperature 2")
+
+
+def test_a_single_prompt_has_no_error_over_prompts():
+    episodes = [Episode(x, 1, {"start_id": "p"}) for x in (1, 0)]
+    *_, one, two = verdict.lines(Evaluation(episodes, None, samples=2), success_at=1)
+    assert (one.split(), two.split()) == (["1", "0.500", "0.500"], ["2", "1.000", "1.000"])
+
+
+@pytest.mark.parametrize(
+    ("scores", "shown"), [((2.46, 2.54), "2.500 +/- 0.040"), ((-153, 154), "0.5 +/- 153.5")]
+)
+def test_a_mean_has_the_decimals_that_its_error_needs(scores, shown):
+    assert shown in summary({"after": Evaluation([Episode(x, 1, {}) for x in scores], None)})
